@@ -1,0 +1,133 @@
+"""Finds the rope parameters in a config.
+
+They are written in three ways: ``rope_theta`` beside a ``rope_scaling`` block, one ``rope_parameters`` block, or a
+``rope_parameters`` with a block for each kind of layer. Each comes out as one ``Block`` per rope of the model.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Mapping
+from dataclasses import dataclass
+
+from cuops._rope_spec.families import ALL, Family, Rope
+from cuops._rope_spec.keys import Keys, first_given
+
+_ORIGINAL_LENGTH = "original_max_position_embeddings"
+
+
+@dataclass(frozen=True)
+class Block:
+    """The parameters of one rope: its own ``keys``, with the ``model``'s top-level keys to fall back on."""
+
+    keys: Keys
+    model: Keys
+    rope: Rope
+    is_only: bool  # transformers reads a few keys only where the model has a single rope.
+
+    def rope_type(self, aliases: Mapping[str, str]) -> str:
+        names = [self.keys.text(key) for key in ("rope_type", "type") if self.keys.has(key)] or ["default"]
+        rope_type, *others = (aliases.get(name, name) for name in names)
+        if others and others != [rope_type]:
+            self.keys.note_ignored("type", f"{self.keys.name('rope_type')} = {names[0]!r} takes precedence")
+        return rope_type
+
+    def theta(self) -> float:
+        # The top-level keys stay unread if the block has a theta, as they may be meant for another block.
+        if not self.rope.theta_keys_win and self.keys.has("rope_theta"):
+            return self.keys.number("rope_theta")
+        if found := first_given(*((self.model, key) for key in self.rope.theta_keys)):
+            return found[0].number(found[1])
+        if self.rope.theta is None:
+            return self.keys.number("rope_theta")  # Raises: there is no default.
+        if self.rope.theta_is_guess:
+            self.model.notes.append(
+                f"config has no rope_theta, and the model is unknown; {self.rope.theta:g} is assumed"
+            )
+        if not self.rope.theta_keys and self.model.values.get("rope_theta") not in (None, self.rope.theta):
+            layers = "" if self.is_only else " in some layers"
+            self.model.note_ignored("rope_theta", f"the model uses {self.rope.theta:g}{layers}")
+        return self.rope.theta
+
+    def max_length(self) -> int:
+        return self.model.integer("max_position_embeddings")
+
+    def original_length(self) -> int:
+        """The context length before it was extended."""
+        places = [(self.model, _ORIGINAL_LENGTH)] if self.is_only else []
+        found = first_given(*places, (self.keys, _ORIGINAL_LENGTH))
+        length = found[0].integer(found[1], low=2) if found else self.model.integer("max_position_embeddings", low=2)
+        if self.model.values.get(_ORIGINAL_LENGTH) not in (None, length):
+            self.model.note_ignored(_ORIGINAL_LENGTH, "this model reads it only inside its rope parameters")
+        return length
+
+    def truncates(self) -> bool:
+        """Whether YaRN's ramp starts and ends on whole pairs."""
+        return self.keys.flag("truncate", default=True) if self.is_only else True
+
+
+def read_blocks(model: Keys, family: Family) -> tuple[dict[str, Block | None], list[Keys]]:
+    """Return the block of each rope (None for one that is switched off), and the objects that held several blocks."""
+    ropes = family.ropes
+    given = _given_block(model, family)
+    sections: dict[str, Keys | None]
+    containers = []
+    if ALL in ropes:
+        if any(isinstance(value, Mapping) for value in given.values.values()):
+            raise ValueError(f"{given.path[:-1]} has a block per layer type, but this model takes one for all layers")
+        sections = {ALL: given}
+    elif family.flat_ropes is not None and not any(name in given.values for name in ropes):
+        ropes = family.flat_ropes
+        sections = {name: given if name == family.scaled_rope else given.child(name, {}) for name in ropes}
+    elif _scaling_updates(family):
+        sections = {name: _updated_section(model, given, name, family) for name in ropes}
+        containers = [given]
+    else:
+        if missing := [name for name in ropes if name not in given.values]:
+            raise ValueError(f"{given.path[:-1]} must have a block for each of {list(ropes)}, and lacks {missing}")
+        sections = {name: given.section(name) for name in ropes}
+        containers = [given]
+
+    blocks: dict[str, Block | None] = dict.fromkeys(sections)
+    for name, keys in sections.items():
+        if keys is not None:
+            keys.defaults = ropes[name].defaults
+            blocks[name] = Block(keys, model, ropes[name], is_only=name == ALL)
+    return blocks, containers
+
+
+def _scaling_updates(family: Family) -> bool:
+    """Whether rope_scaling adds to one block of rope_parameters. Otherwise it replaces the whole."""
+    return family.scaled_rope is not None and family.flat_ropes is None
+
+
+def _given_block(model: Keys, family: Family) -> Keys:
+    if not family.has_block:
+        return model.child("rope_parameters", {})
+    scaling = model.section("rope_scaling")
+    parameters = model.section("rope_parameters") or model.child("rope_parameters", {})
+    if scaling is None or not scaling.values or _scaling_updates(family):
+        return parameters
+    if model.gives("rope_parameters"):
+        # Easy to trip over: rope_scaling added to a newer file takes the file's rope_theta away.
+        for key in parameters.unread():
+            if parameters.values[key] != scaling.values.get(key):
+                parameters.note_ignored(key, f"{model.name('rope_scaling')} replaces all of rope_parameters")
+    return scaling
+
+
+def _updated_section(model: Keys, parameters: Keys, name: str, family: Family) -> Keys:
+    section = parameters.section(name) or parameters.child(name, {})
+    scaling = model.section("rope_scaling")
+    if name != family.scaled_rope or scaling is None or not scaling.values:
+        return section
+    update = {key: value for key, value in scaling.values.items() if value is not None}
+    if "type" in update and "rope_type" not in update:
+        # The file's meaning is plain, so it is followed, but a comparison with transformers will fail.
+        update["rope_type"] = update["type"]
+        model.notes.append(
+            f"{scaling.name('type')} is taken as rope_type, but transformers 5.27 overlooks that spelling "
+            "for this model; rename the key to make the two agree"
+        )
+    for key in update:
+        first_given((scaling, key), (section, key))
+    return model.child("rope_scaling", {**section.values, **update})
