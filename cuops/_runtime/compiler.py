@@ -1,0 +1,71 @@
+"""Source text to a loaded CuPy module, through a cache on disk."""
+
+from __future__ import annotations
+
+import contextlib
+import hashlib
+import os
+import tempfile
+from pathlib import Path
+from typing import Any
+
+from cuops._runtime.source import Module, assemble
+
+OPTIONS = ("--std=c++17",)
+_DIGEST_BYTES = hashlib.sha256().digest_size
+
+
+def cache_folder() -> Path:
+    """CuPy's kernel cache, which cuops shares."""
+    return Path(os.environ.get("CUPY_CACHE_DIR", Path("~/.cupy/kernel_cache").expanduser()))
+
+
+def load(module: Module) -> Any:
+    """The `cupy.RawModule` for the current context."""
+    import cupy
+
+    source = assemble(module)
+    if not module.hopper_only:
+        return cupy.RawModule(code=source, options=OPTIONS)
+    # RawModule chooses the target itself and never picks sm_90a, but it does load a binary from a file.
+    with tempfile.TemporaryDirectory() as folder:
+        path = Path(folder, "kernel.cubin")
+        path.write_bytes(cached_cubin(source, "sm_90a"))
+        loaded = cupy.RawModule(path=str(path))
+        loaded.compile()
+        return loaded
+
+
+def compile_cubin(source: str, target: str, *options: str) -> tuple[bytes, str]:
+    """The binary and the compiler's log, with the options that RawModule uses. Needs no GPU."""
+    from cupy.cuda import nvrtc
+
+    program = nvrtc.createProgram(source, "kernel.cu", (), ())
+    try:
+        nvrtc.compileProgram(program, (*OPTIONS, "-ftz=true", f"-arch={target}", *options))
+        return nvrtc.getCUBIN(program), nvrtc.getProgramLog(program)
+    except nvrtc.NVRTCError as error:
+        raise RuntimeError(f"NVRTC could not compile for {target}:\n{nvrtc.getProgramLog(program)}") from error
+    finally:
+        nvrtc.destroyProgram(program)
+
+
+def cached_cubin(source: str, target: str) -> bytes:
+    """An entry is a checksum and a binary, and appears at once or not at all: processes may race, or be killed."""
+    from cupy.cuda import nvrtc
+
+    key = hashlib.sha256(repr((source, target, OPTIONS, nvrtc.getVersion())).encode()).hexdigest()
+    path = cache_folder() / f"cuops-{key}.cubin"
+    with contextlib.suppress(OSError):
+        entry = path.read_bytes()
+        if entry[:_DIGEST_BYTES] == hashlib.sha256(entry[_DIGEST_BYTES:]).digest():
+            return entry[_DIGEST_BYTES:]
+
+    cubin, _ = compile_cubin(source, target)
+    with contextlib.suppress(OSError):  # a cache that cannot be written only costs time
+        path.parent.mkdir(parents=True, exist_ok=True)
+        with tempfile.TemporaryDirectory(dir=path.parent) as folder:
+            draft = Path(folder, path.name)
+            draft.write_bytes(hashlib.sha256(cubin).digest() + cubin)
+            draft.replace(path)
+    return cubin

@@ -1,0 +1,115 @@
+// What every kernel uses: vector accesses, views of strided arrays, and the report of a bad index.
+//
+// A kernel takes one struct, whose fields are all made of 8-byte words. Its plan in Python lists the same fields in
+// the same order. The constants named at the top of each .cu file are declared by the plan too.
+#pragma once
+#include "ptx.cuh"
+
+using u8 = unsigned char;
+using u16 = unsigned short;
+using u32 = unsigned int;
+using u64 = unsigned long long;
+using i64 = long long;
+
+constexpr u32 FULL_WARP = 0xffffffff;
+
+template <class A, class B> constexpr bool is_same = false;
+template <class A> constexpr bool is_same<A, A> = true;
+
+template <class T> __device__ constexpr T ceil_div(T a, T b) { return (a + b - 1) / b; }
+template <class T> __device__ constexpr T lesser(T a, T b) { return a < b ? a : b; }
+template <class T> __device__ constexpr T greater(T a, T b) { return a < b ? b : a; }
+
+template <class To, class From> __device__ To bit_cast(const From& from) {
+  static_assert(sizeof(To) == sizeof(From));
+  To to;
+  memcpy(&to, &from, sizeof(To));
+  return to;
+}
+
+// Plans split more than 65535 blocks over two grid dimensions, and may round their number up to do so.
+__device__ inline i64 block_index() { return i64(blockIdx.y) * gridDim.x + blockIdx.x; }
+__device__ inline i64 thread_index() { return block_index() * blockDim.x + threadIdx.x; }
+
+// N elements in registers.
+template <class T, int N> struct Vec {
+  T element[N];
+  __device__ T& operator[](int i) { return element[i]; }
+  __device__ const T& operator[](int i) const { return element[i]; }
+};
+
+// The type that moves BYTES bytes with one instruction. The widest, 16, is what reaches the speed of memory.
+template <int BYTES> struct Access { using Type = uint4; };
+template <> struct Access<8> { using Type = uint2; };
+template <> struct Access<4> { using Type = u32; };
+template <> struct Access<2> { using Type = u16; };
+template <> struct Access<1> { using Type = u8; };
+
+// Reads N elements, at most WIDTH to an instruction. The plan picks a WIDTH to which the address is aligned.
+template <int N, int WIDTH = N, class T> __device__ Vec<T, N> load(const T* from) {
+  using Word = typename Access<lesser(N, WIDTH) * sizeof(T)>::Type;
+  Vec<Word, N * sizeof(T) / sizeof(Word)> words;
+#pragma unroll
+  for (int i = 0; i < int(sizeof(words) / sizeof(Word)); ++i) words[i] = reinterpret_cast<const Word*>(from)[i];
+  return bit_cast<Vec<T, N>>(words);
+}
+
+template <int WIDTH = 16, class T, int N> __device__ void store(T* to, const Vec<T, N>& values) {
+  using Word = typename Access<lesser(N, WIDTH) * sizeof(T)>::Type;
+  const auto words = bit_cast<Vec<Word, N * sizeof(T) / sizeof(Word)>>(values);
+#pragma unroll
+  for (int i = 0; i < int(sizeof(words) / sizeof(Word)); ++i) reinterpret_cast<Word*>(to)[i] = words[i];
+}
+
+// An array of contiguous rows, reached through AXES indices. Strides count elements, and may be zero or negative.
+template <class T, int AXES> struct View {
+  T* data;
+  i64 stride[AXES];
+
+  template <class... Index> __device__ T* row(Index... index) const {
+    static_assert(sizeof...(index) == AXES);
+    i64 offset = 0;
+    int axis = 0;
+    ((offset += i64(index) * stride[axis++]), ...);
+    return data + offset;
+  }
+};
+
+// An array of int32 or int64. The width is not compiled in: the branch is uniform, and saves a kernel per mix of types.
+template <int AXES> struct Indices {
+  View<const u8, AXES> bytes;
+  i64 width;
+
+  template <class... Index> __device__ i64 operator()(Index... index) const {
+    const u8* address = bytes.row(index...);
+    return width == 4 ? *reinterpret_cast<const int*>(address) : *reinterpret_cast<const i64*>(address);
+  }
+};
+
+// One comparison for both ends: a negative index becomes a huge unsigned one.
+__device__ inline bool in_range(i64 index, i64 size) { return u64(index) < u64(size); }
+
+// A rule about the values of an index argument, and the record in mapped host memory that hears of a breach.
+struct Fault {
+  uint4* record;
+  i64 rule;
+
+  // A single 16-byte store, so that the reports of different threads do not mix.
+  __device__ void report(i64 index, i64 value) const {
+    *record = uint4{u32(rule), u32(index), u32(value), u32(u64(value) >> 32)};
+  }
+};
+
+// The first statement of a kernel that has nothing to prepare.
+__device__ inline void begin_kernel() {
+  let_next_kernel_start();
+  wait_for_previous_kernel();
+}
+
+// Combines a value over each aligned run of LANES lanes, a power of two. The whole warp has to call it.
+template <int LANES, class T, class Combine> __device__ T reduce_lanes(T value, Combine combine) {
+#pragma unroll
+  for (int distance = LANES / 2; distance > 0; distance /= 2)
+    value = combine(value, __shfl_xor_sync(FULL_WARP, value, distance));
+  return value;
+}
