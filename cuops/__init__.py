@@ -1,0 +1,28 @@
+"""CUDA kernels for the steps around attention in LLM inference.
+
+Every op is a class whose constructor takes what a model fixes. Calling it runs a kernel on GPU arrays (CuPy, PyTorch
+or DLPack), and the same maths in NumPy on arrays in host memory.
+"""
+
+from cuops import compat
+from cuops._ops.mask import AttnMaskQ
+from cuops._ops.mask_dense import mask_to_dense
+from cuops._ops.merge import MergePrefillDecode
+from cuops._ops.rotary import FusedRotary
+from cuops._rope_spec import RopeSpec
+from cuops._runtime.device import set_pdl, synchronize
+from cuops._runtime.faults import check_faults
+
+__version__ = "0.1.0"
+
+__all__ = [
+    "AttnMaskQ",
+    "FusedRotary",
+    "MergePrefillDecode",
+    "RopeSpec",
+    "check_faults",
+    "compat",
+    "mask_to_dense",
+    "set_pdl",
+    "synchronize",
+]

@@ -1,0 +1,118 @@
+"""Checks that the ops share. Every message names the argument, what came and what is needed."""
+
+from __future__ import annotations
+
+import math
+import numbers
+import operator
+from collections.abc import Sequence
+from typing import Any, TypeVar
+
+import numpy as np
+
+from cuops._arrays import Layout
+
+FLOATS = ("float16", "bfloat16", "float32", "float64")
+INTEGERS = ("int32", "int64")
+MAX_TOKENS = 2**31 - 1
+
+_T = TypeVar("_T")
+
+
+def integer(name: str, value: Any, minimum: int, maximum: int = MAX_TOKENS) -> int:
+    if not isinstance(value, int) or isinstance(value, bool):
+        if isinstance(value, bool) or not hasattr(value, "__index__") or hasattr(value, "__dlpack__"):
+            raise TypeError(f"{name} is {value!r}, but needs to be an integer")
+        value = operator.index(value)
+    if not minimum <= value <= maximum:
+        raise ValueError(f"{name} is {value}, but needs to be from {minimum} to {maximum}")
+    return value  # type: ignore[no-any-return]
+
+
+def float32(name: str, value: object, minimum: float) -> float:
+    if not isinstance(value, numbers.Real) or isinstance(value, bool):
+        raise TypeError(f"{name} is {value!r}, but needs to be a number")
+    if not minimum <= float(value) <= 3.4e38:
+        raise ValueError(f"{name} is {value}, but needs to be a finite float32 of at least {minimum:g}")
+    return float(value)
+
+
+def flag(name: str, value: object) -> bool:
+    if not isinstance(value, (bool, np.bool_)):
+        raise TypeError(f"{name} is {value!r}, but needs to be True or False")
+    return bool(value)
+
+
+def one_of(name: str, value: Any, choices: Sequence[_T]) -> _T:
+    if value not in choices:
+        raise ValueError(f"{name} is {value!r}, but needs to be {' or '.join(map(repr, choices))}")
+    return choices[choices.index(value)]
+
+
+def pair(name: str, value: Any, members: str) -> tuple[Any, Any]:
+    if not isinstance(value, (tuple, list)) or len(value) != 2:
+        length = f" of {len(value)}" if isinstance(value, (tuple, list)) else ""
+        raise TypeError(f"{name} is a {type(value).__name__}{length}, but needs to be a pair ({members})")
+    return value[0], value[1]
+
+
+def dtype(array: Layout, allowed: Sequence[str]) -> None:
+    if array.dtype not in allowed:
+        raise TypeError(f"{array.name} has dtype {array.dtype}, but needs {' or '.join(allowed)}")
+
+
+def same_dtype(array: Layout, other: Layout) -> None:
+    if array.dtype != other.dtype:
+        raise TypeError(f"{array.name} has dtype {array.dtype}, but needs {other.dtype}, like {other.name}")
+
+
+def wrong_shape(array: Layout, needed: str) -> ValueError:
+    return ValueError(f"{array.name} has shape {list(array.shape)}, but needs {needed}")
+
+
+def shape(array: Layout, *needed: int | str) -> None:
+    """A string stands for an axis of any length."""
+    if array.ndim != len(needed) or any(
+        not isinstance(want, str) and want != have for want, have in zip(needed, array.shape, strict=True)
+    ):
+        raise wrong_shape(array, f"[{', '.join(map(str, needed))}]")
+
+
+def contiguous_rows(array: Layout) -> Layout:
+    """The array, with a stride of 1 on its last axis even where that has no second element."""
+    if array.strides[-1] == 1:
+        return array
+    if array.shape[-1] > 1 and array.size:
+        raise ValueError(
+            f"{array.name} has a stride of {array.strides[-1]} elements on its last axis, but needs it contiguous"
+        )
+    return array.view(array.shape, (*array.strides[:-1], 1))
+
+
+def token_count(array: Layout, count: int) -> None:
+    if count > MAX_TOKENS:
+        raise ValueError(f"{array.name} has {count} tokens, but the most is {MAX_TOKENS}")
+
+
+def heads(array: Layout, tokens: Sequence[int | str], head_size: int, count: int | None = None) -> Layout:
+    """`[*tokens, H, D]` from that shape or from `[*tokens, H*D]`."""
+    axis = len(tokens)
+    view = array
+    if array.ndim == axis + 1 and array.shape[axis] % head_size == 0:
+        view = contiguous_rows(array).split(axis, array.shape[axis] // head_size, head_size)
+    if (
+        view.ndim != axis + 2
+        or view.shape[-1] != head_size
+        or (count is not None and view.shape[axis] != count)
+        or any(not isinstance(want, str) and want != have for want, have in zip(tokens, view.shape, strict=False))
+    ):
+        leading, h = ", ".join(map(str, tokens)), "H" if count is None else count
+        raise wrong_shape(array, f"[{leading}, {h}, {head_size}] or [{leading}, {h}*{head_size}]")
+    token_count(array, math.prod(view.shape[:axis]))
+    return contiguous_rows(view)
+
+
+def index_vector(array: Layout, length: int | str) -> None:
+    dtype(array, INTEGERS)
+    shape(array, length)
+    token_count(array, array.size)

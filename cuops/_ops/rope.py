@@ -1,0 +1,91 @@
+"""Positions and a table, as every op that rotates takes them. The counterpart of rope.cuh."""
+
+from __future__ import annotations
+
+import math
+from typing import NamedTuple
+
+from cuops._arrays import Array, Layout
+from cuops._dispatch import Input
+from cuops._ops import checks
+from cuops._reference.rotary import BAD_POSITION, Rotation
+from cuops._runtime.plan import Argument, Constants, indices
+
+ROPE_INPUTS = (Input("position_ids", integers=True), Input("cos_sin_cache"), Input("cos_sin_cache[1]", optional=True))
+
+
+def table_arrays(cos_sin_cache: Array) -> tuple[Array, Array]:
+    """The last two of `ROPE_INPUTS`: a pair as it is, or a whole table and None."""
+    if not isinstance(cos_sin_cache, (tuple, list)):
+        return cos_sin_cache, None
+    cos, sin = checks.pair("cos_sin_cache", cos_sin_cache, "cos, sin")
+    if sin is None:
+        raise TypeError("cos_sin_cache[1] is None, but needs to be the array of sines")
+    return cos, sin
+
+
+def _matrix(table: Layout, columns: str) -> Layout:
+    checks.dtype(table, checks.FLOATS)
+    view = table
+    for axis in reversed(range(table.ndim - 1)):
+        if view.ndim > 2 and view.shape[axis] == 1:
+            view = view.select(axis)
+    if view.ndim != 2:
+        raise checks.wrong_shape(table, f"[positions, {columns}]")
+    return checks.contiguous_rows(view)
+
+
+def check_table(first: Layout, second: Layout | None, room: int) -> tuple[Layout, Layout]:
+    """Cosines and sines, each `[positions, pairs]`, for at most `room` elements of a head."""
+    if second is None:
+        table = _matrix(first, "rotary_dim")
+        if table.shape[1] % 2 or table.shape[1] > room:
+            raise checks.wrong_shape(first, f"[positions, rotary_dim] with an even rotary_dim of at most {room}")
+        pairs = table.shape[1] // 2
+        return table.narrow(1, 0, pairs), table.narrow(1, pairs, pairs)
+
+    cos, sin = _matrix(first, "rotary_dim / 2"), _matrix(second, "rotary_dim / 2")
+    checks.same_dtype(sin, cos)
+    checks.shape(sin, *cos.shape)
+    if 2 * cos.shape[1] > room:
+        hint = "transformers repeats each angle, so pass the first half of its cos and sin"
+        raise checks.wrong_shape(first, f"[positions, rotary_dim / 2] with a rotary_dim of at most {room}; {hint}")
+    return cos, sin
+
+
+class Rope(NamedTuple):
+    positions: Layout
+    """`[axes, B, S]`, with 3 axes for mrope and 1 otherwise."""
+    cos: Layout
+    sin: Layout
+    rotation: Rotation
+
+    @staticmethod
+    def checked(positions: Layout, cos: Layout, sin: Layout, rotation: Rotation) -> Rope:
+        # Kernels read row 0 in place of a bad position.
+        if cos.shape[0] == 0 and cos.shape[1] and positions.size:
+            raise IndexError("position_ids cannot name a row of cos_sin_cache, which has none")
+        return Rope(positions, cos, sin, rotation)
+
+    @property
+    def pairs(self) -> int:
+        return self.cos.shape[1]
+
+    def constants(self, data: str) -> Constants:
+        t, h, w = self.rotation.mrope_section or (0, 0, 0)
+        return {
+            "Data": data,
+            "Table": self.cos.dtype,
+            "ROTARY_DIM": 2 * self.pairs,
+            "TABLE_WIDTH": math.gcd(self.cos.width, self.sin.width),
+            "NEOX": self.rotation.neox,
+            "INVERSE": self.rotation.inverse,
+            "EAGER": self.rotation.eager,
+            "MROPE_T": t,
+            "MROPE_H": h,
+            "MROPE_W": w,
+            "MROPE_INTERLEAVED": self.rotation.mrope_interleaved,
+        }
+
+    def arguments(self) -> tuple[Argument, ...]:
+        return *indices(self.positions), self.cos, self.sin, self.cos.shape[0], BAD_POSITION
