@@ -1,0 +1,59 @@
+import contextlib
+import os
+
+import pytest
+from backends import BACKENDS, GPU_BACKENDS, gpu_problem
+from hypothesis import HealthCheck, settings
+
+import cuops
+
+os.environ.setdefault("XLA_PYTHON_CLIENT_PREALLOCATE", "false")  # JAX would take most of the GPU
+
+# Seeded and few: under the emulator, most examples compile a kernel.
+settings.register_profile(
+    "quick", max_examples=15, derandomize=True, deadline=None, database=None, suppress_health_check=list(HealthCheck)
+)
+settings.register_profile("thorough", settings.get_profile("quick"), max_examples=300)
+settings.load_profile("quick")
+
+
+def pytest_runtest_setup(item):
+    if item.get_closest_marker("gpu") and gpu_problem():
+        pytest.skip(gpu_problem())
+
+
+def _backend(request):
+    backend = BACKENDS[request.param]()
+    if problem := backend.problem():
+        # A CI run without the emulator would pass without running one kernel.
+        (pytest.fail if os.environ.get("CI") and "emulator" in request.param else pytest.skip)(problem)
+    yield backend
+    backend.check_guards()
+
+
+def _params(names):
+    return [pytest.param(name, marks=[pytest.mark.gpu] * (name in GPU_BACKENDS)) for name in names]
+
+
+@pytest.fixture(params=_params(BACKENDS))
+def backend(request):
+    """Every place where an op can run."""
+    yield from _backend(request)
+
+
+@pytest.fixture(params=_params(GPU_BACKENDS))
+def gpu_backend(request):
+    yield from _backend(request)
+
+
+@pytest.fixture(params=["emulator"])
+def emulator_backend(request):
+    yield from _backend(request)
+
+
+@pytest.fixture(autouse=True)
+def _no_unread_fault():
+    with contextlib.suppress(IndexError):
+        cuops.check_faults()
+    yield
+    cuops.synchronize()

@@ -1,0 +1,75 @@
+// As much of CUDA as the kernels use, for g++. Stands in for the compiler's built-ins and for ptx.cuh.
+#pragma once
+#include <math.h>
+#include <string.h>
+
+#define __device__
+#define __global__
+#define __grid_constant__
+#define __launch_bounds__(...)
+#define __shared__ static  // blocks run one after another
+
+struct alignas(8) uint2 { unsigned x, y; };
+struct alignas(16) uint4 { unsigned x, y, z, w; };
+struct Dim3 { unsigned x, y, z; };
+extern Dim3 threadIdx, blockIdx, blockDim, gridDim;
+
+// Where a thread gives way to the others. See machine.cpp.
+void __syncthreads();
+void __syncwarp();
+constexpr int MAILBOX_BYTES = 32;
+// Posts `size` bytes, waits for the whole warp to do so, and returns the 32 mailboxes.
+const char* exchange(const void* message, int size);
+
+template <class T> T message_of(const char* mailboxes, int lane) {
+  T value;
+  memcpy(&value, mailboxes + lane * MAILBOX_BYTES, sizeof(T));
+  return value;
+}
+
+template <class T> T __shfl_sync(unsigned, T value, int lane) { return message_of<T>(exchange(&value, sizeof(T)), lane); }
+template <class T> T __shfl_xor_sync(unsigned mask, T value, int bits) {
+  return __shfl_sync(mask, value, threadIdx.x % 32 ^ bits);
+}
+template <class T> T __shfl_up_sync(unsigned mask, T value, int distance) {
+  const int lane = threadIdx.x % 32;
+  return __shfl_sync(mask, value, lane >= distance ? lane - distance : lane);
+}
+inline unsigned __ballot_sync(unsigned, bool vote) {
+  const char* votes = exchange(&vote, 1);
+  unsigned bits = 0;
+  for (int lane = 0; lane < 32; ++lane) bits |= unsigned(votes[lane * MAILBOX_BYTES]) << lane;
+  return bits;
+}
+
+inline int __popc(unsigned bits) { return __builtin_popcount(bits); }
+inline float __fmul_rn(float a, float b) { return a * b; }
+inline float __fdiv_rn(float a, float b) { return a / b; }
+inline double __dmul_rn(double a, double b) { return a * b; }
+inline float rsqrtf(float x) { return 1 / sqrtf(x); }
+inline double rsqrt(double x) { return 1 / sqrt(x); }
+inline unsigned __byte_perm(unsigned low, unsigned high, unsigned choice) {
+  const unsigned long long bytes = (unsigned long long)high << 32 | low;
+  unsigned result = 0;
+  for (int i = 0; i < 4; ++i) result |= unsigned(bytes >> 8 * (choice >> 4 * i & 7) & 0xff) << 8 * i;
+  return result;
+}
+
+inline void wait_for_previous_kernel() {}
+inline void let_next_kernel_start() {}
+float half_to_float(unsigned short bits);
+unsigned short float_to_half(float value);
+void mma_16x8x16(float* d, const unsigned (&a)[4], const unsigned (&b)[2]);
+
+// What a compiled module tells the machine about each of its kernels.
+struct Kernel {
+  Kernel(const char* name, int parameter_bytes, void (*run)(const void*));
+  const char* name;
+  int parameter_bytes;
+  void (*run)(const void*);
+};
+template <class Params> Params parameters_of(void (*)(Params));
+#define REGISTER(kernel)                                                          \
+  static Kernel kernel##_entry(#kernel, sizeof(parameters_of(kernel)), [](const void* p) { \
+    kernel(*static_cast<const decltype(parameters_of(kernel))*>(p));              \
+  });
