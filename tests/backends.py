@@ -2,8 +2,11 @@
 
 import functools
 import importlib.util
+import os
 import shutil
+import subprocess
 import sys
+from pathlib import Path
 
 import ml_dtypes
 import numpy as np
@@ -13,6 +16,8 @@ import cuops
 BFLOAT16 = np.dtype(ml_dtypes.bfloat16)
 FP8 = np.dtype(ml_dtypes.float8_e4m3fn)
 GUARD = 0xA5
+STALL_CYCLES = 40_000_000
+"""About 20 ms, in which the host can queue hundreds of calls."""
 
 
 @functools.cache
@@ -24,6 +29,27 @@ def gpu_problem():
         return None if cupy.cuda.runtime.getDeviceCount() else "no CUDA GPU"
     except Exception as error:
         return f"no CUDA GPU ({type(error).__name__})"
+
+
+def python_environment(**variables):
+    """The environment of a Python process that imports cuops and the tests' helpers from this checkout."""
+    tests = Path(__file__).parent
+    path = filter(None, [str(tests.parent), str(tests), os.environ.get("PYTHONPATH")])
+    return {**os.environ, "PYTHONPATH": os.pathsep.join(path), **variables}
+
+
+def run_python(code, *, under=(), **variables):
+    """Runs `code` in a new process, which has to succeed, and returns all that it printed."""
+    result = subprocess.run(
+        [*under, sys.executable, "-c", code],
+        env=python_environment(**variables),
+        stdout=subprocess.PIPE,
+        stderr=subprocess.STDOUT,
+        text=True,
+        timeout=150,
+    )
+    assert result.returncode == 0, f"{result.stdout[:3000]}\n...\n{result.stdout[-3000:]}"
+    return result.stdout
 
 
 class Backend:
@@ -78,6 +104,15 @@ class Backend:
     #   view(buffer, dtype, shape, strides, offset)   strides in elements, offset in bytes
     #   get(array)                                    a NumPy copy. CuPy's FP8 arrays come back as uint8
     #   problem()                                     why it cannot run here, or None
+    # And each GPU backend:
+    #   side_stream()                                 a context with a stream that does not wait for the default one
+    #   stall()                                       keeps the current stream busy, so that later work queues up
+    #   copy(target, source)                          queues a copy between contiguous arrays
+    #   capture(function)                             on a side stream: its result, and a function to replay its graph
+    #   synchronize()
+    #   allocations(function)                         how often it allocates
+    #   memory()                                      the bytes that the library's pool has in use, and has reserved
+    #   release()                                     gives the pool's free memory back
 
 
 class NumPy(Backend):
@@ -130,6 +165,10 @@ class EmulatorBackwards(Emulator):
 
 
 class CuPy(Backend):
+    def __init__(self):
+        super().__init__()
+        self._streams = []
+
     def problem(self):
         return gpu_problem()
 
@@ -155,6 +194,66 @@ class CuPy(Backend):
             return array.get() if array.size else np.empty(array.shape, array.dtype)
         # As integers, since CuPy's copy kernels need toolkit headers for bfloat16.
         return cupy.ndarray(array.shape, f"u{array.itemsize}", array.data, array.strides).get().view(array.dtype)
+
+    def side_stream(self):
+        import cupy
+
+        # Held, so that the stream outlives the arrays that were allocated on it.
+        self._streams.append(stream := cupy.cuda.Stream(non_blocking=True))
+        return stream
+
+    def stall(self):
+        import cupy
+
+        spin = f"for (const long long start = clock64(); clock64() - start < {STALL_CYCLES};) {{}}"
+        cupy.RawKernel(f'extern "C" __global__ void stall() {{ {spin} }}', "stall")((1,), (1,), ())
+
+    def copy(self, target, source):
+        import cupy
+
+        target.data.copy_from_device_async(source.data, source.nbytes, cupy.cuda.get_current_stream())
+
+    def capture(self, function):
+        import cupy
+
+        stream = cupy.cuda.get_current_stream()
+        stream.begin_capture()
+        try:
+            result = function()
+        finally:
+            graph = stream.end_capture()
+        return result, lambda: graph.launch(stream)
+
+    def synchronize(self):
+        import cupy
+
+        cupy.cuda.runtime.deviceSynchronize()
+
+    def allocations(self, function):
+        import cupy
+
+        requests = []
+
+        class Counter(cupy.cuda.MemoryHook):
+            name = "Counter"
+
+            def malloc_preprocess(self, **request):
+                requests.append(request)
+
+        with Counter():
+            function()
+        return len(requests)
+
+    def memory(self):
+        import cupy
+
+        pool = cupy.get_default_memory_pool()
+        return pool.used_bytes(), pool.total_bytes()
+
+    def release(self):
+        import cupy
+
+        cupy.get_default_memory_pool().free_all_blocks()
 
 
 class Torch(Backend):
@@ -193,6 +292,49 @@ class Torch(Backend):
         if dtype.kind in "biuc" or dtype.name in ("float16", "float32", "float64"):
             return array.detach().cpu().numpy().copy()
         return array.detach().view({1: torch.uint8, 2: torch.int16}[dtype.itemsize]).cpu().numpy().copy().view(dtype)
+
+    def side_stream(self):
+        import torch
+
+        return torch.cuda.stream(torch.cuda.Stream())
+
+    def stall(self):
+        import torch
+
+        torch.cuda._sleep(STALL_CYCLES)
+
+    def copy(self, target, source):
+        target.copy_(source)
+
+    def capture(self, function):
+        import torch
+
+        graph = torch.cuda.CUDAGraph()
+        with torch.cuda.graph(graph, stream=torch.cuda.current_stream()):
+            result = function()
+        return result, graph.replay
+
+    def synchronize(self):
+        import torch
+
+        torch.cuda.synchronize()
+
+    def allocations(self, function):
+        import torch
+
+        before = torch.cuda.memory_stats()["allocation.all.allocated"]
+        function()
+        return torch.cuda.memory_stats()["allocation.all.allocated"] - before
+
+    def memory(self):
+        import torch
+
+        return torch.cuda.memory_allocated(), torch.cuda.memory_reserved()
+
+    def release(self):
+        import torch
+
+        torch.cuda.empty_cache()
 
 
 class TorchCpu(Torch):

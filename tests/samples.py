@@ -11,7 +11,7 @@ from collections.abc import Callable
 from types import SimpleNamespace
 
 import numpy as np
-from backends import BFLOAT16, FP8, assert_same_bits
+from backends import BFLOAT16, FP8, CuPy, assert_same_bits
 
 import cuops
 
@@ -398,3 +398,11 @@ def make(name, tokens=5, seed=0):
 def names_with(field):
     """The samples whose `field`, such as "written" or "bad", is not empty."""
     return [name for name in NAMES if getattr(make(name), field)]
+
+
+def check_on_cupy(*names):
+    """For a process of its own to run."""
+    backend = CuPy()
+    for name in names:
+        placed = make(name).on(backend)
+        placed.check(backend.run(placed), backend.get)

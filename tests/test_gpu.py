@@ -1,0 +1,382 @@
+"""What only a real GPU shows: large arrays, streams, graphs, threads and overlapping launches."""
+
+import gc
+from concurrent.futures import ThreadPoolExecutor
+
+import numpy as np
+import pytest
+import samples
+from backends import BFLOAT16, CuPy, NumPy, Torch, assert_same_bits, run_python
+
+import cuops
+from cuops._runtime import device as runtime
+
+pytestmark = pytest.mark.gpu
+every_op = pytest.mark.parametrize("name", samples.NAMES)
+IN_PLACE = [name for name in samples.names_with("written") if not name.startswith(("output_projection", "fp8_einsum"))]
+
+
+def usable(backend):
+    if problem := backend.problem():
+        pytest.skip(problem)
+    return backend
+
+
+@every_op
+def test_few_and_many_tokens(gpu_backend, name):
+    for tokens in (1, 63, 257, 9001):
+        placed = samples.make(name, tokens).on(gpu_backend)
+        placed.check(gpu_backend.run(placed), gpu_backend.get)
+
+
+@every_op
+@pytest.mark.parametrize("arch", [75, 80, 89])
+def test_code_for_older_gpus(monkeypatch, name, arch):
+    backend, device = CuPy(), runtime.get_device(0)
+    if device.gpu.arch <= arch:
+        pytest.skip(f"this GPU is no newer than sm_{arch}")
+    monkeypatch.setattr(device, "gpu", device.gpu._replace(arch=arch))
+    placed = samples.make(name, 100 + arch).on(backend)  # a size of its own, since mask_to_dense keeps its plans
+    if placed.has_plan:
+        assert f"#define ARCH {arch}" in placed.plan().source
+    placed.check(backend.run(placed), backend.get)
+
+
+# Large arrays. Each test loops over the ops, so that parallel runs hold few such arrays at a time.
+
+
+def spread_out(backend, buffer, sample):
+    """The sample with the last token or page of each narrow array 2^31 elements after the first."""
+    axes = {**sample.token_axes, "key_cache": 0, "value_cache": 0}
+    placed = sample.on(backend)
+    for number, (name, array) in enumerate(sample.arrays.items()):
+        if axes.get(name) == 0 and array.itemsize <= 2:
+            step, offset = 2**31 // (len(array) - 1), number * 2**16
+            for index, row in enumerate(array):
+                backend.write(buffer, offset + index * step * array.itemsize, row.view(np.uint8).ravel())
+            strides = [step, *(stride // array.itemsize for stride in array.strides[1:])]
+            placed.arrays[name] = backend.view(buffer, array.dtype, array.shape, strides, offset)
+    return placed
+
+
+def check_spread_out(backend):
+    buffer = backend.buffer(2**32 + 2**20)
+    for name in samples.NAMES:
+        placed = spread_out(backend, buffer, samples.make(name))
+        placed.check(backend.run(placed), backend.get)
+
+
+def test_offsets_past_2_to_the_31(gpu_backend):
+    check_spread_out(gpu_backend)
+    gc.collect()
+    gpu_backend.release()
+
+
+def check_repeated(backend, name, elements):
+    """Repeats a short batch until its first array has more than so many elements, and so repeats its results."""
+    import torch
+
+    def as_integers(tensor):
+        return tensor.view({1: torch.uint8, 2: torch.int16, 4: torch.int32, 8: torch.int64}[tensor.itemsize])
+
+    period = 67
+    short = samples.make(name, period).on(backend)
+    repeats = elements // next(iter(short.arrays.values())).numel() + 2
+    tiled = {argument: short.arrays[argument] for argument in short.token_axes}
+    long = short.replace(
+        **{argument: as_integers(a).repeat(repeats, *[1] * (a.ndim - 1)).view(a.dtype) for argument, a in tiled.items()}
+    )
+    result = backend.run(short)
+    short.check(result, backend.get)
+    for actual, expected in zip(long.outputs(backend.run(long)), short.outputs(result), strict=True):
+        assert len(actual) == repeats * period
+        for part in as_integers(actual).unflatten(0, (repeats, period)).split(4096):
+            assert (part == as_integers(expected)).all(), name
+
+
+def test_dense_arrays_past_2_to_the_31():
+    backend = usable(Torch())
+    for name in ("rotary", "block_quant", "inverse_rope_quant", "fp8_einsum"):
+        check_repeated(backend, name, 2**31)
+        gc.collect()
+        backend.release()
+
+
+def test_dense_mask_past_2_to_the_31():
+    backend, tokens = CuPy(), 47_000
+    offsets = backend.put(np.int32([0, tokens]))
+    dense = backend.run(cuops.mask_to_dense, cuops.AttnMaskQ()(offsets, offsets), tokens)
+    for query in (0, 2**31 // tokens, tokens - 2, tokens - 1):
+        np.testing.assert_array_equal(dense[query].get(), np.arange(tokens) <= query)
+    del dense
+    backend.release()
+
+
+# Streams and graphs
+
+
+def blank_and_refill(backend, sample):
+    """The sample on arrays of zeros, warmed up, and a function that queues copies of its values into them."""
+    values = sample.on(backend)
+    blank = sample.map(lambda array: backend.put(np.zeros_like(array)))
+    backend.run(blank)
+
+    def refill():
+        for name, array in blank.arrays.items():
+            backend.copy(array, values.arrays[name])
+
+    return blank, refill
+
+
+@every_op
+def test_runs_on_the_current_stream(gpu_backend, name):
+    with gpu_backend.side_stream():
+        placed, refill = blank_and_refill(gpu_backend, samples.make(name))
+        gpu_backend.stall()  # a kernel on any other stream would overtake the copies, and see zeros
+        refill()
+        placed.check(placed(), gpu_backend.get)
+
+
+@pytest.mark.parametrize("name", samples.names_with("indices"))
+def test_lists_are_uploaded_on_the_current_stream(gpu_backend, name):
+    sample = samples.make(name)
+    with gpu_backend.side_stream():
+        placed, refill = blank_and_refill(gpu_backend, sample)
+        placed = placed.replace(**{sample.indices[-1]: sample.arrays[sample.indices[-1]].tolist()})
+        gpu_backend.stall()
+        refill()
+        placed.check(placed(), gpu_backend.get)
+
+
+@every_op
+@pytest.mark.parametrize("tokens", [5, 300])
+def test_graph_replay(gpu_backend, name, tokens):
+    with gpu_backend.side_stream():
+        placed, refill = blank_and_refill(gpu_backend, samples.make(name, tokens))
+        result, replay = gpu_backend.capture(placed)
+        # These would take over any scratch memory that the capture gave back to the pool.
+        sevens = [np.full(512 << (i % 9), 7, np.uint8) for i in range(36)]
+        bystanders = [gpu_backend.buffer(data.size) for data in sevens]
+        for buffer, data in zip(bystanders, sevens, strict=True):
+            gpu_backend.write(buffer, 0, data)
+
+        for _ in range(2):
+            refill()
+            replay()
+            placed.check(result, gpu_backend.get)
+        assert all((gpu_backend.get(buffer) == 7).all() for buffer in bystanders)
+
+
+def test_graph_replay_rotates_new_values(gpu_backend):
+    rotary = cuops.FusedRotary(4)
+    with gpu_backend.side_stream():
+        query, x = gpu_backend.put(np.zeros((1, 4), np.float32)), gpu_backend.put(np.float32([[1, 2, 3, 4]]))
+        arguments = (query, None, gpu_backend.put([1]), gpu_backend.put(samples.rope_table(2, 4)))
+        gpu_backend.run(rotary, *arguments)
+        _, replay = gpu_backend.capture(lambda: rotary(*arguments))
+        gpu_backend.copy(query, x)
+        replay()
+        np.testing.assert_allclose(gpu_backend.get(query), [[-1.984111, 1.959901, 2.462378, 4.019800]], atol=1e-5)
+
+
+def test_graph_replay_reports_bad_indices(gpu_backend):
+    with gpu_backend.side_stream():
+        placed, refill = blank_and_refill(gpu_backend, samples.make("rotary").spoiled())
+        _, replay = gpu_backend.capture(placed)
+        refill()
+        for _ in range(2):
+            with pytest.raises(IndexError, match="position_ids"):
+                gpu_backend.run(replay)
+
+
+@pytest.mark.parametrize("name", samples.names_with("indices"))
+def test_list_raises_during_capture_and_leaves_it_usable(gpu_backend, name):
+    sample = samples.make(name)
+    argument = sample.indices[-1]
+    with gpu_backend.side_stream():
+        placed, refill = blank_and_refill(gpu_backend, sample)
+
+        def calls():
+            with pytest.raises(RuntimeError, match=f"{argument} is a list.*graph"):
+                placed.replace(**{argument: sample.arrays[argument].tolist()})()
+            return placed()
+
+        result, replay = gpu_backend.capture(calls)
+        refill()
+        replay()
+        placed.check(result, gpu_backend.get)
+
+
+def test_wait_raises_during_capture_and_leaves_it_usable(gpu_backend):
+    with gpu_backend.side_stream():
+        placed, refill = blank_and_refill(gpu_backend, samples.make("mask"))
+
+        def calls():
+            with pytest.raises(RuntimeError, match=r"kv_token_num.*waits.*graph"):
+                placed.op(*placed.arrays.values())
+            return placed()
+
+        result, replay = gpu_backend.capture(calls)
+        refill()
+        replay()
+        placed.check(result, gpu_backend.get)
+
+
+def test_default_key_count_waits_for_the_current_stream(gpu_backend):
+    with gpu_backend.side_stream():
+        placed, refill = blank_and_refill(gpu_backend, samples.make("mask"))
+        gpu_backend.stall()
+        refill()
+        placed.check(placed.op(*placed.arrays.values()), gpu_backend.get)
+
+
+# Threads
+
+
+@every_op
+def test_fresh_thread(gpu_backend, name):
+    """Such a thread has no CUDA context, both when it has to load the kernel and when that is done."""
+    first, second = (samples.make(name).on(gpu_backend) for _ in range(2))
+    gpu_backend.synchronize()
+    op = first.op
+    for placed in (first, second):
+        with ThreadPoolExecutor(1) as thread:
+            result = thread.submit(placed, op).result()
+        cuops.synchronize()
+        placed.check(result, gpu_backend.get)
+
+
+@every_op
+def test_eight_threads_share_an_op(gpu_backend, name):
+    batches = [samples.make(name, tokens).on(gpu_backend) for tokens in (3, 3, 3, 3, 17, 64, 200, 1000)]
+    gpu_backend.synchronize()
+    op = batches[0].op
+
+    def work(placed):
+        with gpu_backend.side_stream():
+            results = [placed(op) for _ in range(3)]
+            placed.check(results[-1], gpu_backend.get, calls=3)
+
+    with ThreadPoolExecutor(8) as threads:
+        list(threads.map(work, batches))
+
+
+# Programmatic dependent launch
+
+
+@pytest.fixture(params=[True, False], ids=["pdl", "no_pdl"])
+def pdl(request):
+    before = runtime._pdl
+    cuops.set_pdl(request.param)
+    yield
+    cuops.set_pdl(before)
+
+
+def pipeline(put, tokens):
+    """A step in which each kernel reads or overwrites what the one before it touched, and the arrays that it changes."""
+    rng = np.random.default_rng(0)
+    x, y = (put(rng.standard_normal((tokens, 4, 128), np.float32).astype(BFLOAT16)) for _ in range(2))
+    positions, table = put(rng.integers(0, 64, tokens)), put(samples.rope_table(64, 128))
+    slots = put(np.arange(tokens)[::-1].copy())  # so that the first blocks need what the last blocks wrote
+    spare = put(np.zeros((tokens, 1, 4, 128), BFLOAT16))
+    decoding = [put(np.int32([value])) for value in (0, 1, tokens, 0)]
+    rotary, merge, append = cuops.FusedRotary(128), cuops.MergePrefillDecode(4, 128), cuops.CacheAppend()
+    quant = cuops.InverseRopeQuant(2)
+
+    def step():
+        rotary(x, None, positions, table)
+        append(x, x, y[:, None], spare, slots)
+        rotary(y, None, positions, table)
+        merge(x, y, *decoding, tokens)
+        return [x, y, *quant(x, positions, table)]
+
+    return step
+
+
+@pytest.mark.parametrize("tokens", [2, 3000])
+@pytest.mark.parametrize("graph", [False, True], ids=["eager", "graph"])
+def test_chain_of_different_ops(gpu_backend, pdl, tokens, graph):
+    steps, on_host = 8, pipeline(NumPy().put, tokens)
+    expected = [on_host() for _ in range(1 + steps)][-1]
+    with gpu_backend.side_stream():
+        step = pipeline(gpu_backend.put, tokens)
+        gpu_backend.run(step)
+        if graph:
+            results, replay = gpu_backend.capture(lambda: [step() for _ in range(steps)])
+            replay()
+        else:
+            gpu_backend.stall()  # kernels overlap only if they are queued before their turn
+            results = [step() for _ in range(steps)]
+        for actual, array in zip(results[-1], expected, strict=True):
+            assert_same_bits(gpu_backend.get(actual), array)
+
+
+@every_op
+def test_chain_of_one_op_equals_separate_calls(pdl, name):
+    backend, sample = CuPy(), samples.make(name, 700)
+    chained, separate = sample.on(backend), sample.on(backend)
+    expected = separate.outputs([backend.run(separate) for _ in range(11)][-1])
+    backend.run(chained)
+    backend.stall()
+    for _ in range(10):
+        result = chained()  # new arrays and scratch memory are freed, and reused, while their kernels are queued
+    for actual, array in zip(chained.outputs(result), expected, strict=True):
+        assert_same_bits(backend.get(actual), backend.get(array))
+
+
+def test_switch_reaches_the_launch(monkeypatch, pdl, request):
+    backend, device, attribute_counts = CuPy(), runtime.get_device(0), []
+    launch = device._launch_kernel
+
+    def spy(config, *rest):
+        attribute_counts.append(runtime._LAUNCH_CONFIG.unpack(config)[-1])
+        return launch(config, *rest)
+
+    monkeypatch.setattr(device, "_launch_kernel", spy)
+    backend.run(samples.make("rotary").on(backend))
+    assert attribute_counts == [int(request.node.callspec.params["pdl"] and device.gpu.arch >= 90)]
+
+
+def test_works_with_pdl_off_from_the_start():
+    code = """
+import samples
+from cuops._runtime import device
+samples.check_on_cupy("rotary", "mask_stops")
+print("pdl", device._pdl)
+"""
+    assert "pdl False" in run_python(code, CUOPS_PDL="0")
+
+
+# Memory
+
+
+@pytest.mark.parametrize("name", IN_PLACE)
+def test_in_place_ops_allocate_nothing(gpu_backend, name):
+    placed = samples.make(name, 300).on(gpu_backend)
+    assert gpu_backend.allocations(placed) == 0
+    assert gpu_backend.allocations(placed) == 0
+
+
+@pytest.mark.parametrize("name", ["rotary_new", "mask", "block_quant", "inverse_rope_quant", "merge_states"])
+def test_other_ops_allocate_only_their_results(gpu_backend, name):
+    placed = samples.make(name, 300).on(gpu_backend)
+    results = len(placed.new_arrays(placed()))
+    assert gpu_backend.allocations(placed) == results > 0
+
+
+def test_second_gpu():
+    import cupy
+
+    if cupy.cuda.runtime.getDeviceCount() < 2:
+        pytest.skip("needs two GPUs")
+    backend, sample = CuPy(), samples.make("rotary_new")
+    here = sample.on(backend)
+    with cupy.cuda.Device(1):
+        there = sample.on(backend)
+    backend.run(here)
+    result = backend.run(there, here.op)  # while GPU 0 is current
+    assert [array.device.id for array in result] == [1, 1]
+    with cupy.cuda.Device(1):
+        there.check(result, backend.get)
+    with pytest.raises(ValueError, match="key is on GPU 1, but needs to be on GPU 0"):
+        here.replace(key=there.arrays["key"])()

@@ -1,0 +1,91 @@
+"""Every op under compute-sanitizer's memcheck, on arrays that are allocations of their exact size."""
+
+import shutil
+
+import numpy as np
+import pytest
+import samples
+from backends import CuPy, run_python
+
+import cuops
+
+pytestmark = [
+    pytest.mark.gpu,
+    pytest.mark.skipif(not shutil.which("compute-sanitizer"), reason="compute-sanitizer is not on PATH"),
+]
+PARTS = 6
+
+
+def memcheck(call):
+    """What the sanitizer prints about a call of a function of this file."""
+    # CuPy probes for features with calls that may fail, which are no memory errors.
+    tool = ("compute-sanitizer", "--tool", "memcheck", "--report-api-errors", "no", "--padding", "256")
+    code = f"import cupy, test_sanitizer; cupy.cuda.set_allocator(None); test_sanitizer.{call}"
+    return run_python(code, under=tool)
+
+
+def tight(backend, array):
+    buffer = backend.buffer(array.nbytes)
+    backend.write(buffer, 0, np.ascontiguousarray(array).reshape(-1).view(np.uint8))
+    return backend.view(buffer, array.dtype, array.shape, [stride // array.itemsize for stride in array.strides], 0)
+
+
+def with_wild_indices(sample):
+    """The sample with every other entry of one index argument far out of bounds, for each argument and value."""
+    for name in sample.indices:
+        limits = np.iinfo(sample.arrays[name].dtype)
+        for value in (limits.min, -2, 100_000, limits.max):
+            array = sample.arrays[name].copy()
+            array.flat[1::2] = value
+            yield sample.replace(**{name: array})
+
+
+def exercise(backend, names):
+    def place(sample):
+        return sample.map(lambda array: tight(backend, array))
+
+    faults = 0
+    for name in names:
+        for tokens in (1, 131):
+            placed = place(samples.make(name, tokens))
+            placed.check(backend.run(placed), backend.get)
+        sample = samples.make(name)
+        if sample.bad:
+            with pytest.raises(IndexError, match=sample.bad[0]):
+                backend.run(place(sample.spoiled()))
+        for wild in with_wild_indices(sample):
+            try:
+                backend.run(place(wild), placed.op)
+            except IndexError:  # not always: a negative slot is padding, and any stop is allowed
+                faults += 1
+    print(f"ran {len(names)} ops, and met {faults} faults")
+
+
+def exercise_part(part):
+    exercise(CuPy(), samples.NAMES[part::PARTS])
+
+
+def read_past_a_table():
+    """A table that claims one row more than it has."""
+    import cupy
+
+    backend = CuPy()
+    memory = backend.buffer(16)
+    claimed = cupy.cuda.MemoryPointer(cupy.cuda.UnownedMemory(memory.data.ptr, 32, memory), 0)
+    table = cupy.ndarray((2, 4), np.float32, claimed)
+    backend.run(cuops.FusedRotary(4), backend.put(np.ones((1, 4), np.float32)), None, [1], table)
+
+
+@pytest.mark.parametrize("part", range(PARTS))
+def test_memcheck_is_clean(part):
+    report = memcheck(f"exercise_part({part})")
+    assert f"ran {len(samples.NAMES[part::PARTS])} ops" in report
+    assert "ERROR SUMMARY: 0 errors" in report, report[:4000]
+
+
+def test_memcheck_sees_these_launches():
+    try:
+        report = memcheck("read_past_a_table()")
+    except AssertionError as stopped:  # the sanitizer may end the context, and so the process
+        report = str(stopped)
+    assert "Invalid __global__ read" in report, report
