@@ -7,6 +7,7 @@ or DLPack), and the same maths in NumPy on arrays in host memory.
 from cuops import compat
 from cuops._ops.mask import AttnMaskQ
 from cuops._ops.mask_dense import mask_to_dense
+from cuops._ops.mask_flex import mask_to_flex
 from cuops._ops.merge import MergePrefillDecode
 from cuops._ops.rotary import FusedRotary
 from cuops._rope_spec import RopeSpec
@@ -23,6 +24,7 @@ __all__ = [
     "check_faults",
     "compat",
     "mask_to_dense",
+    "mask_to_flex",
     "set_pdl",
     "synchronize",
 ]

@@ -8,7 +8,7 @@ from __future__ import annotations
 from typing import Any, TypeVar
 
 from cuops._arrays import Array
-from cuops._dispatch import Op
+from cuops._dispatch import Op, is_traced
 from cuops._ops.mask import AttnMaskQ
 from cuops._ops.merge import MergePrefillDecode
 from cuops._ops.rotary import FusedRotary
@@ -27,6 +27,8 @@ _OPS: dict[object, Any] = {}
 
 def _op(kind: type[_Op], **settings: Any) -> _Op:
     """One op for each combination of settings, so that its plans outlive the call."""
+    if is_traced():
+        return kind(**settings)  # the graph keeps its own, and must not depend on what `_OPS` holds
     key = (kind, *settings.items())
     try:
         return _OPS[key]  # type: ignore[no-any-return]

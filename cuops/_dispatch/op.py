@@ -4,6 +4,8 @@ from __future__ import annotations
 
 import dataclasses
 import functools
+import importlib
+import sys
 from collections.abc import Callable, Hashable, Sequence
 from typing import Any, ClassVar
 
@@ -17,6 +19,18 @@ from cuops._runtime.plan import H100, Plan
 
 _MAX_CALLS = 2048
 """How many prepared calls an op keeps, at a few kilobytes each."""
+
+
+def is_traced() -> bool:
+    """Whether torch.compile is tracing the caller. It has to be quick, and cannot import PyTorch to ask."""
+    if "torch._dynamo" not in sys.modules:
+        return False
+    if sys.modules["torch"].compiler.is_dynamo_compiling():
+        return True
+    if "cuops._torch.tracing" not in sys.modules:
+        # The caller may be in a part of a compiled function that runs eagerly. This keeps the tracer out of the op.
+        importlib.import_module("cuops._torch.tracing")
+    return False
 
 
 @dataclasses.dataclass(frozen=True)
@@ -48,6 +62,10 @@ class Op:
 
     def _run(self, arrays: tuple[Array, ...], options: Options = ()) -> Sequence[Array]:
         """Runs the op and returns its new arrays."""
+        if is_traced():
+            from cuops._torch import tracing
+
+            return tracing.run(self, arrays, options)
         return self._run_eagerly(arrays, options)
 
     def _run_eagerly(self, arrays: tuple[Array, ...], options: Options) -> Sequence[Array]:

@@ -6,7 +6,7 @@ import math
 from dataclasses import dataclass
 
 from cuops._arrays import Array, Layout
-from cuops._dispatch import Input, Job, Op, Options, last_value, on_host
+from cuops._dispatch import Input, Job, Op, Options, is_traced, last_value, on_host
 from cuops._ops import checks
 from cuops._reference.mask import BAD_KEY_OFFSET, BAD_QUERY_OFFSET, MAX_OFFSET, attn_mask_q
 from cuops._runtime.plan import Gpu, Plan, ceil_div, indices, plan_launch
@@ -115,7 +115,14 @@ def _options(cu_seqlens_k: Array, kv_token_num: int | None, out: Array | None) -
         return (checks.integer("kv_token_num", kv_token_num, 0),)
     if out is not None:
         return (_ALL_OF_OUT,)
-    keys = last_value("cu_seqlens_k", cu_seqlens_k, "kv_token_num or out") or 0  # _prepare refuses a wrong array
+    if is_traced():
+        from cuops._torch.tracing import last_offset
+
+        keys = last_offset("cu_seqlens_k", cu_seqlens_k, "kv_token_num or out", MAX_OFFSET)
+    else:
+        keys = last_value("cu_seqlens_k", cu_seqlens_k, "kv_token_num or out")
+    if keys is None:
+        return (0,)  # _prepare refuses a wrong array
     if not 0 <= keys <= MAX_OFFSET:
         raise BAD_KEY_OFFSET.error(-1, keys)
     return (keys,)

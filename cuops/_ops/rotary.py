@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import math
+from collections.abc import Sequence
 from dataclasses import KW_ONLY, dataclass
 from typing import Literal
 
@@ -96,6 +97,16 @@ class FusedRotary(Op):
 
     def _written(self, options: Options) -> tuple[str, ...]:
         return ("query", "key") if options[0] else ()
+
+    def _run_recorded(self, name: str, arrays: tuple[Array, ...], options: Options) -> Sequence[Array]:
+        if options[0]:
+            raise ValueError(
+                f"{name} requires a gradient, but a call in place has none: "
+                "pass inplace=False, detach it, or call under torch.no_grad()"
+            )
+        from cuops._torch.autograd import rotate
+
+        return rotate(self, arrays)
 
     def _rope(self, positions: Layout, table: Layout, sines: Layout | None) -> tuple[Rope, bool]:
         """The checked positions and table, and whether the positions have a batch axis."""

@@ -1,0 +1,71 @@
+"""The gradient of FusedRotary.
+
+A pair is multiplied by [[cos, -sin], [sin, cos]]. The transpose of that is the same matrix with the sine negated,
+whatever gain the table carries, so the backward pass is the inverse op. That has a gradient in turn, to any order.
+"""
+
+from __future__ import annotations
+
+import dataclasses
+import functools
+from collections.abc import Sequence
+from typing import TYPE_CHECKING, Any
+
+import torch
+
+from cuops._arrays import Array
+
+if TYPE_CHECKING:
+    from cuops._ops.rotary import FusedRotary
+
+_NOT_IN_PLACE = (False,)
+
+
+def rotate(op: FusedRotary, arrays: tuple[Array, ...]) -> Sequence[Array]:
+    """`op._run` with `inplace=False`, recorded by autograd."""
+    query, key, _, *table = arrays
+    if any(isinstance(half, torch.Tensor) and half.requires_grad for half in table):
+        raise ValueError("cos_sin_cache requires a gradient, but only query and key have one: detach it")
+    for name, heads in (("query", query), ("key", key)):
+        if heads is not None and not isinstance(heads, torch.Tensor):
+            raise TypeError(f"{name} is of another library, but needs to be a PyTorch tensor when autograd records")
+    return _Rotate.apply(op, *arrays)  # type: ignore[no-any-return]
+
+
+def _opposite(op: FusedRotary) -> FusedRotary:
+    return dataclasses.replace(op, inverse=not op.inverse)
+
+
+_kept_opposite = functools.lru_cache(maxsize=64)(_opposite)
+"""One op for all backward passes, so that they reuse its plans."""
+
+
+def _with_contiguous_rows(gradient: Array) -> Array:
+    """The gradient of a sum, for one, is a single broadcast element. A graph does not know the strides yet."""
+    return gradient.contiguous() if torch.compiler.is_dynamo_compiling() or gradient.stride(-1) != 1 else gradient
+
+
+class _Rotate(torch.autograd.Function):  # type: ignore[misc]
+    @staticmethod
+    def forward(
+        ctx: Any, op: FusedRotary, query: Array, key: Array, positions: Array, table: Array, sines: Array
+    ) -> tuple[Array, ...]:
+        angles = (positions, table, sines)
+        ctx.op = op
+        # Autograd notices if a saved tensor is overwritten before the backward pass. Other arrays it cannot save.
+        ctx.save_for_backward(*[array if isinstance(array, torch.Tensor) else None for array in angles])
+        ctx.foreign = [None if isinstance(array, torch.Tensor) else array for array in angles]
+        new = op._run((query, key, *angles), _NOT_IN_PLACE)
+        if key is not None and query.requires_grad != key.requires_grad:
+            ctx.mark_non_differentiable(new[1] if query.requires_grad else new[0])
+        return tuple(new)
+
+    @staticmethod
+    def backward(ctx: Any, query: Array, key: Array = None) -> tuple[Array, ...]:
+        opposite = _opposite(ctx.op) if torch.compiler.is_dynamo_compiling() else _kept_opposite(ctx.op)
+        angles = [
+            other if saved is None else saved for saved, other in zip(ctx.saved_tensors, ctx.foreign, strict=True)
+        ]
+        heads = [None if gradient is None else _with_contiguous_rows(gradient) for gradient in (query, key)]
+        new = opposite._run((*heads, *angles), _NOT_IN_PLACE)
+        return None, new[0], None if key is None else new[1], None, None, None
