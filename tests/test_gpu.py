@@ -63,7 +63,7 @@ def check_spread_out(backend):
     buffer = backend.buffer(2**32 + 2**20)
     for name in samples.NAMES:
         placed = spread_out(backend, buffer, samples.make(name))
-        placed.check(backend.run(placed), backend.get)
+        placed.check(backend.run(placed), lambda array: np.stack([backend.get(row) for row in array]))
 
 
 def test_offsets_past_2_to_the_31(gpu_backend):
@@ -273,7 +273,7 @@ def pdl(request):
 
 
 def pipeline(put, tokens):
-    """A step in which each kernel reads or overwrites what the one before it touched, and the arrays that it changes."""
+    """A step in which each kernel reads or overwrites what the one before it touched. It returns its outputs."""
     rng = np.random.default_rng(0)
     x, y = (put(rng.standard_normal((tokens, 4, 128), np.float32).astype(BFLOAT16)) for _ in range(2))
     positions, table = put(rng.integers(0, 64, tokens)), put(samples.rope_table(64, 128))
