@@ -1,0 +1,126 @@
+"""From a plan to a binary, with NVRTC and no GPU."""
+
+import re
+import shutil
+from concurrent.futures import ThreadPoolExecutor
+
+import pytest
+import samples
+
+from cuops._dispatch.call import Call
+from cuops._runtime import compiler, source
+from cuops._runtime.plan import Gpu
+
+ARCHS = (75, 80, 86, 89, 90, 100, 120)
+TINY = 'extern "C" __global__ void tiny(int* x) { *x = 1; }'
+
+
+@pytest.fixture
+def nvrtc_version():
+    return pytest.importorskip("cupy.cuda.nvrtc").getVersion()
+
+
+@pytest.fixture
+def plans_of(monkeypatch):
+    """All the launches, and not only the main one, that a sample would make on a GPU."""
+
+    def plans_of(name, arch, tokens=5):
+        sample, jobs, run = samples.make(name, tokens), [], Call.run
+        with monkeypatch.context() as patch:
+            patch.setattr(Call, "run", lambda call, *arguments: jobs.append(call.job) or run(call, *arguments))
+            sample()
+        assert jobs
+        return [plan for job in jobs for plan in job.plans(Gpu(arch, 132))]
+
+    return plans_of
+
+
+@pytest.mark.parametrize("arch", ARCHS)
+@pytest.mark.parametrize("name", samples.NAMES)
+def test_compiles_without_spills_or_warnings(nvrtc_version, plans_of, name, arch):
+    if arch >= 100 and nvrtc_version < (12, 8):
+        pytest.skip("Blackwell needs NVRTC 12.8")
+    plans = plans_of(name, arch)
+    for module in {plan._module for plan in plans}:
+        assert arch == 90 or not module.hopper_only
+        target = "sm_90a" if module.hopper_only else f"sm_{arch}"
+        cubin, log = compiler.compile_cubin(source.assemble(module), target, "--ptxas-options=-v")
+        assert cubin.startswith(b"\x7fELF")
+        assert all(f"function '{plan.kernel}'" in log for plan in plans if plan._module == module), log
+        assert set(re.findall(r"(\d+) bytes spill", log)) == {"0"}, log
+        assert "warning" not in log.lower(), log
+
+
+def test_samples_reach_every_kernel_file(plans_of):
+    used = {plan._module.file for name in samples.NAMES for arch in (80, 90) for plan in plans_of(name, arch)}
+    assert used == {path.name for path in source.KERNEL_FOLDER.glob("*.cu")}
+
+
+@pytest.mark.parametrize("arch", [80, 90])
+@pytest.mark.parametrize("name", samples.NAMES)
+def test_no_token_count_needs_a_new_module(plans_of, name, arch):
+    first, *others = ({plan._module for plan in plans_of(name, arch, tokens)} for tokens in (5, 1, 2, 64, 129, 1031))
+    assert all(modules <= first for modules in others)
+
+
+def test_edited_header_changes_the_source(monkeypatch, tmp_path):
+    """Caches are keyed by the source, so it has to hold all that the compiler reads."""
+    plan = samples.make("rotary").plan()
+    before = plan.source
+    assert "#include" not in before
+    folder = shutil.copytree(source.KERNEL_FOLDER, tmp_path / "kernels")
+    with (folder / "ptx.cuh").open("a") as header:  # which rotary.cu includes only through other headers
+        header.write("constexpr int EDITED = 1;\n")
+    monkeypatch.setattr(source, "KERNEL_FOLDER", folder)
+    monkeypatch.setattr(source, "_read", source._read.__wrapped__)  # as in a new process
+    assert "EDITED" in plan.source
+    assert "EDITED" not in before
+
+
+def test_compiler_errors_name_the_file_and_line(nvrtc_version):
+    lines = (source.KERNEL_FOLDER / "rotary.cu").read_text().splitlines()
+    number = lines.index("struct Params {") + 1
+    broken = samples.make("rotary").plan().source.replace("struct Params {", "nonsense; struct Params {")
+    with pytest.raises(RuntimeError, match=rf"rotary\.cu\({number}\): error"):
+        compiler.compile_cubin(broken, "sm_80")
+
+
+@pytest.fixture
+def cache(nvrtc_version, monkeypatch, tmp_path):
+    monkeypatch.setenv("CUPY_CACHE_DIR", str(tmp_path / "cache"))
+    return tmp_path / "cache"
+
+
+def test_cached_binary_is_compiled_once_for_each_source_and_target(cache, monkeypatch):
+    jobs = [(TINY, "sm_90a"), (TINY, "sm_80"), (TINY.replace("1", "2"), "sm_90a")]
+    binaries = [compiler.cached_cubin(*job) for job in jobs]
+    assert len(set(binaries)) == len(list(cache.iterdir())) == 3
+    monkeypatch.delattr(compiler, "compile_cubin")
+    assert [compiler.cached_cubin(*job) for job in jobs] == binaries
+
+
+@pytest.mark.parametrize(
+    "damage",
+    [lambda data: b"", lambda data: data[:32], lambda data: data[:-1], lambda data: data[:99] + b"?!" + data[101:]],
+    ids=["empty", "checksum alone", "truncated", "overwritten"],
+)
+def test_corrupt_entry_is_rebuilt(cache, damage):
+    binary = compiler.cached_cubin(TINY, "sm_90a")
+    (entry,) = cache.iterdir()
+    whole = entry.read_bytes()
+    entry.write_bytes(damage(whole))
+    assert compiler.cached_cubin(TINY, "sm_90a") == binary
+    assert entry.read_bytes() == whole
+
+
+def test_cache_that_cannot_be_written(cache):
+    cache.write_text("a file in the folder's place")
+    assert compiler.cached_cubin(TINY, "sm_90a").startswith(b"\x7fELF")
+
+
+def test_racing_writers_leave_one_entry(cache):
+    with ThreadPoolExecutor(4) as threads:
+        binaries = set(threads.map(compiler.cached_cubin, [TINY] * 4, ["sm_90a"] * 4))
+    (entry,) = cache.iterdir()
+    (binary,) = binaries
+    assert entry.read_bytes().endswith(binary)
