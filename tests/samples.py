@@ -14,6 +14,7 @@ import numpy as np
 from backends import BFLOAT16, FP8, CuPy, assert_same_bits
 
 import cuops
+from cuops._ops.mask_flex import MaskToBlocks
 
 HEAD_SIZE, QUERY_HEADS, KEY_HEADS, POSITIONS, PAGE_SIZE = 128, 4, 2, 64, 4
 GROUPS, RANK, FEATURES = 2, QUERY_HEADS * HEAD_SIZE // 2, 128
@@ -190,6 +191,14 @@ def _mask_to_dense(rng, tokens):
         {"indices": cuops.AttnMaskQ()(*_offsets(tokens).values())},
         {"indices": 2},
         has_plan=False,
+    )
+
+
+def _flex_blocks(rng, tokens):
+    return dataclasses.replace(
+        _mask_to_dense(rng, tokens),
+        build=lambda a: MaskToBlocks(),
+        call=lambda op, a: tuple(op._run((a.indices,), ((a.tokens + 1) // 2, 16))),
     )
 
 
@@ -386,6 +395,10 @@ _CATALOGUE = {
     "merge_states_many": (_merge_many, {}),
 }
 NAMES = tuple(_CATALOGUE)
+# The kernels behind mask_to_flex, which itself takes PyTorch tensors alone and so follows other rules.
+_CATALOGUE["flex_blocks"] = (_flex_blocks, {})
+KERNEL_NAMES = tuple(_CATALOGUE)
+"""Calls that between them reach every .cu file."""
 
 
 def make(name, tokens=5, seed=0):

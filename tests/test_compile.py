@@ -1,12 +1,15 @@
 """From a plan to a binary, with NVRTC and no GPU."""
 
+import functools
 import re
 import shutil
 from concurrent.futures import ThreadPoolExecutor
 
+import numpy as np
 import pytest
 import samples
 
+import cuops
 from cuops._dispatch.call import Call
 from cuops._runtime import compiler, source
 from cuops._runtime.plan import Gpu
@@ -14,10 +17,14 @@ from cuops._runtime.plan import Gpu
 ARCHS = (75, 80, 86, 89, 90, 100, 120)
 TINY = 'extern "C" __global__ void tiny(int* x) { *x = 1; }'
 
+compile_once = functools.cache(compiler.compile_cubin)  # samples share modules
+
 
 @pytest.fixture
 def nvrtc_version():
-    return pytest.importorskip("cupy.cuda.nvrtc").getVersion()
+    from cupy.cuda import nvrtc
+
+    return nvrtc.getVersion()
 
 
 @pytest.fixture
@@ -35,32 +42,51 @@ def plans_of(monkeypatch):
     return plans_of
 
 
-@pytest.mark.parametrize("arch", ARCHS)
-@pytest.mark.parametrize("name", samples.NAMES)
-def test_compiles_without_spills_or_warnings(nvrtc_version, plans_of, name, arch):
-    if arch >= 100 and nvrtc_version < (12, 8):
-        pytest.skip("Blackwell needs NVRTC 12.8")
-    plans = plans_of(name, arch)
+def assert_compiles_cleanly(plans, arch):
     for module in {plan._module for plan in plans}:
         assert arch == 90 or not module.hopper_only
         target = "sm_90a" if module.hopper_only else f"sm_{arch}"
-        cubin, log = compiler.compile_cubin(source.assemble(module), target, "--ptxas-options=-v")
+        cubin, log = compile_once(source.assemble(module), target, "--ptxas-options=-v")
         assert cubin.startswith(b"\x7fELF")
         assert all(f"function '{plan.kernel}'" in log for plan in plans if plan._module == module), log
         assert set(re.findall(r"(\d+) bytes spill", log)) == {"0"}, log
         assert "warning" not in log.lower(), log
 
 
+@pytest.mark.parametrize("arch", ARCHS)
+@pytest.mark.parametrize("name", samples.KERNEL_NAMES)
+def test_compiles_without_spills_or_warnings(nvrtc_version, plans_of, name, arch):
+    if arch >= 100 and nvrtc_version < (12, 8):
+        pytest.skip("Blackwell needs NVRTC 12.8")
+    assert_compiles_cleanly(plans_of(name, arch), arch)
+
+
+def hopper_einsum_plans(groups):
+    """One for each module that DeepSeek-V4's sizes need, over all token counts. The arrays are never touched."""
+    most, op = 2**15, cuops.Fp8Einsum()
+    a, a_scales = np.empty((most, groups, 4096), np.uint8), np.empty((most, groups, 32), np.float32)
+    weights = np.empty((groups, 1024, 4096), np.uint8), np.empty((groups, 8, 32), np.float32)
+    plans = [op.plan((a[:tokens], a_scales[:tokens]), weights) for tokens in (*range(1, 2048, 16), 4096, 8192, most)]
+    return {plan._module: plan for plan in plans}
+
+
+def test_hopper_einsum_has_few_tilings_and_none_spills(nvrtc_version):
+    by_groups = [hopper_einsum_plans(groups) for groups in (1, 8)]
+    assert all(len(plans) <= 8 for plans in by_groups)
+    assert_compiles_cleanly([plan for plans in by_groups for plan in plans.values()], 90)
+
+
 def test_samples_reach_every_kernel_file(plans_of):
-    used = {plan._module.file for name in samples.NAMES for arch in (80, 90) for plan in plans_of(name, arch)}
+    used = {plan._module.file for name in samples.KERNEL_NAMES for arch in (80, 90) for plan in plans_of(name, arch)}
     assert used == {path.name for path in source.KERNEL_FOLDER.glob("*.cu")}
 
 
 @pytest.mark.parametrize("arch", [80, 90])
-@pytest.mark.parametrize("name", samples.NAMES)
+@pytest.mark.parametrize("name", samples.KERNEL_NAMES)
 def test_no_token_count_needs_a_new_module(plans_of, name, arch):
     first, *others = ({plan._module for plan in plans_of(name, arch, tokens)} for tokens in (5, 1, 2, 64, 129, 1031))
-    assert all(modules <= first for modules in others)
+    # Hopper's einsum has a module for each of its few tilings, which the test above counts.
+    assert all(module.hopper_only for modules in others for module in modules - first)
 
 
 def test_edited_header_changes_the_source(monkeypatch, tmp_path):

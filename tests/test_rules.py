@@ -246,6 +246,8 @@ def test_written_array_may_not_start_where_another_does(name):
     sample = samples.make(name)
     for key in sample.written:
         for other in [other for other in sample.arrays if other != key]:
+            if (key, other) in (("value_a", "value_b"), ("lse_a", "lse_b")):
+                continue  # MergeStates may write over either side
             memory = np.zeros(sample.arrays[key].nbytes + sample.arrays[other].nbytes, np.uint8)
             shared = {k: np.ndarray(sample.arrays[k].shape, sample.arrays[k].dtype, memory) for k in (key, other)}
             assert_refused(sample, ValueError, f"{naming(key)}.*same address|same address.*{naming(key)}", **shared)
@@ -278,7 +280,7 @@ def test_wrong_number_of_axes(name):
     for key, array in sample.arrays.items():
         if key != "k_scale":  # which may have any shape with one element
             assert_refused(sample, ValueError, naming(key), **{key: np.zeros((), array.dtype)})
-        if key != "x":  # which may have any leading axes
+        if key != "x" and (name, key) != ("dequantize", "values"):  # which may have any leading axes
             assert_refused(sample, ValueError, naming(key), **{key: np.zeros((2, 2, 2, *array.shape), array.dtype)})
 
 

@@ -62,7 +62,7 @@ def exercise(backend, names):
 
 
 def exercise_part(part):
-    exercise(CuPy(), samples.NAMES[part::PARTS])
+    exercise(CuPy(), samples.KERNEL_NAMES[part::PARTS])
 
 
 def read_past_a_table():
@@ -79,7 +79,7 @@ def read_past_a_table():
 @pytest.mark.parametrize("part", range(PARTS))
 def test_memcheck_is_clean(part):
     report = memcheck(f"exercise_part({part})")
-    assert f"ran {len(samples.NAMES[part::PARTS])} ops" in report
+    assert f"ran {len(samples.KERNEL_NAMES[part::PARTS])} ops" in report
     assert "ERROR SUMMARY: 0 errors" in report, report[:4000]
 
 
