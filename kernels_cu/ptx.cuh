@@ -73,3 +73,9 @@ __device__ inline unsigned fp8x2_to_half2(unsigned short codes) {
   return bits;
 }
 #endif
+
+// The launch's dynamic shared memory, as a T. Only that kind can exceed 48 KiB.
+template <class T> __device__ T& dynamic_shared() {
+  extern __shared__ __align__(1024) unsigned char dynamic_bytes[];
+  return *reinterpret_cast<T*>(dynamic_bytes);
+}

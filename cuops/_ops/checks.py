@@ -56,6 +56,14 @@ def pair(name: str, value: Any, members: str) -> tuple[Any, Any]:
     return value[0], value[1]
 
 
+def array_pair(name: str, value: Any, members: str) -> tuple[Any, Any]:
+    """A pair for two optional inputs, in which None would pass for an absent one."""
+    first, second = pair(name, value, members)
+    if first is None or second is None:
+        raise TypeError(f"{name} holds None, but needs two arrays ({members})")
+    return first, second
+
+
 def dtype(array: Layout, allowed: Sequence[str]) -> None:
     if array.dtype not in allowed:
         raise TypeError(f"{array.name} has dtype {array.dtype}, but needs {' or '.join(allowed)}")

@@ -18,10 +18,7 @@ def table_arrays(cos_sin_cache: Array) -> tuple[Array, Array]:
     """The last two of `ROPE_INPUTS`: a pair as it is, or a whole table and None."""
     if not isinstance(cos_sin_cache, (tuple, list)):
         return cos_sin_cache, None
-    cos, sin = checks.pair("cos_sin_cache", cos_sin_cache, "cos, sin")
-    if sin is None:
-        raise TypeError("cos_sin_cache[1] is None, but needs to be the array of sines")
-    return cos, sin
+    return checks.array_pair("cos_sin_cache", cos_sin_cache, "cos, sin")
 
 
 def _matrix(table: Layout, columns: str) -> Layout:

@@ -11,7 +11,7 @@ from typing import Any
 
 from cuops._runtime.source import Module, assemble
 
-OPTIONS = ("--std=c++17",)
+OPTIONS = ("--std=c++17", "-default-device")  # the latter for generic lambdas, which NVRTC takes for host code
 _DIGEST_BYTES = hashlib.sha256().digest_size
 
 

@@ -55,6 +55,11 @@ inline unsigned __byte_perm(unsigned low, unsigned high, unsigned choice) {
   return result;
 }
 
+template <class T> T& dynamic_shared() {
+  static T memory;
+  return memory;
+}
+
 inline void wait_for_previous_kernel() {}
 inline void let_next_kernel_start() {}
 float half_to_float(unsigned short bits);

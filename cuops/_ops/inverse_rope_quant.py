@@ -1,0 +1,117 @@
+"""InverseRopeQuant."""
+
+from __future__ import annotations
+
+import math
+from dataclasses import KW_ONLY, dataclass
+from typing import NamedTuple
+
+from cuops._arrays import Array, Layout
+from cuops._dispatch import Input, Job, Op, on_host
+from cuops._ops import checks, fp8
+from cuops._ops.rope import ROPE_INPUTS, Rope, check_table, table_arrays
+from cuops._reference.quant import BLOCK, inverse_rope_quant
+from cuops._reference.rotary import Rotation
+from cuops._runtime.plan import Gpu, Plan, ceil_div, plan_launch
+
+_THREADS = 128
+_COUNT = 2
+"""Heads that a lane has in flight."""
+
+
+@dataclass(frozen=True)
+class InverseRopeQuant(Op):
+    """Undoes the rotation of DeepSeek-V4's attention output and quantises it to FP8, in one pass.
+
+    Args:
+        groups: How many groups the heads form. Each gets its own weight in the projection that follows.
+        scales: As for `BlockQuant`.
+
+    Example:
+        >>> import numpy as np
+        >>> o, no_turn = np.ones((3, 4, 128), np.float32), np.array([[1.0, 0.0]])
+        >>> values, scales = InverseRopeQuant(2)(o, [0, 0, 0], no_turn)
+        >>> values.shape, scales.shape
+        ((3, 2, 256), (3, 2, 2))
+    """
+
+    groups: int
+    _: KW_ONLY
+    scales: fp8.ScaleKind = "pow2"
+
+    _INPUTS = (Input("o"), *ROPE_INPUTS)
+
+    def __post_init__(self) -> None:
+        self._set(
+            groups=checks.integer("groups", self.groups, 1),
+            scales=checks.one_of("scales", self.scales, fp8.SCALE_KINDS),
+        )
+
+    def __call__(self, o: Array, position_ids: Array, cos_sin_cache: Array) -> tuple[Array, Array]:
+        """Returns values `[T, groups, R]` and scales `[T, groups, R/128]`, with R = H*D/groups.
+
+        Args:
+            o: `[T, H, D]` in float16, bfloat16 or float32, with D a multiple of 128. It is not changed.
+            position_ids: `[T]`.
+            cos_sin_cache: As for `FusedRotary`. The last rotary_dim elements of each head are interleaved pairs.
+        """
+        values, scales = self._run((o, position_ids, *table_arrays(cos_sin_cache)))
+        return values, scales
+
+    def plan(self, o: Array, position_ids: Array, cos_sin_cache: Array) -> Plan:
+        """The launch that this call would make."""
+        return self._plan((o, position_ids, *table_arrays(cos_sin_cache)))
+
+    def _prepare(self, o: Layout, positions: Layout, table: Layout, sines: Layout | None) -> Job:
+        step = Unrotation.checked(o, positions, table, sines, self.groups, self.scales)
+        reference = on_host(inverse_rope_quant, *step.by_head(), step.o, *step.rope, step.exact)
+        return Job(reference, lambda gpu: [step.plan(gpu)], step.results)
+
+
+class Unrotation(NamedTuple):
+    """A checked call, which is also the first step of OutputProjection."""
+
+    o: Layout
+    rope: Rope
+    results: tuple[Layout, Layout]
+    exact: bool
+
+    @staticmethod
+    def checked(
+        o: Layout, positions: Layout, table: Layout, sines: Layout | None, groups: int, kind: fp8.ScaleKind
+    ) -> Unrotation:
+        checks.dtype(o, fp8.QUANTIZABLE)
+        if o.ndim != 3 or o.shape[1] == 0 or o.shape[1] % groups or o.shape[2] == 0 or o.shape[2] % BLOCK:
+            raise checks.wrong_shape(o, f"[T, H, D] with H a multiple of groups ({groups}) and D one of {BLOCK}")
+        tokens, heads, head_size = o.shape
+        checks.index_vector(positions, tokens)
+        cos, sin = check_table(table, sines, head_size)
+        rotation = Rotation(neox=False, offset=head_size - 2 * cos.shape[1], inverse=True)
+        rope = Rope.checked(positions.broadcast(0).broadcast(0), cos, sin, rotation)
+        results = fp8.new_quantized((tokens, groups, heads // groups * head_size), kind)
+        return Unrotation(checks.contiguous_rows(o), rope, results, kind == "exact")
+
+    def by_head(self) -> tuple[Layout, Layout]:
+        """The results as `[T, H, D]` and `[T, H, D/128]`."""
+        tokens, heads, head_size = self.o.shape
+        values, scales = self.results
+        blocks, step = head_size // BLOCK, scales.strides[2]
+        return (
+            values.view(self.o.shape, (heads * head_size, head_size, 1)),
+            scales.view((tokens, heads, blocks), (1, blocks * step, step)),
+        )
+
+    def plan(self, gpu: Gpu, scratch: tuple[Layout, ...] = ()) -> Plan:
+        tokens, heads, _ = self.o.shape
+        values, scales = self.by_head()
+        count = math.gcd(heads, _COUNT)
+        constants = {
+            **self.rope.constants(self.o.dtype),
+            **fp8.quant_constants(values, scales, self.o, self.exact),
+            "HEADS": heads,
+            "COUNT": count,
+        }
+        arguments = (self.o, values, scales.elements(), *self.rope.arguments(), tokens)
+        blocks = ceil_div(8 * scales.size // count, _THREADS)
+        file, kernel = "inverse_rope_quant.cu", "inverse_rope_quant"
+        return plan_launch(gpu, file, kernel, constants, arguments, blocks=blocks, threads=_THREADS, scratch=scratch)

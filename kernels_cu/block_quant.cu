@@ -1,0 +1,72 @@
+// BlockQuant: FP8 values and a scale for each (1, 128) or (128, 128) block of the last two axes.
+//
+// Compiled in, beside the constants of quant.cuh:
+//   AXES      the axes before the last
+//   THREADS
+//   COUNT     the (1, 128) blocks that a lane has in flight
+#include "axes.cuh"
+#include "quant.cuh"
+
+struct Params {
+  View<const Data, AXES> x;
+  View<Fp8, AXES> values;
+  View<Scale, AXES> scales;
+  i64 scale_stride;
+  Axes<AXES> scale_axes;
+  i64 blocks, matrix_rows;
+};
+
+constexpr int TEAMS = THREADS / BLOCK_LANES;
+
+extern "C" __global__ void __launch_bounds__(THREADS) quantize_rows(const __grid_constant__ Params p) {
+  const u64 first = block_index() * (COUNT * TEAMS) + threadIdx.x / BLOCK_LANES;
+  Vec<u32, AXES> index[COUNT];
+  int block[COUNT];
+#pragma unroll
+  for (int i = 0; i < COUNT; ++i) {
+    const u64 flat = lesser<u64>(first + i * TEAMS, p.blocks - 1);  // spare lanes repeat the last, and store nothing
+    index[i] = p.scale_axes.index_of(flat / ROW_BLOCKS);
+    block[i] = flat % ROW_BLOCKS;
+  }
+  begin_kernel();
+
+  Share<Data> shares[COUNT];
+#pragma unroll
+  for (int i = 0; i < COUNT; ++i) shares[i] = load_share(row_at(p.x, index[i]), block[i]);
+#pragma unroll
+  for (int i = 0; i < COUNT; ++i)
+    quantize_block(widen<float>(shares[i]), first + i * TEAMS < p.blocks, row_at(p.values, index[i]), block[i],
+                   row_at(p.scales, index[i]) + block[i] * p.scale_stride);
+}
+
+// A thread block to each (128, 128) block. These are weights, quantised once, so the block is simply read twice.
+extern "C" __global__ void __launch_bounds__(THREADS) quantize_squares(const __grid_constant__ Params p) {
+  __shared__ float warp_max[THREADS / 32];
+  begin_kernel();
+  if (block_index() >= p.blocks) return;
+  const int block = block_index() % ROW_BLOCKS;
+  const Vec<u32, AXES> square = p.scale_axes.index_of(block_index() / ROW_BLOCKS);
+
+  const auto for_each_row = [&](auto visit) {
+    const u32 top = square[AXES - 1] * BLOCK, end = lesser<i64>(top + BLOCK, p.matrix_rows);
+    Vec<u32, AXES> index = square;
+    for (index[AXES - 1] = top + threadIdx.x / BLOCK_LANES; index[AXES - 1] < end; index[AXES - 1] += TEAMS) {
+      Share<float> values = widen<float>(load_share(row_at(p.x, index), block));
+      const float most = finite_max(values);
+      visit(index, values, most);
+    }
+  };
+
+  float amax = 0;
+  for_each_row([&](const auto&, const auto&, float most) { amax = fmaxf(amax, most); });
+  amax = lanes_max<32>(amax);
+  if (threadIdx.x % 32 == 0) warp_max[threadIdx.x / 32] = amax;
+  __syncthreads();
+  for (int warp = 0; warp < THREADS / 32; ++warp) amax = fmaxf(amax, warp_max[warp]);
+
+  const float scale = scale_for(amax);
+  for_each_row([&](const auto& index, const auto& values, float) {
+    store_share(row_at(p.values, index), block, values, scale);
+  });
+  if (threadIdx.x == 0) row_at(p.scales, square)[block * p.scale_stride] = encode(scale);
+}

@@ -1,0 +1,256 @@
+// Fp8Einsum on Hopper: FP8 wgmma, fed through a ring of stages in shared memory.
+//
+// A thread block makes TILE_M x TILE_N results at a time. A stage holds one block of the sum for that tile: 128 bytes of
+// each row of `a` and of `w`, and their scales. The warps have roles, and meet only at each stage's two barriers:
+//
+//   warp 0         waits for `empty`, and has the copy engine fetch the rows               -> `full`
+//   warps 1 to 3   wait for `empty`, and write the scales, from any format and strides     -> `full`
+//   the others     wait for `full`, multiply, and add the scaled sums to their totals      -> `empty`
+//
+// The producers so run up to STAGES blocks ahead, and on into the next tile while the consumers store this one.
+//
+// Blocks of a cluster work together in one of two ways:
+//   PAIRED      Two blocks take tiles one above the other. Each fetches half of their common weights for both, because
+//               the L2 cache could not feed them separately at full speed.
+//   SPLIT > 1   With too few tiles to fill the chip, SPLIT blocks each take a part of one tile's sum. They add the parts
+//               through shared memory in a fixed order, so results do not vary between runs.
+//
+// Compiled in, beside the constants of einsum.cuh and those above:
+//   THREADS, RESIDENT   the block size, and how many blocks have to fit on a multiprocessor
+//   PREFETCH            the blocks of weights to request from memory while the previous kernel still runs
+#include "einsum.cuh"
+#include "hopper.cuh"
+
+struct Params {
+  TensorMap a, w;
+  Einsum einsum;
+  i64 a_tile_bytes;  // fewer than TILE_M rows are fetched if there are fewer tokens
+};
+
+constexpr int CLUSTER = PAIRED ? 2 : SPLIT;
+constexpr int CONSUMER_WARPS = TILE_M / 16;
+constexpr int PARTS = TILE_N / PART_N;  // one wgmma covers PART_N columns
+constexpr int W_SCALES = ceil_div(TILE_N, BLOCK);
+
+struct Shared {
+  u8 a[STAGES][TILE_M][BLOCK], w[STAGES][TILE_N][BLOCK];
+  float a_scales[STAGES][TILE_M], w_scales[STAGES][4];
+  Barrier full[STAGES], empty[STAGES];
+  // What the other blocks of a split send: [receiving warp][sender][8 columns][lane].
+  alignas(16) float inbox[SPLIT > 1 ? ceil_div(CONSUMER_WARPS, SPLIT) * (SPLIT - 1) * (TILE_N / 8) * 32 : 1][4];
+};
+static_assert(sizeof(Shared) <= SHARED_BYTES);
+
+// A role's place in the ring.
+struct Cursor {
+  u32 stage = 0, lap = 0;
+
+  __device__ void advance() {
+    if (++stage == STAGES) stage = 0, lap ^= 1;
+  }
+};
+
+struct Tile { int group, top, left, first_block, end_block; };
+
+// Calls visit(tile) for the tiles of this block. Tiles that run at the same time share rows of `a`, which so come from
+// memory once, and one group's weights, which stay in the L2 cache.
+template <class Visit> __device__ void for_each_tile(const Einsum& p, Visit visit) {
+  constexpr u32 ROWS = PAIRED ? 2 * TILE_M : TILE_M;
+  const u32 across = ceil_div<u32>(p.columns, TILE_N), down = ceil_div<u32>(p.tokens, ROWS);
+  const u32 rank = CLUSTER > 1 ? cluster_rank() : 0, share = SPLIT > 1 ? rank : 0, blocks = p.blocks;
+  for (u32 i = blockIdx.x / CLUSTER; i < across * down * u32(p.groups); i += gridDim.x / CLUSTER) {
+    const int top = i / across % down * ROWS + (PAIRED ? rank * TILE_M : 0);
+    visit(Tile{int(i / across / down), top, int(i % across * TILE_N), int(share * blocks / SPLIT),
+               int((share + 1) * blocks / SPLIT)});
+  }
+}
+
+__device__ inline void produce_rows(const Params& p, Shared& shared) {
+  constexpr int W_ROWS = PAIRED ? TILE_N / 2 : TILE_N;
+  const int w_row = PAIRED ? cluster_rank() * W_ROWS : 0;
+  Cursor at;
+  bool first_tile = true;
+  for_each_tile(p.einsum, [&](const Tile& tile) {
+    if (first_tile) {
+      if (tile.top < (PAIRED ? 2 : 1) * TILE_M)
+        for (int block = tile.first_block; block < lesser(tile.end_block, tile.first_block + PREFETCH); ++block)
+          p.w.prefetch(tile.group, tile.left + w_row, block * BLOCK);
+      wait_for_previous_kernel();
+      if (LATE_START) let_next_kernel_start();
+      first_tile = false;
+    }
+    for (int block = tile.first_block; block < tile.end_block; ++block, at.advance()) {
+      Barrier& full = shared.full[at.stage];
+      shared.empty[at.stage].wait(at.lap ^ 1);
+      full.arrive_and_expect(p.a_tile_bytes + TILE_N * BLOCK);
+      if (PAIRED) p.w.copy_to_pair(shared.w[at.stage][w_row], full, tile.group, tile.left + w_row, block * BLOCK);
+      else p.w.copy(shared.w[at.stage], full, tile.group, tile.left, block * BLOCK);
+      p.a.copy(shared.a[at.stage], full, tile.group, tile.top, block * BLOCK);
+    }
+  });
+}
+
+// A thread brings the scales of ROWS rows: row_of(tile, i) says which, and slot_of(stage, i) where they go. It reads
+// several blocks' worth at once, since one trip to memory takes longer than the consumers need for a block.
+template <int ROWS, class RowOf, class SlotOf>
+__device__ void produce_scales(const Einsum& p, Shared& shared, RowOf row_of, SlotOf slot_of) {
+  constexpr int BATCH = TILE_N > 128 ? 4 : 8;
+  Cursor at;
+  wait_for_previous_kernel();
+  for_each_tile(p, [&](const Tile& tile) {
+    for (int first = tile.first_block; first < tile.end_block; first += BATCH) {
+      float scales[BATCH][ROWS];
+#pragma unroll
+      for (int i = 0; i < ROWS; ++i)
+#pragma unroll
+        for (int b = 0; b < BATCH; ++b) scales[b][i] = row_of(tile, i)[lesser(first + b, tile.end_block - 1)];
+#pragma unroll
+      for (int b = 0; b < BATCH; ++b) {
+        if (first + b == tile.end_block) break;
+        shared.empty[at.stage].wait(at.lap ^ 1);
+        for (int i = 0; i < ROWS; ++i) *slot_of(at.stage, i) = scales[b][i];
+        __syncwarp();
+        if (threadIdx.x % 32 == 0) shared.full[at.stage].arrive();
+        at.advance();
+      }
+    }
+  });
+}
+
+__device__ inline void produce(const Params& params, Shared& shared, int warp) {
+  const Einsum& p = params.einsum;
+  if (warp == 0) {
+    if (threadIdx.x == 0) produce_rows(params, shared);
+  } else if (warp == 1) {
+    const int part = threadIdx.x % W_SCALES, last = (p.columns - 1) / BLOCK;
+    produce_scales<1>(
+        p, shared, [&](const Tile& tile, int) { return p.w_scales.row(tile.group, lesser(tile.left / BLOCK + part, last)); },
+        [&](int stage, int) { return &shared.w_scales[stage][part]; });
+  } else {
+    const int row = threadIdx.x - 64, last = p.tokens - 1;
+    produce_scales<TILE_M / 64>(
+        p, shared, [&](const Tile& tile, int i) { return p.a_scales.row(tile.group, lesser(tile.top + row + 64 * i, last)); },
+        [&](int stage, int i) { return &shared.a_scales[stage][row + 64 * i]; });
+  }
+}
+
+using Totals = float[TILE_N / 2];
+
+// Adds one stage to the totals of this warp's 16 rows, and hands the stage back.
+__device__ inline void consume_stage(Shared& shared, u32 stage, int warp, Totals& totals) {
+  const int lane = threadIdx.x % 32;
+  Vec<u32, 4> a_registers[4];
+  if (A_IN_REGISTERS)
+#pragma unroll
+    for (int k = 0; k < 4; ++k)
+      a_registers[k] = load_operand(&shared.a[stage][16 * warp + lane % 16][((2 * k + lane / 16) ^ lane % 8) * 16]);
+  const u64 a_rows = describe_rows(shared.a[stage][warp / 4 * 64]), w_rows = describe_rows(shared.w[stage]);
+
+  float sums[OVERLAP ? 2 : 1][PART_N / 2];
+  const auto start = [&](int part) {
+    auto& d = sums[OVERLAP ? part % 2 : 0];
+    const u64 w = w_rows + part * PART_N * BLOCK / 16;
+    pin_registers(d);
+    wgmma_begin();
+    if constexpr (A_IN_REGISTERS) {
+      wgmma<false>(d, a_registers[0], w);
+      for (int k = 1; k < 4; ++k) wgmma<true>(d, a_registers[k], w + 2 * k);
+    } else {
+      wgmma<false>(d, a_rows, w);
+      for (int k = 1; k < 4; ++k) wgmma<true>(d, a_rows + 2 * k, w + 2 * k);
+    }
+    wgmma_commit();
+  };
+
+  start(0);
+  const float upper = shared.a_scales[stage][16 * warp + lane / 4], lower = shared.a_scales[stage][16 * warp + lane / 4 + 8];
+  float w_scales[W_SCALES];
+  for (int i = 0; i < W_SCALES; ++i) w_scales[i] = shared.w_scales[stage][i];
+#pragma unroll
+  for (int part = 0; part < PARTS; ++part) {
+    const bool last = part == PARTS - 1;
+    const float w_scale = w_scales[part * PART_N / BLOCK];
+    float scales[2] = {upper * w_scale, lower * w_scale};
+    pin_registers(scales);
+    if (OVERLAP && !last) start(part + 1), wgmma_wait<1>();
+    else wgmma_wait<0>();
+    auto& d = sums[OVERLAP ? part % 2 : 0];
+    pin_registers(d);
+    if (last && lane < (PAIRED ? 2 : 1)) PAIRED ? shared.empty[stage].arrive_in_block(lane) : shared.empty[stage].arrive();
+    add_scaled<PART_N / 2>(totals + part * PART_N / 2, d, scales[0], scales[1]);
+    if (!OVERLAP && !last) start(part + 1);
+  }
+}
+
+// Each warp's rows have an owner among the blocks of a split. Returns whether that is this block, which then has the
+// whole sum. A split has one tile to a cluster, so the inbox is used once.
+__device__ inline bool gather_split(Shared& shared, int warp, bool has_rows, Totals& totals) {
+  const u32 owner = warp % SPLIT, distance = (cluster_rank() + SPLIT - owner) % SPLIT;
+  const auto slot = [&](int sender, int j) {
+    return shared.inbox[((warp / SPLIT * (SPLIT - 1) + sender) * (TILE_N / 8) + j) * 32 + threadIdx.x % 32];
+  };
+  if (has_rows && distance > 0)
+#pragma unroll
+    for (int j = 0; j < TILE_N / 8; ++j) store_in_cluster(address_in_block(slot(distance - 1, j), owner), totals + 4 * j);
+  cluster_sync();
+  if (!has_rows || distance > 0) return false;
+  for (int sender = 0; sender < SPLIT - 1; ++sender)
+#pragma unroll
+    for (int j = 0; j < TILE_N / 8; ++j) {
+      const Vec<float, 4> received = load<4>(slot(sender, j));
+      for (int i = 0; i < 4; ++i) totals[4 * j + i] += received[i];
+    }
+  return true;
+}
+
+__device__ inline void consume(const Einsum& p, Shared& shared, int warp) {
+  Cursor at;
+  wait_for_previous_kernel();
+  for_each_tile(p, [&](const Tile& tile) {
+    Totals totals = {};
+#pragma unroll 1
+    for (int block = tile.first_block; block < tile.end_block; ++block, at.advance()) {
+      shared.full[at.stage].wait(at.lap);
+      consume_stage(shared, at.stage, warp, totals);
+    }
+    const int top = tile.top + 16 * warp;
+    bool stores = top < p.tokens;
+    if constexpr (SPLIT > 1) stores = gather_split(shared, warp, stores, totals);
+    if (stores)
+#pragma unroll
+      for (int i = 0; i < TILE_N / 32; ++i) store_fragment(p, tile.group, top, tile.left + 32 * i, totals + FRAGMENT * i);
+  });
+  if (PAIRED) cluster_meet();  // the partner still signals this block's barriers
+}
+
+// Consumers of wide tiles need more than an even share of the registers, and producers can spare them.
+constexpr int PRODUCER_REGISTERS = 40;
+constexpr int EVEN_SHARE = 65536 / (THREADS * RESIDENT) / 8 * 8;
+constexpr int CONSUMER_REGISTERS = (EVEN_SHARE * THREADS - PRODUCER_REGISTERS * 128) / (THREADS - 128) / 8 * 8;
+constexpr bool SHIFT_REGISTERS = TILE_N / 2 + 64 + 32 > EVEN_SHARE && TILE_N > 64;
+
+extern "C" __global__ void __launch_bounds__(THREADS, RESIDENT) __cluster_dims__(CLUSTER, 1, 1)
+    einsum_hopper(const __grid_constant__ Params p) {
+  Shared& shared = dynamic_shared<Shared>();
+  const int warp = __shfl_sync(FULL_WARP, threadIdx.x / 32, 0);  // which tells the compiler that it is uniform
+  if (!LATE_START) let_next_kernel_start();
+  if (threadIdx.x == 0) {
+    p.a.prefetch_map();
+    p.w.prefetch_map();
+  }
+  if (warp == 1 && threadIdx.x % 32 < STAGES) {
+    shared.full[threadIdx.x % 32].initialize(4);  // the producer warps
+    shared.empty[threadIdx.x % 32].initialize(CONSUMER_WARPS * (PAIRED ? 2 : 1));
+    publish_barriers();
+  }
+  __syncthreads();
+  if (CLUSTER > 1) cluster_meet();
+
+  if (warp < 4) {
+    if constexpr (SHIFT_REGISTERS) shrink_registers<PRODUCER_REGISTERS>();
+    produce(p, shared, warp);
+  } else {
+    if constexpr (SHIFT_REGISTERS) grow_registers<CONSUMER_REGISTERS>();
+    consume(p.einsum, shared, warp - 4);
+  }
+}

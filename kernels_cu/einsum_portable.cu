@@ -1,0 +1,168 @@
+// Fp8Einsum for every GPU from sm_75 on: FP8 widens to float16, which holds it exactly, for the mma instruction.
+//
+// A dot product does not care about the order of its terms. So instead of gathering the elements that mma's layout
+// names, a lane takes 16 consecutive bytes of a row of `a`, and the same 16 of a row of `w`.
+//
+// Compiled in, beside the constants of einsum.cuh:
+//   THREADS   256
+#include "einsum.cuh"
+
+struct Params {
+  View<const Fp8, 2> a, w;  // [group, token], [group, column]
+  Einsum einsum;
+};
+
+constexpr int WARPS = THREADS / 32;
+
+using Codes = Vec<Fp8, 16>;
+using Halves = Vec<u32, 4>;  // 8 float16
+
+__device__ inline Halves widen_half_of(const Codes& codes, int half) {
+  const auto pairs = bit_cast<Vec<u16, 8>>(codes);
+  Halves halves;
+#pragma unroll
+  for (int i = 0; i < 4; ++i) halves[i] = fp8x2_to_half2(pairs[4 * half + i]);
+  return halves;
+}
+
+// Adds 32 terms, 8 from each of four lanes, to each sum of a fragment. A lane gives two rows and four columns.
+__device__ inline void multiply_fragment(float* sums, const Halves& upper, const Halves& lower, const Halves (&w)[4]) {
+#pragma unroll
+  for (int k = 0; k < 4; k += 2)
+#pragma unroll
+    for (int j = 0; j < 4; ++j)
+      mma_16x8x16(sums + 4 * j, {upper[k], lower[k], upper[k + 1], lower[k + 1]}, {w[j][k], w[j][k + 1]});
+}
+
+// The corner of a thread block's part of the result. Rows and columns past the end read the last one instead.
+template <int ROWS, int COLUMNS> struct Tile {
+  const Params& p;
+  u32 top;
+  int left;
+  i64 group;
+
+  __device__ Tile(const Params& p) : p(p) {
+    const i64 across = ceil_div<i64>(p.einsum.columns, COLUMNS), down = ceil_div<i64>(p.einsum.tokens, ROWS);
+    left = block_index() % across * COLUMNS;
+    top = block_index() / across % down * ROWS;
+    group = block_index() / across / down;
+  }
+
+  __device__ u32 token(int row) const { return lesser<u32>(top + row, p.einsum.tokens - 1); }
+  __device__ const Fp8* a(int row) const { return p.a.row(group, token(row)); }
+  __device__ const Fp8* w(int row) const { return p.w.row(group, lesser<i64>(left + row, p.einsum.columns - 1)); }
+  __device__ float a_scale(int row, int block) const { return p.einsum.a_scales.row(group, token(row))[block]; }
+  __device__ float w_scale(int block) const {
+    return p.einsum.w_scales.row(group, left / BLOCK)[block] * (FP8_GAIN * FP8_GAIN);
+  }
+};
+
+// For few tokens, where the time goes into reading the weights. Each weight is used once, so it goes straight to
+// registers. A thread block makes one fragment, and its warps take the blocks of the sum in turn.
+extern "C" __global__ void __launch_bounds__(THREADS, 2) einsum_streaming(const __grid_constant__ Params p) {
+  __shared__ float warp_totals[WARPS][FRAGMENT][32];
+  const Tile<16, 32> tile(p);
+  const int warp = threadIdx.x / 32, lane = threadIdx.x % 32, row = lane / 4;
+  begin_kernel();
+  if (tile.group >= p.einsum.groups) return;
+
+  float total[FRAGMENT] = {};
+  for (int block = warp; block < p.einsum.blocks; block += WARPS) {
+    Codes a[2][2], w[2][4];
+#pragma unroll
+    for (int step = 0; step < 2; ++step) {
+      const int k = block * BLOCK + step * 64 + lane % 4 * 16;
+      for (int j = 0; j < 4; ++j) w[step][j] = load<16>(tile.w(row + 8 * j) + k);
+      for (int i = 0; i < 2; ++i) a[step][i] = load<16>(tile.a(row + 8 * i) + k);
+    }
+    const float w_scale = tile.w_scale(block), upper = tile.a_scale(row, block), lower = tile.a_scale(row + 8, block);
+
+    float sums[FRAGMENT] = {};
+#pragma unroll
+    for (int i = 0; i < 4; ++i) {
+      const int step = i / 2, half = i % 2;
+      Halves columns[4];
+      for (int j = 0; j < 4; ++j) columns[j] = widen_half_of(w[step][j], half);
+      multiply_fragment(sums, widen_half_of(a[step][0], half), widen_half_of(a[step][1], half), columns);
+    }
+    add_scaled<FRAGMENT>(total, sums, upper * w_scale, lower * w_scale);
+  }
+
+#pragma unroll
+  for (int i = 0; i < FRAGMENT; ++i) warp_totals[warp][i][lane] = total[i];
+  __syncthreads();
+  if (warp > 0) return;
+  for (int other = 1; other < WARPS; ++other)
+#pragma unroll
+    for (int i = 0; i < FRAGMENT; ++i) total[i] += warp_totals[other][i][lane];
+  store_fragment(p.einsum, tile.group, tile.top, tile.left, total);
+}
+
+// 64 terms of 128 rows, widened. Odd rows have their halves swapped, so that eight lanes never meet in a bank.
+struct alignas(16) Panel {
+  Halves pieces[128][8];
+  __device__ u32* at(int row, int half) { return pieces[row][(half ^ row % 2) * 4 + threadIdx.x % 4].element; }
+};
+
+struct Panels { Panel a[2], w[2]; };
+
+// For many tokens. A thread block makes 128 x 128 results, a warp 64 x 32 of them. Operands are widened once, on their
+// way into shared memory; while one pair of panels is multiplied, the next is read and then written to the other.
+extern "C" __global__ void __launch_bounds__(THREADS) einsum_tiled(const __grid_constant__ Params p) {
+  Panels& panels = dynamic_shared<Panels>();
+  const Tile<128, 128> tile(p);
+  const int warp = threadIdx.x / 32, lane = threadIdx.x % 32;
+  const int warp_top = warp / 4 * 64, warp_left = warp % 4 * 32, fetched_row = threadIdx.x / 4;
+  begin_kernel();
+  if (tile.group >= p.einsum.groups) return;
+
+  const Fp8* sources[4] = {tile.a(fetched_row), tile.a(fetched_row + 64), tile.w(fetched_row), tile.w(fetched_row + 64)};
+  Codes fetched[4];
+  const auto fetch = [&](int step) {
+    for (int i = 0; i < 4; ++i) fetched[i] = load<16>(sources[i] + step * 64 + lane % 4 * 16);
+  };
+  const auto publish = [&](int buffer) {
+#pragma unroll
+    for (int i = 0; i < 4; ++i)
+      for (int half = 0; half < 2; ++half)
+        store((i < 2 ? panels.a : panels.w)[buffer].at(fetched_row + i % 2 * 64, half), widen_half_of(fetched[i], half));
+    __syncthreads();
+  };
+
+  float total[4][FRAGMENT] = {};
+  const int blocks = p.einsum.blocks;
+  fetch(0);
+  publish(0);
+  for (int block = 0; block < blocks; ++block) {
+    const float w_scale = tile.w_scale(block);
+    const float a_scales[2] = {tile.a_scale(warp_top + lane, block), tile.a_scale(warp_top + 32 + lane, block)};
+    float sums[4][FRAGMENT] = {};
+#pragma unroll
+    for (int buffer = 0; buffer < 2; ++buffer) {
+      fetch(lesser(2 * block + buffer + 1, 2 * blocks - 1));
+#pragma unroll
+      for (int half = 0; half < 2; ++half) {
+        Halves columns[4];
+        for (int j = 0; j < 4; ++j) columns[j] = load<4>(panels.w[buffer].at(warp_left + 8 * j + lane / 4, half));
+#pragma unroll
+        for (int i = 0; i < 4; ++i) {
+          const int row = warp_top + 16 * i + lane / 4;
+          Panel& a = panels.a[buffer];
+          multiply_fragment(sums[i], load<4>(a.at(row, half)), load<4>(a.at(row + 8, half)), columns);
+        }
+      }
+      publish(1 - buffer);
+    }
+#pragma unroll
+    for (int i = 0; i < 4; ++i) {
+      const float scale = a_scales[i / 2] * w_scale;
+      const int holder = i % 2 * 16 + lane / 4;
+      const float upper = __shfl_sync(FULL_WARP, scale, holder), lower = __shfl_sync(FULL_WARP, scale, holder + 8);
+      add_scaled<FRAGMENT>(total[i], sums[i], upper, lower);
+    }
+  }
+
+#pragma unroll
+  for (int i = 0; i < 4; ++i)
+    store_fragment(p.einsum, tile.group, tile.top + warp_top + 16 * i, tile.left + warp_left, total[i]);
+}
