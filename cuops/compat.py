@@ -9,15 +9,22 @@ from typing import Any, TypeVar
 
 from cuops._arrays import Array
 from cuops._dispatch import Op, is_traced
+from cuops._ops.cache_append import CacheAppend
+from cuops._ops.einsum import Fp8EinsumInto
 from cuops._ops.mask import AttnMaskQ
 from cuops._ops.merge import MergePrefillDecode
+from cuops._ops.merge_states import MergeStates
 from cuops._ops.rotary import FusedRotary
 
 __all__ = [
     "apply_rope_with_cos_sin_cache_inplace",
+    "fp8_einsum",
     "fused_rotary_position_encoding",
     "get_attn_mask_q",
+    "merge_attn_states",
     "merge_prefill_decode_output",
+    "merge_state",
+    "reshape_and_cache_flash",
     "rotary_embedding",
 ]
 
@@ -36,6 +43,18 @@ def _op(kind: type[_Op], **settings: Any) -> _Op:
         pass
     op = _OPS[key] = kind(**settings)
     return op
+
+
+def _refuse(**options: object) -> None:
+    for name, value in options.items():
+        if value is not None:
+            raise NotImplementedError(f"{name} is given, but cuops does not have this option: pass None")
+
+
+def _require(**outputs: object) -> None:
+    for name, value in outputs.items():
+        if value is None:
+            raise TypeError(f"{name} is None, but needs to be the array for the result")
 
 
 # FastDeploy
@@ -87,6 +106,43 @@ def rotary_embedding(
     rotary(query, key, positions, cos_sin_cache)
 
 
+def merge_attn_states(
+    output: Array,
+    prefix_output: Array,
+    prefix_lse: Array,
+    suffix_output: Array,
+    suffix_lse: Array,
+    output_lse: Array | None = None,
+    prefill_tokens_with_context: int | None = None,
+    output_scale: Array | None = None,
+) -> None:
+    """`MergeStates` into `output` and, if given, `output_lse`. An LSE is `[H, T]`, to base e."""
+    _refuse(prefill_tokens_with_context=prefill_tokens_with_context, output_scale=output_scale)
+    _require(output=output)
+    merge = _op(MergeStates, lse_layout="HT", lse_base="e")
+    merge._run((prefix_output, prefix_lse, suffix_output, suffix_lse, output, output_lse))
+
+
+def reshape_and_cache_flash(
+    key: Array,
+    value: Array,
+    key_cache: Array,
+    value_cache: Array,
+    slot_mapping: Array,
+    kv_cache_dtype: str,
+    k_scale: Array,
+    v_scale: Array,
+) -> None:
+    """`CacheAppend`. The scales count only if `kv_cache_dtype` is "fp8" or "fp8_e4m3"."""
+    if kv_cache_dtype in ("auto", "float16", "bfloat16"):
+        if getattr(key_cache, "dtype", None) != getattr(key, "dtype", None):
+            raise TypeError(f"key_cache needs the dtype of key, since kv_cache_dtype is {kv_cache_dtype!r}")
+        k_scale = v_scale = None
+    elif kv_cache_dtype not in ("fp8", "fp8_e4m3"):
+        raise NotImplementedError(f"kv_cache_dtype is {kv_cache_dtype!r}, but cuops has only 'auto' and 'fp8_e4m3'")
+    _op(CacheAppend)(key, value, key_cache, value_cache, slot_mapping, k_scale=k_scale, v_scale=v_scale)
+
+
 # FlashInfer
 
 
@@ -95,3 +151,29 @@ def apply_rope_with_cos_sin_cache_inplace(
 ) -> None:
     """`FusedRotary` in place."""
     _op(FusedRotary, head_size=head_size, is_neox=is_neox)(query, key, positions, cos_sin_cache)
+
+
+def merge_state(v_a: Array, s_a: Array, v_b: Array, s_b: Array) -> tuple[Array, Array]:
+    """`MergeStates` into new arrays. An LSE is `[T, H]`, to base 2."""
+    return _op(MergeStates, lse_layout="TH", lse_base="2")(v_a, s_a, v_b, s_b)
+
+
+# DeepGEMM
+
+
+def fp8_einsum(
+    expr: str,
+    a: tuple[Array, Array],
+    b: tuple[Array, Array],
+    d: Array,
+    c: Array | None = None,
+    recipe: tuple[int, int, int] = (1, 128, 128),
+) -> None:
+    """`Fp8Einsum` into `d`. `a` and `b` are (values, scales)."""
+    if expr != "bhr,hdr->bhd":
+        raise NotImplementedError(f"expr is {expr!r}, but cuops has only 'bhr,hdr->bhd'")
+    if tuple(recipe) != (1, 128, 128):
+        raise NotImplementedError(f"recipe is {recipe}, but cuops has only (1, 128, 128)")
+    _refuse(c=c)
+    _require(d=d)
+    _op(Fp8EinsumInto)(a, b, out=d)

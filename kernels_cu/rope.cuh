@@ -96,6 +96,7 @@ template <int VEC> struct Rotor {
     return !NEOX && VEC == 1 ? 2 * index + side : index * VEC + side * PAIRS;
   }
 
+  Rotor() = default;
   __device__ Rotor(const Rope& rope, const Position& position, int index) {
     if constexpr (ACROSS) {
       angles[0] = rope.angles<VEC>(position, index * VEC);

@@ -31,6 +31,8 @@ def _check_aligned(layout: Layout) -> None:
 
 
 def _same_view(a: Layout, b: Layout) -> bool:
+    if b.ndim == a.ndim + 1:  # a stack starts with its first member
+        b = b.select(0)
     strides = zip(a.shape, a.strides, b.strides, strict=False)
     return (a.dtype, a.shape) == (b.dtype, b.shape) and all(n == 1 or s == t for n, s, t in strides)
 

@@ -1,0 +1,188 @@
+"""RotaryAppend."""
+
+from __future__ import annotations
+
+import math
+from dataclasses import KW_ONLY, dataclass
+from typing import Any
+
+from cuops._arrays import Array, Layout
+from cuops._dispatch import Input, Job, Op, Options, on_host
+from cuops._ops import checks
+from cuops._ops.cache import CACHE_INPUTS, Append, check_skip_slot, first_rows, with_scales
+from cuops._ops.rope import ROPE_INPUTS, Rope, table_arrays
+from cuops._ops.rotary import FusedRotary
+from cuops._reference.cache import rotary_append
+from cuops._runtime.plan import Gpu, Plan, ceil_div, plan_launch, power_of_two_above
+
+_THREADS = 128
+_LONG_HEADS = 2
+"""Heads per thread for many tokens."""
+_SHORT_THREADS = 1024
+"""Up to this many threads per multiprocessor, which is one wave, each head gets threads of its own."""
+
+
+@dataclass(frozen=True)
+class RotaryAppend(Op):
+    """RMSNorm of each query and key head, their rotation in place, and the append to the cache, in one pass.
+
+    After the norm, the result is exactly that of `rotary` followed by `CacheAppend`.
+
+    Args:
+        rotary: The rotation.
+        norm_eps: Added to the mean of the squares.
+        skip_slot: As for `CacheAppend`.
+
+    Example:
+        >>> import numpy as np
+        >>> query, key, value = np.array([1.0, 2.0] * 3).reshape(3, 1, 1, 2)
+        >>> keys, values = np.zeros((2, 1, 2, 1, 2))  # each has one page of two slots
+        >>> quarter_turn = np.array([[0.0, 1.0]])
+        >>> _ = RotaryAppend(FusedRotary(2))(query, key, value, [0], quarter_turn, keys, values, [1])
+        >>> keys[0, 1].tolist(), values[0, 1].tolist()
+        ([[-2.0, 1.0]], [[1.0, 2.0]])
+    """
+
+    rotary: FusedRotary
+    _: KW_ONLY
+    norm_eps: float = 1e-6
+    skip_slot: int | None = None
+
+    _INPUTS = (
+        Input("query"),
+        Input("key"),
+        Input("value"),
+        *ROPE_INPUTS,
+        Input("q_norm_weight", optional=True),
+        Input("k_norm_weight", optional=True),
+        *CACHE_INPUTS,
+    )
+
+    def __post_init__(self) -> None:
+        if not isinstance(self.rotary, FusedRotary):
+            raise TypeError(f"rotary is a {type(self.rotary).__name__}, but needs to be a FusedRotary")
+        self._set(norm_eps=checks.float32("norm_eps", self.norm_eps, 0), skip_slot=check_skip_slot(self.skip_slot))
+
+    def __call__(
+        self,
+        query: Array,
+        key: Array,
+        value: Array,
+        position_ids: Array,
+        cos_sin_cache: Array,
+        key_cache: Array,
+        value_cache: Array,
+        slot_mapping: Array,
+        *,
+        q_norm_weight: Array | None = None,
+        k_norm_weight: Array | None = None,
+        k_scale: Array | float | None = None,
+        v_scale: Array | float | None = None,
+    ) -> tuple[Array, Array]:
+        """Returns `(query, key)`. The other arguments are those of `FusedRotary` and `CacheAppend`.
+
+        Args:
+            query: `[T, H, D]` or `[T, H*D]`, like key and value. Rows past `position_ids` are ignored.
+            position_ids: `[T]`, or `[3, T]` with mrope.
+            slot_mapping: At most T slots. A token with a padding slot, or with none, is rotated and not stored.
+            q_norm_weight: `[D]`, like k_norm_weight, used as given (Gemma passes 1 + w). Without it, there is no norm.
+        """
+        rotation = (query, key, value, position_ids, *table_arrays(cos_sin_cache), q_norm_weight, k_norm_weight)
+        self._run(*with_scales((*rotation, key_cache, value_cache, slot_mapping), k_scale, v_scale))
+        return query, key
+
+    def plan(
+        self,
+        query: Array,
+        key: Array,
+        value: Array,
+        position_ids: Array,
+        cos_sin_cache: Array,
+        key_cache: Array,
+        value_cache: Array,
+        slot_mapping: Array,
+        *,
+        q_norm_weight: Array | None = None,
+        k_norm_weight: Array | None = None,
+        k_scale: Array | float | None = None,
+        v_scale: Array | float | None = None,
+    ) -> Plan:
+        """The launch that this call would make."""
+        rotation = (query, key, value, position_ids, *table_arrays(cos_sin_cache), q_norm_weight, k_norm_weight)
+        return self._plan(*with_scales((*rotation, key_cache, value_cache, slot_mapping), k_scale, v_scale))
+
+    def _written(self, options: Options) -> tuple[str, ...]:
+        return ("query", "key", "key_cache", "value_cache")
+
+    def _prepare(
+        self,
+        query: Layout,
+        key: Layout,
+        value: Layout,
+        positions: Layout,
+        table: Layout,
+        sines: Layout | None,
+        query_weight: Layout | None,
+        key_weight: Layout | None,
+        key_cache: Layout,
+        value_cache: Layout,
+        slots: Layout,
+        *scales: Any,
+    ) -> Job:
+        checks.dtype(query, checks.FLOATS)
+        checks.same_dtype(key, query)
+        rope, batched = self.rotary._rope(positions, table, sines)
+        if batched:
+            raise checks.wrong_shape(positions, "[T], or [3, T] with mrope")
+        tokens, head_size = rope.positions.shape[2], self.rotary.head_size
+        query = first_rows(query, tokens, head_size)
+        checks.index_vector(slots, "T")
+        if slots.size > tokens:
+            raise checks.wrong_shape(slots, f"at most {tokens} entries, the tokens of position_ids")
+        checks.shape(key_cache, "pages", "page_size", "H", head_size)
+        append = Append.checked(
+            key, value, key_cache, value_cache, slots, *scales, skip_slot=self.skip_slot, tokens=tokens
+        )
+
+        for weight in filter(None, (query_weight, key_weight)):
+            checks.dtype(weight, checks.FLOATS)
+            checks.same_dtype(weight, query_weight or weight)
+            checks.shape(weight, head_size)
+            checks.contiguous_rows(weight)
+        norm = query_weight, key_weight, self.norm_eps
+        return Job(
+            on_host(rotary_append, query, *norm, *rope, *append), lambda gpu: [_plan(gpu, query, *norm, rope, append)]
+        )
+
+
+def _plan(
+    gpu: Gpu,
+    query: Layout,
+    query_weight: Layout | None,
+    key_weight: Layout | None,
+    epsilon: float,
+    rope: Rope,
+    append: Append,
+) -> Plan:
+    tokens, query_heads, head_size = query.shape
+    heads, weights = query_heads + append.key.shape[1], [weight for weight in (query_weight, key_weight) if weight]
+    vec, value_vec = append.vec(query.width, rope.pairs, rope.rotation.offset)
+    lanes = min(power_of_two_above(ceil_div(head_size, 2 * vec)), 32)
+    short = tokens * heads * lanes <= _SHORT_THREADS * gpu.multiprocessors
+    constants = {
+        **rope.constants(query.dtype),
+        **append.constants(vec, value_vec),
+        "QUERY_HEADS": query_heads,
+        "ROTARY_OFFSET": rope.rotation.offset,
+        "QUERY_NORM": query_weight is not None,
+        "KEY_NORM": key_weight is not None,
+        "Weight": weights[0].dtype if weights else query.dtype,
+        "WEIGHT_WIDTH": math.gcd(16, *[weight.width for weight in weights]),
+        "LANES": lanes,
+        "LONG_HEADS": _LONG_HEADS,
+    }
+    arrays = (query, append.key, append.value, query_weight or 0, key_weight or 0)
+    arguments = (*arrays, *rope.arguments(), *append.arguments(), tokens, epsilon)
+    blocks = ceil_div(tokens * ceil_div(heads, 1 if short else _LONG_HEADS) * lanes, _THREADS)
+    kernel = "rotary_append_short" if short else "rotary_append_long"
+    return plan_launch(gpu, "rotary_append.cu", kernel, constants, arguments, blocks=blocks, threads=_THREADS)
