@@ -208,6 +208,18 @@ def test_no_token_count_changes_the_module(block_rows, inner):
     assert len({op.plan(x[:tokens])._module for tokens in (1, 2, 3, 4, 7, 64, 129, 1000, 20000)}) == 1
 
 
+@each_block
+def test_no_token_count_changes_the_module_of_dequantize(emulator_backend, monkeypatch, block_rows):
+    from emulator import EMULATOR
+
+    modules, load = [], EMULATOR.load
+    monkeypatch.setattr(EMULATOR, "load", lambda plan, *rest: modules.append(plan._module) or load(plan, *rest))
+    op = BlockQuant((block_rows, 128))
+    for tokens in (1, 2, 3, 4, 129):
+        op.dequantize(*op(emulator_backend.put(np.ones((tokens, 384), np.float32))))
+    assert len(set(modules)) == 2  # one for each direction
+
+
 @pytest.mark.parametrize(
     ("options", "name"),
     [({"block": (64, 64)}, "block"), ({"block": (128, 1)}, "block"), ({"scales": "e8m0"}, "scales")],

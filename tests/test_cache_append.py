@@ -20,6 +20,11 @@ def arrays(tokens=3, dtype=BFLOAT16, cache_dtype=None, heads=2, sizes=(16, 16), 
     return rows + [random((*pages, heads, size), cache_dtype or dtype, i) for i, size in enumerate(sizes)]
 
 
+def scalar(backend, number):
+    """A float32 array with no axes."""
+    return backend.put(np.float32([number]))[0, ...]
+
+
 def assert_appended(backend, caches, before, slots, scales=(1.0, 1.0), skip_slot=None):
     """`before` is what `arrays` returned."""
     for cache, rows, old, scale in zip(caches, before[:2], before[2:], scales, strict=True):
@@ -77,13 +82,21 @@ def test_every_16_bit_input(backend, dtype):
             assert backend.get(placed[2]).tobytes() == rows.tobytes()
 
 
+def test_fp8_input_is_copied(backend):
+    codes = np.arange(256, dtype=np.uint8).reshape(4, 4, 16)
+    placed = [backend.put(array.view(FP8)) for array in (codes, codes, *np.zeros((2, 2, 2, 4, 16), np.uint8))]
+    backend.run(CacheAppend(), *placed, [3, 2, 1, 0])
+    for cache in placed[2:]:
+        assert backend.get(cache).tobytes() == codes[::-1].tobytes()
+
+
 @pytest.mark.parametrize("as_array", [False, True])
 def test_a_scale_divides(backend, as_array):
     scales = (0.3, 1.7)
     near_ties = [np.resize(fp8.TIES * np.float32(scale), (4, 2, 16)).astype(np.float32) for scale in scales]
     before = [*near_ties, *arrays(cache_dtype=FP8)[2:]]
     placed = [backend.put(array) for array in before]
-    k_scale, v_scale = (backend.put(np.float32(scales[0])), backend.put(np.float32(scales[1:]))) if as_array else scales
+    k_scale, v_scale = (scalar(backend, scales[0]), backend.put(np.float32(scales[1:]))) if as_array else scales
     backend.run(CacheAppend(), *placed, [4, 11, 0, 7], k_scale=k_scale, v_scale=v_scale)
     assert_appended(backend, placed[2:], before, [4, 11, 0, 7], scales)
 
@@ -177,9 +190,8 @@ def test_a_slot_past_the_cache(backend, slot, token):
     backend.check_guards()
 
 
-@pytest.mark.parametrize("pages", [(0, 4), (3, 0)])
-def test_a_cache_without_slots(backend, pages):
-    placed = [backend.put(array) for array in arrays(pages=pages)]
+def test_a_cache_without_pages(backend):
+    placed = [backend.put(array) for array in arrays(pages=(0, 4))]
     backend.run(CacheAppend(), *placed, [-1, -1])
     with pytest.raises(IndexError, match="slot_mapping"):
         backend.run(CacheAppend(), *placed, [-1, 0])
@@ -203,7 +215,7 @@ def test_vllm_s_reshape_and_cache_flash(backend, kv_cache_dtype, cache_dtype):
     before[2:] = [cache.view(cache_dtype) for cache in before[2:]]
     # vLLM passes scales whatever the cache's dtype is.
     placed = [backend.put(array) for array in (*before, np.array([9, -1]))]
-    scales = backend.put(np.float32(0.5)), backend.put(np.float32(3))
+    scales = scalar(backend, 0.5), scalar(backend, 3)
     assert backend.run(compat.reshape_and_cache_flash, *placed, kv_cache_dtype, *scales) is None
     assert_appended(backend, placed[2:4], before, [9, -1], (0.5, 3))
 
@@ -233,6 +245,11 @@ FP8_CACHES = dict(zip(("key_cache", "value_cache"), arrays(cache_dtype=FP8)[2:],
         ({"key": random((2, 2, 16))}, ValueError, "^(key|slot_mapping) has"),
         ({"value": random((2, 2, 16))}, ValueError, "^(value|slot_mapping) has"),
         ({"key_cache": random((12, 2, 16))}, ValueError, r"^key_cache has shape \[12, 2, 16\]"),
+        (
+            {"key_cache": random((3, 0, 2, 16)), "value_cache": random((3, 0, 2, 16))},
+            ValueError,
+            r"^key_cache has shape \[3, 0, 2, 16\]",
+        ),
         ({"value_cache": random((4, 3, 2, 16))}, ValueError, r"^value_cache has shape \[4, 3, 2, 16\]"),
         ({"key_cache": random((3, 4, 2, 32))[..., ::2]}, ValueError, "^key_cache has a stride of 2"),
         ({"slot_mapping": np.zeros(3, np.float32)}, TypeError, "^slot_mapping has dtype float32"),

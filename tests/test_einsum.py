@@ -173,7 +173,7 @@ def test_scales_of_any_value(backend, tokens):
 
 
 @pytest.mark.parametrize(
-    "formats", zip(fp8.SCALE_FORMATS, np.roll(fp8.SCALE_FORMATS, 1).tolist(), strict=True), ids=str
+    "formats", [(name, fp8.SCALE_FORMATS[i - 1]) for i, name in enumerate(fp8.SCALE_FORMATS)], ids=str
 )
 def test_scale_formats_and_layouts(backend, formats):
     # Five blocks, so that packed scales have a second, partial word.
@@ -192,6 +192,18 @@ def test_broadcast_scales(backend):
     )
     for op in einsums(backend):
         problem.check(backend, backend.run(op, (a, a_scales), (w, w_scales)))
+
+
+@pytest.mark.parametrize("tokens", [3, 70])
+def test_groups_that_share_one_weight(backend, tokens):
+    # Hopper's copy engine takes no stride of zero, so this needs another way there.
+    problem = Problem(tokens, 2, 24, 256)
+    problem.w[1] = problem.w[0]
+    weight = backend.buffer(problem.w[0].size)
+    backend.write(weight, 0, problem.w[0].ravel())
+    a, (_, w_scales) = problem.put(backend)
+    w = backend.view(weight, FP8, problem.w.shape, (0, 256, 1), 0)
+    problem.check(backend, backend.run(Fp8Einsum(), a, (w, w_scales)))
 
 
 @seed(1)
