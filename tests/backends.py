@@ -69,7 +69,7 @@ class Backend:
         """
         values = np.asarray(values)
         order = list(range(values.ndim) if order is None else order)
-        padded = np.add(values.shape, gaps, dtype=np.int64)
+        padded = np.array(values.shape, np.int64) + gaps
         strides, span = [0] * values.ndim, 1
         for axis in reversed(order):
             strides[axis], span = span, span * max(int(padded[axis]), 1)

@@ -108,7 +108,7 @@ class Sample:
     def expected(self, calls=1):
         """The `outputs` of the NumPy path after so many calls in a row."""
         host = (self.origin or self).map(np.copy)
-        return host.outputs([host() for _ in range(calls)][-1])
+        return host.outputs([host() for _ in range(calls if self.written else 1)][-1])
 
     def check(self, result, get, *, calls=1):
         """Fails unless the outputs, read with `get`, are those of the NumPy path."""

@@ -196,21 +196,20 @@ def test_inputs_may_be_read_only(name):
     placed.check(placed(), np.asarray)
 
 
-@every_op
+def inputs_with_token_rows(sample):
+    return {key: axis for key, axis in sample.token_axes.items() if key not in (*sample.written, *sample.indices)}
+
+
+@pytest.mark.parametrize("name", [name for name in samples.NAMES if inputs_with_token_rows(samples.make(name))])
 def test_inputs_may_be_broadcast(backend, name):
-    sample = samples.make(name)
-    axes = {key: axis for key, axis in sample.token_axes.items() if key not in (*sample.written, *sample.indices)}
-    axes.pop("a", None)  # Fp8Einsum has rules of its own for the rows of its operands
-    repeated, views = {}, {}
-    for key, axis in axes.items():
+    sample, repeated, views = samples.make(name), {}, {}
+    for key, axis in inputs_with_token_rows(sample).items():
         array = sample.arrays[key]
         one = np.take(array, [0], axis)
         repeated[key] = np.repeat(one, array.shape[axis], axis)
         strides = [0 if i == axis else stride // one.itemsize for i, stride in enumerate(one.strides)]
         backend.write(buffer := backend.buffer(one.nbytes), 0, one.ravel().view(np.uint8))
         views[key] = backend.view(buffer, array.dtype, array.shape, strides, 0)
-    if not views:
-        pytest.skip("it has no input with a row for each token")
     placed = sample.replace(**repeated).on(backend).replace(**views)
     placed.check(backend.run(placed), backend.get)
 

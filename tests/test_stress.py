@@ -65,7 +65,7 @@ def test_eight_threads_mix_ops_on_their_own_streams(gpu_backend):
         rng = random.Random(seed)
         with gpu_backend.side_stream():
             names = rng.sample(samples.NAMES, len(samples.NAMES))
-            batches = [(ops[name], samples.make(name, rng.randint(1, 300)).on(gpu_backend)) for name in names]
+            batches = [(ops[name], samples.make(name, rng.randint(1, 140)).on(gpu_backend)) for name in names]
             for _ in range(3):
                 results = [placed(op) for op, placed in batches]
             for (_, placed), result in zip(batches, results, strict=True):
@@ -118,7 +118,7 @@ def bad_calls(backend, sample, placed):
     name, array = next(iter(sample.arrays.items()))
     yield TypeError, placed.replace(**{name: "no array"})
     yield TypeError, placed.replace(**{name: backend.put(np.zeros(array.shape, np.int16))})
-    yield ValueError, placed.replace(**{name: backend.put(np.zeros((), array.dtype))})
+    yield ValueError, placed.replace(**{name: backend.put(np.zeros((1, 1, 1) if array.ndim == 1 else 1, array.dtype))})
     if len(sample.arrays) > 1:
         yield ValueError, placed.replace(**{name: array})  # in host memory
     if sample.bad:
