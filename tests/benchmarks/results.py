@@ -1,0 +1,54 @@
+"""Measured times, side by side in Markdown."""
+
+from collections import defaultdict
+
+LIMITS = ("copy", "copy of QKV", "fill")
+"""Contenders that stand for the speed of memory. The others are peers."""
+
+
+class Results:
+    def __init__(self, measured):
+        """`measured` holds pairs of a benchmark's labels and its median in seconds."""
+        self.times = defaultdict(lambda: defaultdict(dict))
+        """Microseconds, by op, shape and contender."""
+        self.traffic = {}
+        for labels, seconds in measured:
+            self.times[labels["op"]][labels["shape"]][labels["name"]] = seconds * 1e6
+            self.traffic[labels["op"], labels["shape"]] = labels["traffic"]
+
+
+def best_peer(times):
+    return min(
+        (name for name in times if not name.startswith("cuops") and name not in LIMITS), key=times.get, default=None
+    )
+
+
+def limit(times):
+    return next((name for name in times if name in LIMITS), None)
+
+
+def _duration(microseconds):
+    if microseconds >= 10_000:
+        return f"{microseconds / 1000:.0f} ms"
+    return f"{microseconds:.0f}" if microseconds >= 1000 else f"{microseconds:#.3g}".rstrip(".")
+
+
+def _speed(times, other):
+    return other and "cuops" in times and f"{times[other] / times['cuops']:.2f}x"
+
+
+def markdown_table(results, op):
+    rows = []
+    for shape, times in results.times[op].items():
+        traffic = results.traffic[op, shape]
+        row = {"Shape": shape, **{name: _duration(time) for name, time in times.items()}}
+        row["GB/s"] = traffic and "cuops" in times and f"{traffic / times['cuops'] / 1000:.0f}"
+        row["Speed, to best peer"], row["to limit"] = _speed(times, best_peer(times)), _speed(times, limit(times))
+        rows.append(row)
+    columns = list(dict.fromkeys(column for row in rows for column, cell in row.items() if cell))
+    lines = [columns, ["---", *["--:"] * (len(columns) - 1)], *([row.get(c) or "" for c in columns] for row in rows)]
+    return "\n".join(f"| {' | '.join(line)} |" for line in lines)
+
+
+def markdown_tables(results):
+    return "\n\n".join(f"### {op}\n\n{markdown_table(results, op)}" for op in results.times)

@@ -1,0 +1,26 @@
+"""The GPU time of each op, beside its peers and the limit that memory sets."""
+
+import pytest
+
+pytest.importorskip("torch")
+
+from cases import CASES
+from timing import CLOCK, REPLAYS, capture, input_sets
+
+import cuops
+
+pytestmark = [pytest.mark.gpu, pytest.mark.benchmark(timer=CLOCK)]
+
+
+@pytest.mark.parametrize(
+    ("case", "name"),
+    [pytest.param(case, name, id=f"{case.op}: {case.shape}: {name}") for case in CASES for name in case.contenders()],
+)
+def test_gpu_time(record, case, name):
+    make, run = case.contenders()[name]
+    cuops.set_pdl(name != "cuops, no PDL")
+    try:
+        replay = capture(run, input_sets(make, case.traffic))
+    finally:
+        cuops.set_pdl(True)
+    record(case.op, case.shape, name, case.traffic).pedantic(replay, rounds=REPLAYS, warmup_rounds=1)
