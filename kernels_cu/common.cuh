@@ -57,8 +57,9 @@ template <int N, int WIDTH = N, class T> __device__ Vec<T, N> load(const T* from
 template <int WIDTH = 16, class T, int N> __device__ void store(T* to, const Vec<T, N>& values) {
   using Word = typename Access<lesser(N, WIDTH) * sizeof(T)>::Type;
   const auto words = bit_cast<Vec<Word, N * sizeof(T) / sizeof(Word)>>(values);
+  // __stwb is a plain store to global memory, which the compiler cannot split as it does some assignments.
 #pragma unroll
-  for (int i = 0; i < int(sizeof(words) / sizeof(Word)); ++i) reinterpret_cast<Word*>(to)[i] = words[i];
+  for (int i = 0; i < int(sizeof(words) / sizeof(Word)); ++i) __stwb(reinterpret_cast<Word*>(to) + i, words[i]);
 }
 
 // An array of contiguous rows, reached through AXES indices. Strides count elements, and may be zero or negative.

@@ -194,6 +194,7 @@ __device__ inline bool gather_split(Shared& shared, int warp, bool has_rows, Tot
     for (int j = 0; j < TILE_N / 8; ++j) store_in_cluster(address_in_block(slot(distance - 1, j), owner), totals + 4 * j);
   cluster_sync();
   if (!has_rows || distance > 0) return false;
+#pragma unroll 1
   for (int sender = 0; sender < SPLIT - 1; ++sender)
 #pragma unroll
     for (int j = 0; j < TILE_N / 8; ++j) {

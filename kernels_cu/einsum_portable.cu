@@ -25,13 +25,17 @@ __device__ inline Halves widen_half_of(const Codes& codes, int half) {
   return halves;
 }
 
+// A lane's two rows of `a`, 8 apart, as the left operands of two mma.
+__device__ inline Vec<Halves, 2> interleave(const Halves& upper, const Halves& lower) {
+  return {Halves{upper[0], lower[0], upper[1], lower[1]}, Halves{upper[2], lower[2], upper[3], lower[3]}};
+}
+
 // Adds 32 terms, 8 from each of four lanes, to each sum of a fragment. A lane gives two rows and four columns.
-__device__ inline void multiply_fragment(float* sums, const Halves& upper, const Halves& lower, const Halves (&w)[4]) {
+__device__ inline void multiply_fragment(float* sums, const Vec<Halves, 2>& a, const Halves (&w)[4]) {
 #pragma unroll
-  for (int k = 0; k < 4; k += 2)
+  for (int k = 0; k < 2; ++k)
 #pragma unroll
-    for (int j = 0; j < 4; ++j)
-      mma_16x8x16(sums + 4 * j, {upper[k], lower[k], upper[k + 1], lower[k + 1]}, {w[j][k], w[j][k + 1]});
+    for (int j = 0; j < 4; ++j) mma_16x8x16(sums + 4 * j, a[k].element, {w[j][2 * k], w[j][2 * k + 1]});
 }
 
 // The corner of a thread block's part of the result. Rows and columns past the end read the last one instead.
@@ -83,7 +87,7 @@ extern "C" __global__ void __launch_bounds__(THREADS, 2) einsum_streaming(const 
       const int step = i / 2, half = i % 2;
       Halves columns[4];
       for (int j = 0; j < 4; ++j) columns[j] = widen_half_of(w[step][j], half);
-      multiply_fragment(sums, widen_half_of(a[step][0], half), widen_half_of(a[step][1], half), columns);
+      multiply_fragment(sums, interleave(widen_half_of(a[step][0], half), widen_half_of(a[step][1], half)), columns);
     }
     add_scaled<FRAGMENT>(total, sums, upper * w_scale, lower * w_scale);
   }
@@ -99,9 +103,12 @@ extern "C" __global__ void __launch_bounds__(THREADS, 2) einsum_streaming(const 
 }
 
 // 64 terms of 128 rows, widened. Odd rows have their halves swapped, so that eight lanes never meet in a bank.
-struct alignas(16) Panel {
-  Halves pieces[128][8];
-  __device__ u32* at(int row, int half) { return pieces[row][(half ^ row % 2) * 4 + threadIdx.x % 4].element; }
+struct Panel {
+  uint4 pieces[128][8];
+
+  __device__ uint4& at(int row, int half) { return pieces[row][(half ^ row % 2) * 4 + threadIdx.x % 4]; }
+  __device__ Halves get(int row, int half) { return load<4>(&at(row, half).x); }
+  __device__ void put(int row, int half, const Halves& halves) { at(row, half) = bit_cast<uint4>(halves); }
 };
 
 struct Panels { Panel a[2], w[2]; };
@@ -112,20 +119,24 @@ extern "C" __global__ void __launch_bounds__(THREADS) einsum_tiled(const __grid_
   Panels& panels = dynamic_shared<Panels>();
   const Tile<128, 128> tile(p);
   const int warp = threadIdx.x / 32, lane = threadIdx.x % 32;
-  const int warp_top = warp / 4 * 64, warp_left = warp % 4 * 32, fetched_row = threadIdx.x / 4;
+  const int warp_top = warp / 4 * 64, warp_left = warp % 4 * 32, fetched_row = 16 * warp + lane / 4;
   begin_kernel();
   if (tile.group >= p.einsum.groups) return;
 
-  const Fp8* sources[4] = {tile.a(fetched_row), tile.a(fetched_row + 64), tile.w(fetched_row), tile.w(fetched_row + 64)};
+  const Fp8* sources[4] = {tile.a(fetched_row), tile.a(fetched_row + 8), tile.w(fetched_row), tile.w(fetched_row + 8)};
   Codes fetched[4];
   const auto fetch = [&](int step) {
     for (int i = 0; i < 4; ++i) fetched[i] = load<16>(sources[i] + step * 64 + lane % 4 * 16);
   };
   const auto publish = [&](int buffer) {
 #pragma unroll
-    for (int i = 0; i < 4; ++i)
-      for (int half = 0; half < 2; ++half)
-        store((i < 2 ? panels.a : panels.w)[buffer].at(fetched_row + i % 2 * 64, half), widen_half_of(fetched[i], half));
+    for (int half = 0; half < 2; ++half) {
+      const Vec<Halves, 2> a = interleave(widen_half_of(fetched[0], half), widen_half_of(fetched[1], half));
+      for (int i = 0; i < 2; ++i) {
+        panels.a[buffer].put(fetched_row + 8 * i, half, a[i]);
+        panels.w[buffer].put(fetched_row + 8 * i, half, widen_half_of(fetched[2 + i], half));
+      }
+    }
     __syncthreads();
   };
 
@@ -143,12 +154,12 @@ extern "C" __global__ void __launch_bounds__(THREADS) einsum_tiled(const __grid_
 #pragma unroll
       for (int half = 0; half < 2; ++half) {
         Halves columns[4];
-        for (int j = 0; j < 4; ++j) columns[j] = load<4>(panels.w[buffer].at(warp_left + 8 * j + lane / 4, half));
+        for (int j = 0; j < 4; ++j) columns[j] = panels.w[buffer].get(warp_left + 8 * j + lane / 4, half);
 #pragma unroll
         for (int i = 0; i < 4; ++i) {
           const int row = warp_top + 16 * i + lane / 4;
           Panel& a = panels.a[buffer];
-          multiply_fragment(sums[i], load<4>(a.at(row, half)), load<4>(a.at(row + 8, half)), columns);
+          multiply_fragment(sums[i], {a.get(row, half), a.get(row + 8, half)}, columns);
         }
       }
       publish(1 - buffer);

@@ -115,7 +115,7 @@ template <int COUNT> __device__ void process_heads(const Params& p) {
   const float key_scale = caches.keys.scale(), value_scale = caches.values.scale();
 
   const bool reports = live && within_token == 0;
-  const bool valid = live && p.rope.accepts(position, token, reports) && caches.slots.accepts(slot, token, reports);
+  const bool valid = live & p.rope.accepts(position, token, reports) & caches.slots.accepts(slot, token, reports);
 #pragma unroll
   for (int u = 0; u < LANE_UNITS; ++u) {
     // The table is read before the norm, so that the trip to memory and the arithmetic overlap.

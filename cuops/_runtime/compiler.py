@@ -43,7 +43,8 @@ def compile_cubin(source: str, target: str, *options: str) -> tuple[bytes, str]:
     program = nvrtc.createProgram(source, "kernel.cu", (), ())
     try:
         nvrtc.compileProgram(program, (*OPTIONS, "-ftz=true", f"-arch={target}", *options))
-        return nvrtc.getCUBIN(program), nvrtc.getProgramLog(program)
+        # CuPy drops the last byte as if it ended a string. It is a zero, and the file is not valid ELF without it.
+        return nvrtc.getCUBIN(program) + b"\0", nvrtc.getProgramLog(program)
     except nvrtc.NVRTCError as error:
         raise RuntimeError(f"NVRTC could not compile for {target}:\n{nvrtc.getProgramLog(program)}") from error
     finally:
