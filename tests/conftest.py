@@ -8,6 +8,7 @@ from hypothesis import HealthCheck, settings
 import cuops
 
 os.environ.setdefault("XLA_PYTHON_CLIENT_PREALLOCATE", "false")  # JAX would take most of the GPU
+os.environ.setdefault("OPENBLAS_NUM_THREADS", "1")  # for xdist workers, whose pools would fight over the cores
 
 # Seeded and few: under the emulator, most examples compile a kernel.
 settings.register_profile(
