@@ -1,6 +1,8 @@
 """The places where an op can run, behind one interface, so that a test has one body."""
 
+import contextlib
 import functools
+import gc
 import importlib.util
 import os
 import shutil
@@ -50,6 +52,16 @@ def run_python(code, *, under=(), **variables):
     )
     assert result.returncode == 0, f"{result.stdout[:3000]}\n...\n{result.stdout[-3000:]}"
     return result.stdout
+
+
+@contextlib.contextmanager
+def _no_garbage_collection():
+    """Destroying an earlier test's graph in the middle of a capture would invalidate it."""
+    gc.disable()
+    try:
+        yield
+    finally:
+        gc.enable()
 
 
 class Backend:
@@ -213,6 +225,7 @@ class CuPy(Backend):
 
         target.data.copy_from_device_async(source.data, source.nbytes, cupy.cuda.get_current_stream())
 
+    @_no_garbage_collection()
     def capture(self, function):
         import cupy
 
@@ -306,6 +319,7 @@ class Torch(Backend):
     def copy(self, target, source):
         target.copy_(source)
 
+    @_no_garbage_collection()
     def capture(self, function):
         import torch
 

@@ -36,10 +36,11 @@ def test_code_for_older_gpus(monkeypatch, name, arch):
     if device.gpu.arch <= arch:
         pytest.skip(f"this GPU is no newer than sm_{arch}")
     monkeypatch.setattr(device, "gpu", device.gpu._replace(arch=arch))
-    placed = samples.make(name, 100 + arch).on(backend)  # a size of its own, since mask_to_dense keeps its plans
-    if placed.has_plan:
-        assert f"#define ARCH {arch}" in placed.plan().source
-    placed.check(backend.run(placed), backend.get)
+    for tokens in (arch - 60, arch + 100):  # sizes of its own, since mask_to_dense keeps its plans
+        placed = samples.make(name, tokens).on(backend)
+        if placed.has_plan:
+            assert f"#define ARCH {arch}" in placed.plan().source
+        placed.check(backend.run(placed), backend.get)
 
 
 # Large arrays. Each test loops over the ops, so that parallel runs hold few such arrays at a time.

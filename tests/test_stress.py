@@ -48,7 +48,7 @@ def test_memory_stays_flat_over_100_000_calls(gpu_backend):
         return np.array([resident_bytes(), sys.getallocatedblocks(), *gpu_backend.memory()])
 
     shuffled = rng.choices(calls, k=110_000)
-    before = measure_after(calls + shuffled[:10_000])
+    before = measure_after(2 * calls + shuffled[:10_000])
     resident, objects, used, reserved = measure_after(shuffled[10_000:]) - before
     assert resident < 8 * 2**20  # 84 bytes a call
     assert objects < 1000
