@@ -213,7 +213,7 @@ def test_enough_tokens_to_fill_the_emulator(backend):
 
 
 @pytest.mark.parametrize("cache_dtype", [None, FP8], ids=str)
-@pytest.mark.parametrize(("tokens", "heads", "size"), [(1031, (32, 8), 128), (2053, (9, 3), 64), (1031, (7, 1), 80)])
+@pytest.mark.parametrize(("tokens", "heads", "size"), [(1031, (32, 8), 128), (6007, (9, 3), 64), (4999, (7, 1), 80)])
 def test_many_tokens(gpu_backend, tokens, heads, size, cache_dtype):
     check(gpu_backend, RotaryAppend(FusedRotary(size)), step(tokens, heads, size, cache_dtype=cache_dtype))
 
