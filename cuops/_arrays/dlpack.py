@@ -47,6 +47,8 @@ _capsule_pointer = ctypes.PYFUNCTYPE(c_void_p, ctypes.py_object, ctypes.c_char_p
 def guest_device(name: str, array: Array) -> int:
     try:
         kind, index = array.__dlpack_device__()
+    except AttributeError as error:  # a tracer of jax.jit, for one
+        raise TypeError(f"{name} is a {type(array).__name__}, but needs to be an array that holds data") from error
     except (BufferError, RuntimeError, TypeError) as error:
         raise ValueError(f"{name} does not say which single device it is on: {error}") from error
     if kind in _HOST_MEMORY:

@@ -74,7 +74,7 @@ def mask_to_flex(indices: Array, q_token_num: int, *, block_size: int = 128) -> 
         q_token_num: The number of queries, padding included.
         block_size: The side of a tile, which attention skips, takes whole, or masks element by element.
     """
-    if "torch" not in sys.modules or not isinstance(indices, getattr(sys.modules["torch"], "Tensor", ())):
+    if not ("torch" in sys.modules and sys.modules["torch"].is_tensor(indices)):
         raise TypeError(f"indices is a {type(indices).__name__}, but needs to be a PyTorch tensor")
     from cuops._torch.flex import block_mask
 

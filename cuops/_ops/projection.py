@@ -5,7 +5,7 @@ from __future__ import annotations
 from dataclasses import dataclass
 
 from cuops._arrays import Array, Layout
-from cuops._dispatch import Input, Job, Op, describe_one, on_host
+from cuops._dispatch import Input, Job, Op, describe_one, is_traced, on_host
 from cuops._ops import checks, fp8
 from cuops._ops.einsum import aligned_rows
 from cuops._ops.einsum_plan import Operands, plan_einsum
@@ -38,7 +38,8 @@ class OutputProjection:
 
     def __init__(self, weight: Array, weight_scales: Array, groups: int, *, portable: bool = False) -> None:
         self._op = Project(checks.integer("groups", groups, 1), checks.flag("portable", portable))
-        self._op.check_weight(describe_one(_WEIGHT, weight), describe_one(_WEIGHT_SCALES, weight_scales))
+        if not is_traced():  # a graph has no addresses to check yet, and each call checks the weight again
+            self._op.check_weight(describe_one(_WEIGHT, weight), describe_one(_WEIGHT_SCALES, weight_scales))
         self._weights = weight, weight_scales
 
     def __call__(self, o: Array, position_ids: Array, cos_sin_cache: Array, *, out: Array | None = None) -> Array:

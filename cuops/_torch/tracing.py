@@ -16,14 +16,14 @@ from torch._dynamo.types import FrameAction, FrameExecStrategy
 from torch.fx.experimental.symbolic_shapes import guard_scalar
 
 from cuops._arrays import Array
-from cuops._dispatch import Op, Options, last_value
+from cuops._dispatch import Op, Options, describe_one, last_value
 from cuops._torch import operators
 
 _LISTS = (list, tuple, range)
 
 # After a graph break, Dynamo tries to compile each function that is called. It would swap the NumPy of the references
 # for its own imitation. Unlike `torch.compiler.disable`, this mark on the code costs an eager call nothing.
-for _function in (Op._run_eagerly, Op._plan, last_value):
+for _function in (Op._run_eagerly, Op._plan, describe_one, last_value):
     set_code_exec_strategy(_function.__code__, FrameExecStrategy(FrameAction.SKIP, FrameAction.SKIP))
 
 _run_outside_graph = torch.compiler.disable(Op._run_eagerly, reason="cuops compiles calls on PyTorch tensors only")
@@ -51,7 +51,7 @@ def run(op: Op, arrays: tuple[Array, ...], options: Options) -> Sequence[Array]:
 def last_offset(name: str, offsets: Array, purpose: str, limit: int) -> int | None:
     """`last_value` in a graph, where it is a symbol that is known to be from 0 to `limit`."""
     if isinstance(offsets, _LISTS) and len(offsets) and _is_integer(offsets[-1]):
-        return offsets[-1]  # type: ignore[no-any-return]
+        return offsets[-1]
     if not isinstance(offsets, torch.Tensor):
         return _read_outside_graph(name, offsets, purpose)  # type: ignore[no-any-return]
     if offsets.ndim != 1 or offsets.numel() == 0 or offsets.dtype not in (torch.int32, torch.int64):
@@ -74,8 +74,12 @@ def _as_tensors(op: Op, arrays: tuple[Array, ...]) -> tuple[Array, ...] | None:
         if devices and argument.integers and isinstance(array, _LISTS):
             # The dtype is inferred so that the op refuses floats, which a cast would truncate.
             tensors.append(torch.tensor(list(array), dtype=None if len(array) else torch.int64, device=devices[0]))
-        elif isinstance(array, torch.Tensor) or (array is None and argument.optional):
-            tensors.append(array)
+        elif isinstance(array, torch.Tensor):
+            # Inductor fails on a call that writes and has a UE8M0 argument. As scales, the bytes mean the same.
+            is_ue8m0 = array.dtype == torch.float8_e8m0fnu and argument.name.endswith("scales")
+            tensors.append(array.view(torch.uint8) if is_ue8m0 else array)
+        elif array is None and argument.optional:
+            tensors.append(None)
         else:
             return None
     return tuple(tensors)
