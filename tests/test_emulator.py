@@ -11,6 +11,7 @@ import cuops
 from cuops._runtime.source import assemble
 
 pytestmark = pytest.mark.usefixtures("emulator_backend")
+STORE = "void store(T* to, const Vec<T, N>& values) {"
 
 
 @pytest.fixture
@@ -46,7 +47,7 @@ def run(sample, backend, **placement):
 @pytest.mark.parametrize("sign", ["+", "-"], ids=["after the end", "before the start"])
 def test_overrun(emulator, plant, sign):
     run(samples.make("rotary"), Emulator())
-    plant("reinterpret_cast<Word*>(to)[i] =", f"reinterpret_cast<Word*>(to)[i {sign} 1] =")
+    plant(STORE, f"{STORE} to {sign}= N;")
     with pytest.raises(emulator.KernelError, match=r"(?s)AddressSanitizer.*WRITE of size"):
         run(samples.make("rotary"), Emulator())
 
@@ -60,7 +61,7 @@ def test_missing_bounds_check(emulator, plant):
 def test_overrun_into_the_gaps_of_a_view(plant):
     """ASan sees only the two ends of a view. The guard bytes see the rest."""
     backend = Emulator()
-    plant("reinterpret_cast<Word*>(to)[i] =", "reinterpret_cast<Word*>(to)[i + 1] =")
+    plant(STORE, f"{STORE} to += N;")
     query = backend.put(np.ones((2, 2), np.float32), gaps=2)
     with pytest.raises(IndexError):  # the bad position keeps the kernel from the last row
         backend.run(cuops.FusedRotary(2), query, None, [0, 1], backend.put(samples.rope_table(1, 2)))

@@ -325,7 +325,7 @@ def test_bad_settings(options, error, message):
         ({"cos_sin_cache": (normal(4, 8), normal(4, 8))}, ValueError, "transformers repeats each angle"),
         ({"cos_sin_cache": (normal(4, 4), normal(5, 4))}, ValueError, r"cos_sin_cache\[1\] has shape \[5, 4\]"),
         ({"cos_sin_cache": (normal(4, 4), normal(4, 4, dtype=float))}, TypeError, r"cos_sin_cache\[1\] has dtype"),
-        ({"cos_sin_cache": (normal(4, 4), None)}, TypeError, r"cos_sin_cache\[1\] is None"),
+        ({"cos_sin_cache": (normal(4, 4), None)}, TypeError, "cos_sin_cache holds None"),
         ({"cos_sin_cache": (normal(4, 4),)}, TypeError, "cos_sin_cache is a tuple of 1, but needs to be a pair"),
         ({"inplace": "yes"}, TypeError, "inplace is 'yes'"),
     ],
