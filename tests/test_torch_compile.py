@@ -144,30 +144,30 @@ def test_views_of_a_packed_buffer_are_written_in_place(one_graph, device, buffer
         assert_equal(actual, expected)
 
 
-@pytest.mark.parametrize("dynamic", [None, True])
-def test_views_of_a_packed_buffer_as_arguments(dynamic):
+# Of a [3, T, 128] buffer: what the compiled function is given, and the query and key that it makes of that.
+VIEWS = {
+    "two views as arguments": (lambda b: (b[0, :, :64], b[0, :, 64:96]), lambda q, k: (q, k)),
+    "views of two views": (lambda b: (b[0, :, :64], b[0, :, 64:96]), lambda q, k: (q, k.unflatten(-1, (2, 16)))),
+    "slices of a view": (lambda b: (b[1],), lambda qkv: (qkv[:, :64], qkv[:, 64:96])),
+    "offset follows the token count": (lambda b: (b,), lambda b: (b[0], b[1])),
+}
+
+
+@pytest.mark.parametrize("device", DEVICES)
+@pytest.mark.parametrize(("outside", "inside"), VIEWS.values(), ids=VIEWS)
+def test_views_that_start_inside_a_buffer(one_graph, device, outside, inside):
+    """PyTorch alone would write to the wrong elements in each of these."""
     rotary = cuops.FusedRotary(16)
-    compiled = torch.compile(lambda *arguments: rotary(*arguments), fullgraph=True, dynamic=dynamic)
-    for tokens in (5, 11, 13):
-        (actual, *angles), (expected, *_) = rotary_inputs(tokens), rotary_inputs(tokens)
-        with torch._dynamo.config.patch(error_on_recompile=tokens == 13):
-            compiled(actual[:, :64], actual[:, 64:96], *angles)
-        rotary(expected[:, :64], expected[:, 64:96], *angles)
-        assert_equal(actual, expected)
 
-
-def test_slices_whose_place_follows_the_token_count(one_graph):
-    rotary = cuops.FusedRotary(16)
-
-    def layer(stack, positions, table):
-        rotary(stack[0], stack[1], positions, table)
+    def layer(arguments, positions, table):
+        rotary(*inside(*arguments), positions, table)
 
     compiled = torch.compile(layer, fullgraph=True, dynamic=True)
     for tokens in (5, 11):
-        qkv, *angles = rotary_inputs(tokens)
-        actual, expected = (torch.stack([qkv, -qkv, qkv]) for _ in range(2))
-        compiled(actual, *angles)
-        layer(expected, *angles)
+        qkv, *angles = rotary_inputs(tokens, device)
+        actual, expected = (torch.stack([qkv, -qkv, 2 * qkv]) for _ in range(2))
+        compiled(outside(actual), *angles)
+        layer(outside(expected), *angles)
         assert_equal(actual, expected)
 
 

@@ -45,6 +45,13 @@ class Op:
     _prepare: ClassVar[Callable[..., Job]]
     """Takes a `Layout` or None for each input, then the options."""
 
+    def __init_subclass__(cls) -> None:
+        cls.__hash__ = Op.__hash__  # type: ignore[method-assign]  # or else `dataclass` would write its own
+
+    def __hash__(self) -> int:
+        # PyTorch 2.11 hashes a blank instance in place of an op that is constructed in a compiled function.
+        return hash(tuple([getattr(self, field.name, None) for field in dataclasses.fields(self)]))
+
     def _written(self, options: Options) -> tuple[str, ...]:
         return ("out",)
 

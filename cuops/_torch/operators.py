@@ -11,14 +11,13 @@ since they are often token counts, which must stay symbolic.
 
 from __future__ import annotations
 
-import itertools
+import functools
 import re
 from collections.abc import Sequence
 from typing import Any, TypeAlias
 
 import torch
-from torch._dynamo.source import TensorProperty
-from torch.fx.experimental.symbolic_shapes import free_symbols, guard_scalar
+from torch._subclasses.functional_tensor import FunctionalTensorMode
 
 import cuops
 from cuops._arrays import Array
@@ -58,7 +57,14 @@ def _define(name: str, op: Op, written: Sequence[str]) -> None:
     # Left to itself, the compiler might hand over a tensor whose last axis is no longer contiguous.
     _LIBRARY.define(schema, tags=(torch.Tag.needs_exact_strides, torch.Tag.pt2_compliant_tag))
     _LIBRARY.impl(name, _write if written else _compute, "CompositeExplicitAutograd")
-    torch.library.register_fake(f"cuops::{name}", _pin_shared_offsets if written else _empty_results, lib=_LIBRARY)
+    torch.library.register_fake(f"cuops::{name}", _write_nothing if written else _empty_results, lib=_LIBRARY)
+    if written:
+        from cuops._torch import views  # only now, since importing Inductor takes a second
+
+        views.supply_storage_offset_rule()
+        slots = [slot for slot, argument in enumerate(op._INPUTS) if argument.name in written]
+        rule = functools.partial(views.functionalize, slots)
+        torch.library.register_torch_dispatch(f"cuops::{name}", FunctionalTensorMode, rule, lib=_LIBRARY)
 
 
 def _unpack(arguments: tuple[Any, ...]) -> tuple[Op, tuple[Array, ...], Options]:
@@ -90,26 +96,5 @@ def _empty_results(*arguments: Any) -> list[Array]:
     ]
 
 
-def _pin_shared_offsets(*arguments: Any) -> None:
-    """With no result to describe, a call that writes leaves its checks to the real run. One trap remains.
-
-    If two written inputs of a graph share a buffer, Inductor works on a copy of one. In PyTorch 2.13 it then writes to
-    the wrong elements if that input's place in the buffer is symbolic. So such a graph is guarded on the place.
-    """
-    op, tensors, options = _unpack(arguments)
-    names = op._written(options)
-    written = [t for argument, t in zip(op._INPUTS, tensors, strict=True) if t is not None and argument.name in names]
-    for pair in itertools.combinations(written, 2):
-        if torch._C._is_alias_of(*pair):
-            for tensor in pair:
-                if _depends_on_input_offset(tensor.storage_offset()):
-                    guard_scalar(tensor.storage_offset())
-
-
-def _depends_on_input_offset(offset: Any) -> bool:
-    """False for a slice taken within the graph, whose place may follow the token count."""
-    return isinstance(offset, torch.SymInt) and any(
-        getattr(source, "prop", None) is TensorProperty.STORAGE_OFFSET
-        for symbol in free_symbols(offset)
-        for source in offset.node.shape_env.var_to_sources.get(symbol, ())
-    )
+def _write_nothing(*arguments: Any) -> None:
+    """With no result to describe, the checks can wait for the real call, and so put no guards on the graph."""
