@@ -18,7 +18,7 @@ struct Params {
 
 constexpr int TEAMS = THREADS / BLOCK_LANES;
 
-extern "C" __global__ void __launch_bounds__(THREADS) quantize_rows(const __grid_constant__ Params p) {
+extern "C" __global__ void __launch_bounds__(THREADS, NO_SPILLS) quantize_rows(const __grid_constant__ Params p) {
   const u64 first = block_index() * (COUNT * TEAMS) + threadIdx.x / BLOCK_LANES;
   Vec<u32, AXES> index[COUNT];
   int block[COUNT];
@@ -40,7 +40,7 @@ extern "C" __global__ void __launch_bounds__(THREADS) quantize_rows(const __grid
 }
 
 // A thread block to each (128, 128) block. These are weights, quantised once, so the block is simply read twice.
-extern "C" __global__ void __launch_bounds__(THREADS) quantize_squares(const __grid_constant__ Params p) {
+extern "C" __global__ void __launch_bounds__(THREADS, NO_SPILLS) quantize_squares(const __grid_constant__ Params p) {
   __shared__ float warp_max[THREADS / 32];
   begin_kernel();
   if (block_index() >= p.blocks) return;

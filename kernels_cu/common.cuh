@@ -13,6 +13,9 @@ using i64 = long long;
 
 constexpr u32 FULL_WARP = 0xffffffff;
 
+// A launch bound. For Blackwell, the assembler spills registers to fit more blocks unless it is told that one will do.
+constexpr int NO_SPILLS = ARCH >= 100 ? 1 : 0;
+
 template <class A, class B> constexpr bool is_same = false;
 template <class A> constexpr bool is_same<A, A> = true;
 

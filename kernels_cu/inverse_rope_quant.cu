@@ -18,7 +18,7 @@ constexpr int FIRST_ROTATED = COLUMNS - ROTARY_DIM;
 // The elements that are all rotated or all not: a whole run, unless the rotated part starts inside one.
 constexpr int STEP = ROTARY_DIM % RUN == 0 ? RUN : 2;
 
-extern "C" __global__ void __launch_bounds__(THREADS) inverse_rope_quant(const __grid_constant__ Params p) {
+extern "C" __global__ void __launch_bounds__(THREADS, NO_SPILLS) inverse_rope_quant(const __grid_constant__ Params p) {
   constexpr int GROUPS = greater(HEADS / COUNT, 1), TEAMS = GROUPS * ROW_BLOCKS;  // per token
   const u64 team = u64(thread_index()) / BLOCK_LANES;
   const bool live = team / TEAMS < p.tokens;

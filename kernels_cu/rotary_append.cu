@@ -142,10 +142,10 @@ template <int COUNT> __device__ void process_heads(const Params& p) {
 }
 
 // Two kernels in one module, for the reason given in rotary.cu.
-extern "C" __global__ void __launch_bounds__(THREADS) rotary_append_short(const __grid_constant__ Params p) {
+extern "C" __global__ void __launch_bounds__(THREADS, NO_SPILLS) rotary_append_short(const __grid_constant__ Params p) {
   process_heads<1>(p);
 }
 
-extern "C" __global__ void __launch_bounds__(THREADS) rotary_append_long(const __grid_constant__ Params p) {
+extern "C" __global__ void __launch_bounds__(THREADS, NO_SPILLS) rotary_append_long(const __grid_constant__ Params p) {
   process_heads<LONG_HEADS>(p);
 }

@@ -44,7 +44,7 @@ def block_quant(values: NDArray[Any], scales: NDArray[Any], x: NDArray[Any], blo
     if x.size == 0:
         return
     x = x.astype(np.float32)
-    x[np.isinf(x)] = np.nan
+    x[~np.isfinite(x)] = np.nan  # also quiets signalling NaNs, which fmax would not skip
     amax = np.fmax.reduceat(np.abs(x), np.arange(0, x.shape[-1], BLOCK), axis=-1)  # fmax skips NaN
     amax = np.fmax(np.fmax.reduceat(amax, np.arange(0, x.shape[-2], block_rows), axis=-2), np.float32(1e-10))
     if exact:
