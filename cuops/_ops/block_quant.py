@@ -9,7 +9,7 @@ from cuops._arrays import Array, Layout
 from cuops._dispatch import Input, Job, Op, on_host
 from cuops._ops import checks, fp8
 from cuops._reference.quant import BLOCK, block_quant, dequantize
-from cuops._runtime.plan import Gpu, Plan, ceil_div, plan_launch
+from cuops._runtime.plan import Argument, Constants, Gpu, Plan, ceil_div, plan_launch
 
 _THREADS = 128
 _COUNT = 2
@@ -81,7 +81,7 @@ def _matrices(array: Layout) -> Layout:
 
 def plan_quant(gpu: Gpu, values: Layout, scales: Layout, x: Layout, block_rows: int, exact: bool) -> Plan:
     constants = {**fp8.quant_constants(values, scales, x, exact), "AXES": x.ndim - 1, "COUNT": _COUNT}
-    arguments = (x, values, scales.elements(), *scales.shape[:-1], scales.size, x.shape[-2])
+    arguments: tuple[Argument, ...] = (x, values, scales.elements(), *scales.shape[:-1], scales.size, x.shape[-2])
     kernel, per_block = ("quantize_rows", _COUNT * _THREADS // 8) if block_rows == 1 else ("quantize_squares", 1)
     blocks = ceil_div(scales.size, per_block)
     return plan_launch(gpu, "block_quant.cu", kernel, constants, arguments, blocks=blocks, threads=_THREADS)
@@ -102,14 +102,21 @@ class Dequantize(Op):
 
         def plans(gpu: Gpu) -> list[Plan]:
             vec = math.gcd(values.width, columns, 4)
-            constants = {
+            constants: Constants = {
                 "Format": fp8.scale_format(scales),
                 "AXES": values.ndim - 1,
                 "COLUMNS": columns,
                 "BLOCK_ROWS": self.block_rows,
                 "VEC": vec,
             }
-            arguments = (values, scales.elements(), out, *leading, rows, math.prod(leading) * rows)
+            arguments: tuple[Argument, ...] = (
+                values,
+                scales.elements(),
+                out,
+                *leading,
+                rows,
+                math.prod(leading) * rows,
+            )
             blocks = ceil_div(values.size // vec, _THREADS)
             return [
                 plan_launch(gpu, "dequantize.cu", "dequantize", constants, arguments, blocks=blocks, threads=_THREADS)

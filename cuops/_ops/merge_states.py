@@ -11,7 +11,7 @@ from cuops._arrays import Array, Layout
 from cuops._dispatch import Input, Job, Op, Options, on_host
 from cuops._ops import checks
 from cuops._reference.merge_states import merge_many, merge_two
-from cuops._runtime.plan import Argument, Gpu, Plan, ceil_div, plan_launch, power_of_two_above
+from cuops._runtime.plan import Argument, Constants, Gpu, Plan, ceil_div, plan_launch, power_of_two_above
 
 _THREADS = 128
 
@@ -165,7 +165,7 @@ def _plan(gpu: Gpu, kernel: str, states: list[_State], value: Layout, lse: Layou
     tokens, heads, head_size = value.shape
     vec = math.gcd(head_size, value.width, *[values.width for values, _ in states])
     lanes = min(power_of_two_above(head_size // vec), 32)
-    constants = {
+    constants: Constants = {
         "Data": value.dtype,
         "HEADS": heads,
         "HEAD_SIZE": head_size,

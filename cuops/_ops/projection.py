@@ -93,7 +93,7 @@ class Project(Op):
                 o, f"H*D = {self.groups * w.shape[2]}: groups times the weight's {w.shape[2]} columns"
             )
         shape = (o.shape[0], self.groups, w.shape[1])
-        new = () if out else (Layout.new("result", "bfloat16", shape),)
+        new: tuple[Layout, ...] = () if out else (Layout.new("result", "bfloat16", shape),)
         result = out or new[0]
         checks.dtype(result, ("bfloat16",))
         checks.shape(result, *shape)

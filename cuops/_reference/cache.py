@@ -43,7 +43,7 @@ def cache_append(
 
 def _normalize(heads: NDArray[Any], weight: NDArray[Any], epsilon: float) -> None:
     real = np.float64 if heads.dtype == np.float64 else np.float32
-    x = heads.astype(real)
+    x: NDArray[Any] = heads.astype(real)
     heads[...] = x / np.sqrt(np.mean(x * x, axis=-1, keepdims=True) + np.float32(epsilon)) * weight.astype(real)
 
 

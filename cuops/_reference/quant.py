@@ -25,7 +25,7 @@ def encode_fp8(x: NDArray[np.float32]) -> NDArray[np.uint8]:
 
 
 def decode_fp8(codes: NDArray[Any]) -> NDArray[np.float32]:
-    return _FP8_VALUES[codes.view(np.uint8)]
+    return np.asarray(_FP8_VALUES[codes.view(np.uint8)])
 
 
 def decode_scales(scales: NDArray[Any], blocks: int) -> NDArray[np.float32]:
@@ -48,7 +48,7 @@ def block_quant(values: NDArray[Any], scales: NDArray[Any], x: NDArray[Any], blo
     amax = np.fmax.reduceat(np.abs(x), np.arange(0, x.shape[-1], BLOCK), axis=-1)  # fmax skips NaN
     amax = np.fmax(np.fmax.reduceat(amax, np.arange(0, x.shape[-2], block_rows), axis=-2), np.float32(1e-10))
     if exact:
-        scale = amax / FP8_MAX
+        scale: NDArray[Any] = amax / FP8_MAX
     else:
         mantissa, exponent = np.frexp(amax)
         exponent -= np.where(mantissa > 0.875, 8, 9)  # 448 is 0.875 * 2^9
