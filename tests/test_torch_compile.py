@@ -171,6 +171,17 @@ def test_views_that_start_inside_a_buffer(one_graph, device, outside, inside):
         assert_equal(actual, expected)
 
 
+@pytest.mark.parametrize("device", DEVICES)
+def test_halves_of_one_cache_as_arguments(device):
+    """Large, so that a read past the second half would leave mapped memory."""
+    op = cuops.CacheAppend()
+    key, slots = rotary_inputs(3, device)[0].unflatten(-1, (2, 64)), torch.tensor([5, 1, 65535], device=device)
+    actual, expected = (torch.ones(2, 4096, 16, 2, 64, device=device) for _ in range(2))
+    torch.compile(lambda *caches: op(key, -key, *caches, slots), fullgraph=True)(*actual)
+    op(key, -key, *expected, slots)
+    assert actual.equal(expected)
+
+
 def test_scales_keep_their_strides_for_the_next_kernel():
     placed, _ = tensors_of(samples.make("inverse_rope_quant"))
     op = placed.op

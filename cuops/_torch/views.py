@@ -1,4 +1,4 @@
-"""Two gaps in PyTorch (2.11 to 2.13) through which a compiled op would write to the wrong elements of a buffer.
+"""Gaps in PyTorch (2.11 to 2.13) through which a compiled op would reach the wrong elements of a buffer.
 
 To hand a written view to an operator, a graph rebuilds it from its base and its sizes, strides and storage offset.
 """
@@ -15,7 +15,7 @@ from torch._inductor.virtualized import V
 
 
 def supply_storage_offset_rule() -> None:
-    """Teaches Inductor a symbolic offset, such as that of `out[n:]`. It has no rule for one, and its fallback says 0."""
+    """Teaches Inductor a symbolic offset, such as that of `out[n:]`. Without a rule for one, it assumes 0."""
     question = torch.ops.aten.sym_storage_offset.default
     if question not in lowering.lowerings or question in lowering.fallbacks:
         lowering.fallbacks.discard(question)
@@ -28,19 +28,42 @@ def _traced_offset(tensor: Any) -> Any:
 
 
 def functionalize(written: Sequence[int], mode: Any, operator: Any, types: Any, arguments: Any, options: Any) -> None:
-    """PyTorch's own rule for an operator that writes, except that a view which it would misplace goes through a copy."""
-    misplaced = [slot for slot in written if _would_be_misplaced(arguments[slot])]
+    """PyTorch's own rule for an operator that writes, but a tensor that it would misplace goes through a copy."""
+    targets = [arguments[slot] for slot in written]
+    misplaced = [slot for slot in written if _would_be_misplaced(arguments[slot], targets)]
     with mode:
-        staged = [argument.clone() if slot in misplaced else argument for slot, argument in enumerate(arguments)]
+        staged = [_copy(argument) if slot in misplaced else argument for slot, argument in enumerate(arguments)]
     mode.__torch_dispatch__(operator, types, tuple(staged), options)
     with mode:
         for slot in misplaced:
             arguments[slot].copy_(staged[slot])
 
 
-def _would_be_misplaced(view: Any) -> bool:
-    """If the base is an input that itself starts inside a buffer, its offset is counted twice."""
-    base = get_base(view)
-    if base is None or base.storage_offset() == 0:
+def _would_be_misplaced(tensor: Any, targets: Sequence[Any]) -> bool:
+    """The trouble is an input of the graph that starts inside its buffer, whose offset is counted twice."""
+    base = _base(tensor)
+    if base.storage_offset() == 0:
         return False
-    return bool(torch.__version__ < "2.13" or view.ndim == base.ndim)  # from 2.13 on, only for plain slices
+    if torch.__version__ >= "2.13":  # only in a plain slice of it
+        return base is not tensor and tensor.ndim == base.ndim
+    # Before, in any view of it, and in the copy that Inductor makes if another written input shares the buffer.
+    return base is not tensor or any(_base(other) is not base and _share_buffer(other, base) for other in targets)
+
+
+def _base(tensor: Any) -> Any:
+    """What the graph knows `tensor` to be a view of, or else itself."""
+    base = get_base(tensor)
+    return tensor if base is None else base
+
+
+def _share_buffer(*tensors: Any) -> bool:
+    return bool(torch._C._is_alias_of(*[torch._from_functional_tensor(tensor.elem) for tensor in tensors]))
+
+
+def _contiguous_copy(tensor: torch.Tensor) -> torch.Tensor:
+    return tensor.clone(memory_format=torch.contiguous_format)
+
+
+# An operator, because Inductor would optimise a plain clone away.
+_copy = torch.library.custom_op("cuops::copy", _contiguous_copy, mutates_args=())
+_copy.register_fake(_contiguous_copy)
