@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import functools
 from abc import ABC, abstractmethod
-from collections.abc import Hashable, Sequence
+from collections.abc import Callable, Hashable, Iterable
 from typing import Any, NamedTuple, TypeAlias
 
 import numpy as np
@@ -41,8 +41,8 @@ class Library(ABC):
         """The handle of the stream on which the library now queues work for this GPU."""
         raise NotImplementedError
 
-    def mark_written(self, arrays: Sequence[Array]) -> None:  # noqa: B027
-        """Tells the library that these arrays changed behind its back."""
+    mark_written: Callable[[Iterable[Array]], None] | None = None
+    """Tells the library that these arrays changed behind its back."""
 
     def is_recording(self) -> bool:
         """Whether autograd would record an operation on an array that requires a gradient."""

@@ -16,9 +16,9 @@ def _public_stream(device: int) -> int:
 
 class TorchLibrary(Library):
     graphs_own_memory = True
-    # The public way builds a Stream object, which takes as long as the rest of a call.
+    # The public functions wrap these two. The one for streams takes as long as all the rest of a call.
     stream = staticmethod(getattr(torch._C, "_cuda_getCurrentRawStream", _public_stream))
-    mark_written = staticmethod(torch.autograd.graph.increment_version)
+    mark_written = staticmethod(getattr(torch._C, "_increment_version", torch.autograd.graph.increment_version))
     is_recording = staticmethod(torch.is_grad_enabled)
 
     @staticmethod

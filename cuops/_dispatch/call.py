@@ -3,10 +3,14 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
+from functools import partial
+from itertools import compress
+from typing import Any
 
 import numpy as np
+from numpy.typing import NDArray
 
-from cuops._arrays import HOST, PROBES, Array, Description, Layout, Library
+from cuops._arrays import HOST, PROBES, Array, Description, Layout
 from cuops._arrays.numpy_arrays import host_view
 from cuops._dispatch.contract import Input, Job
 from cuops._dispatch.intake import Place, address_of, known_library
@@ -59,9 +63,12 @@ class Call:
 
         self.gradients = [(inputs[i].name, known_library(arrays[i])) for i in present if present[i].requires_grad]
         """The arguments that require a gradient."""
-        self._to_mark: dict[Library, list[int]] = {}
-        for slot in self._written:
-            self._to_mark.setdefault(known_library(arrays[slot]), []).append(slot)
+        libraries = {slot: known_library(arrays[slot]) for slot in self._written}
+        self._markers = [
+            (library.mark_written, [libraries.get(slot) is library for slot in range(len(arrays))])
+            for library in set(libraries.values())
+            if library.mark_written
+        ]
         # Absent arguments share the address 0. With fewer addresses than this, two arrays may start at the same one.
         self._distinct = len(present) + (len(present) < len(inputs)) if self._written else 0
         self._names = [argument.name for argument in inputs] + [layout.name for layout in job.new]
@@ -72,6 +79,7 @@ class Call:
         if self.place.device == HOST:
             return
         device = self._device = get_device(self.place.device)
+        self._current_stream = partial(self.place.library.stream, self.place.device)
         plans = [plan for plan in self.job.plans(device.gpu) if plan.grid[0]]
         self._scratch = list({layout.name: layout for plan in plans for layout in plan._scratch}.values())
         slots = {name: slot for slot, name in enumerate(self._names + [layout.name for layout in self._scratch])}
@@ -98,6 +106,9 @@ class Call:
             addresses.append(probe(array)[1] if probe else address_of(array))
         return arrays
 
+    def _host_view(self, addresses: Sequence[int], layout: Layout) -> NDArray[Any]:
+        return host_view(layout, addresses[self._names.index(layout.name)])
+
     def run(self, arrays: Sequence[Array], addresses: list[int]) -> Sequence[Array]:
         """Returns the new arrays."""
         if len(set(addresses)) < self._distinct:
@@ -106,19 +117,18 @@ class Call:
 
         if (device := self._device) is None:
             with np.errstate(all="ignore"):  # NaN and infinity are data here, as they are on a GPU
-                self.job.reference(lambda layout: host_view(layout, addresses[self._names.index(layout.name)]))
+                self.job.reference(partial(self._host_view, addresses))
         else:
             if device.faults.words[0]:
                 device.faults.warn_once()
-            library, index = self.place
-            stream = library.stream(index)
+            stream = self._current_stream()
             if self._scratch:
                 # Freed on return, which is safe because the allocator hands it on in the order of this stream.
                 scratch = self._allocate(self._scratch, addresses)
-                if not library.graphs_own_memory and device.is_capturing(stream):
+                if not self.place.library.graphs_own_memory and device.is_capturing(stream):
                     device.hold_for_graph(scratch)
             device.launch(self._launches, addresses, stream)
 
-        for library, slots in self._to_mark.items():
-            library.mark_written([arrays[slot] for slot in slots])
+        for mark_written, chosen in self._markers:
+            mark_written(compress(arrays, chosen))
         return new
