@@ -90,7 +90,7 @@ def attention_by_sequence(q, k, v, q_lengths, k_lengths, sees):
         visible = sees(torch.arange(nq)[:, None], torch.arange(nk), nk - nq)
         scores = q[:, :, qs : qs + nq] @ k[:, :, ks : ks + nk].mT / q.shape[-1] ** 0.5
         weights = (scores - scores.amax(-1, keepdim=True)).exp() * visible
-        out[:, :, qs : qs + nq] = weights / weights.sum(-1, keepdim=True).clamp(1e-300) @ v[:, :, ks : ks + nk]
+        out[:, :, qs : qs + nq] = weights / weights.sum(-1, keepdim=True).clamp(1e-30) @ v[:, :, ks : ks + nk]
     return out
 
 

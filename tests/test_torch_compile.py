@@ -318,6 +318,17 @@ def test_other_arrays_run_outside_the_graph(backend, name):
     placed.check(result, backend.get)
 
 
+def test_reference_is_not_traced_when_no_frame_above_it_holds_a_tensor():
+    jax = pytest.importorskip("jax")
+    placed = samples.make("mask").map(lambda array: jax.device_put(array, jax.devices("cpu")[0]))
+    graphs = []
+    result = torch.compile(as_function(placed), backend=lambda graph, _: graphs.append(graph) or graph)(
+        attributes(placed)
+    )
+    placed.check(result, np.asarray)
+    assert not graphs
+
+
 def test_lists_alone_give_numpy():
     op = cuops.AttnMaskQ(columns=2)
     _, mask = torch.compile(lambda x: (x + 1, op([0, 2], [0, 2])), backend="aot_eager")(torch.ones(1))

@@ -27,9 +27,9 @@ def is_traced() -> bool:
         return False
     if sys.modules["torch"].compiler.is_dynamo_compiling():
         return True
-    if "cuops._torch.tracing" not in sys.modules:
+    if "cuops._torch.eager" not in sys.modules:
         # The caller may be in a part of a compiled function that runs eagerly. This keeps the tracer out of the op.
-        importlib.import_module("cuops._torch.tracing")
+        importlib.import_module("cuops._torch.eager")
     return False
 
 

@@ -11,20 +11,13 @@ from collections.abc import Sequence
 from typing import Any
 
 import torch
-from torch._dynamo.eval_frame import set_code_exec_strategy
-from torch._dynamo.types import FrameAction, FrameExecStrategy
 from torch.fx.experimental.symbolic_shapes import guard_scalar
 
 from cuops._arrays import Array
-from cuops._dispatch import Op, Options, describe_one, last_value
+from cuops._dispatch import Op, Options, last_value
 from cuops._torch import operators
 
 _LISTS = (list, tuple, range)
-
-# After a graph break, Dynamo tries to compile each function that is called. It would swap the NumPy of the references
-# for its own imitation. Unlike `torch.compiler.disable`, this mark on the code costs an eager call nothing.
-for _function in (Op._run_eagerly, Op._plan, describe_one, last_value):
-    set_code_exec_strategy(_function.__code__, FrameExecStrategy(FrameAction.SKIP, FrameAction.SKIP))
 
 _run_outside_graph = torch.compiler.disable(Op._run_eagerly, reason="cuops compiles calls on PyTorch tensors only")
 _read_outside_graph = torch.compiler.disable(last_value, reason="cuops compiles calls on PyTorch tensors only")
