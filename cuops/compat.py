@@ -9,7 +9,7 @@ from typing import Any, TypeVar
 
 from cuops._arrays import Array
 from cuops._dispatch import Op, is_traced
-from cuops._ops.cache_append import CacheAppend
+from cuops._ops.cache_append import CacheAppend, CacheCopy
 from cuops._ops.einsum import Fp8EinsumInto
 from cuops._ops.mask import AttnMaskQ
 from cuops._ops.merge import MergePrefillDecode
@@ -36,7 +36,7 @@ def _op(kind: type[_Op], **settings: Any) -> _Op:
     """One op for each combination of settings, so that its plans outlive the call."""
     if is_traced():
         return kind(**settings)  # the graph keeps its own, and must not depend on what `_OPS` holds
-    key = (kind, *settings.items())
+    key = (kind, *settings.values(), *map(type, settings.values()))  # True equals 1, but is checked differently
     try:
         return _OPS[key]  # type: ignore[no-any-return]
     except (KeyError, TypeError):
@@ -135,11 +135,12 @@ def reshape_and_cache_flash(
 ) -> None:
     """`CacheAppend`. The scales count only if `kv_cache_dtype` is "fp8" or "fp8_e4m3"."""
     if kv_cache_dtype in ("auto", "float16", "bfloat16"):
-        if getattr(key_cache, "dtype", None) != getattr(key, "dtype", None):
-            raise TypeError(f"key_cache needs the dtype of key, since kv_cache_dtype is {kv_cache_dtype!r}")
-        k_scale = v_scale = None
-    elif kv_cache_dtype not in ("fp8", "fp8_e4m3"):
+        return _op(CacheCopy)(key, value, key_cache, value_cache, slot_mapping)
+    if kv_cache_dtype not in ("fp8", "fp8_e4m3"):
         raise NotImplementedError(f"kv_cache_dtype is {kv_cache_dtype!r}, but cuops has only 'auto' and 'fp8_e4m3'")
+    for name, scale in (("k_scale", k_scale), ("v_scale", v_scale)):
+        if any(length > 1 for length in getattr(scale, "shape", ())):
+            raise NotImplementedError(f"{name} has shape {list(scale.shape)}, but cuops has one scale for all heads")
     _op(CacheAppend)(key, value, key_cache, value_cache, slot_mapping, k_scale=k_scale, v_scale=v_scale)
 
 

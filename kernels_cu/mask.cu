@@ -74,7 +74,7 @@ struct CausalParams {
   i64 window;
 };
 
-extern "C" __global__ void __launch_bounds__(THREADS) mask_causal(const __grid_constant__ CausalParams p) {
+extern "C" __global__ void __launch_bounds__(THREADS, NO_SPILLS) mask_causal(const __grid_constant__ CausalParams p) {
   // A warp takes a run of keys, so that one search serves them all.
   const i64 first_key = thread_index() / 32 * 32 * CAUSAL_KEYS + threadIdx.x % 32;
   begin_kernel();
@@ -107,7 +107,7 @@ struct StopParams {
   i64 stop_count, tiles, tile_size;
 };
 
-extern "C" __global__ void __launch_bounds__(THREADS) mask_scan_stops(const __grid_constant__ StopParams p) {
+extern "C" __global__ void __launch_bounds__(THREADS, NO_SPILLS) mask_scan_stops(const __grid_constant__ StopParams p) {
   begin_kernel();
   const Batch& batch = p.batch;
   int carried = 0;
@@ -127,7 +127,7 @@ extern "C" __global__ void __launch_bounds__(THREADS) mask_scan_stops(const __gr
   if (threadIdx.x == 0) p.tile_max[blockIdx.x] = carried;
 }
 
-extern "C" __global__ void __launch_bounds__(THREADS) mask_from_stops(const __grid_constant__ StopParams p) {
+extern "C" __global__ void __launch_bounds__(THREADS, NO_SPILLS) mask_from_stops(const __grid_constant__ StopParams p) {
   __shared__ int max_up_to_tile[THREADS];
   begin_kernel();
   const Batch& batch = p.batch;

@@ -163,3 +163,14 @@ def test_op_without_a_gradient_refuses_a_recorded_tensor():
         assert merge(*arguments).equal(decode)
     with pytest.raises(ValueError, match="decoder_res requires a gradient"):  # although its plan is cached by now
         merge(*arguments)
+
+
+def test_positions_of_another_library_may_change_before_the_backward_pass():
+    import numpy as np
+
+    quarter_turns, positions = torch.tensor([[1.0, 0.0], [0.0, 1.0]]), np.array([1])
+    query = torch.ones(1, 2, requires_grad=True)
+    rotated, _ = cuops.FusedRotary(2)(query, None, positions, quarter_turns, inplace=False)
+    positions[0] = 0
+    rotated.sum().backward()
+    assert query.grad.tolist() == [[1.0, -1.0]]

@@ -270,3 +270,12 @@ def test_bad_input(change, error, message):
     with pytest.raises(error, match=message):
         CacheAppend()(**arguments)
     assert_same_bits(arguments["key_cache"], before)
+
+
+def test_compat_does_not_quantise_unasked_nor_take_a_scale_for_each_head():
+    heads, plain, fp8 = np.ones((1, 2, 4), "f4"), np.zeros((1, 1, 2, 4), "f4"), np.zeros((2, 1, 1, 2, 4), "u1")
+    with pytest.raises(TypeError, match="value_cache has dtype uint8"):
+        compat.reshape_and_cache_flash(heads, heads, plain, fp8[1], [0], "auto", 1.0, 1.0)
+    with pytest.raises(NotImplementedError, match="k_scale"):
+        compat.reshape_and_cache_flash(heads, heads, *fp8, [0], "fp8", np.ones(2, "f4"), 1.0)
+    assert not plain.any() and not fp8.any()

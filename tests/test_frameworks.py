@@ -116,3 +116,12 @@ def test_eager_rounding_equals_llama_bit_for_bit(device, dtype):
     op(query.transpose(1, 2), key.transpose(1, 2), positions, (cos[:, :32], sin[:, :32]))
     for actual, wanted in zip((query, key), expected, strict=True):
         assert actual.view(torch.int16).equal(wanted.view(torch.int16))
+
+
+def test_a_tensor_whose_storage_was_freed_is_refused():
+    torch = pytest.importorskip("torch")
+    op, query, table = cuops.FusedRotary(2), torch.ones(1, 2), torch.ones(1, 2)
+    op(query, None, [0], table)
+    query.untyped_storage().resize_(0)
+    with pytest.raises(ValueError, match="query has had its storage freed"):
+        op(query, None, [0], table)

@@ -381,3 +381,13 @@ def test_second_gpu():
         there.check(result, backend.get)
     with pytest.raises(ValueError, match="key is on GPU 1, but needs to be on GPU 0"):
         here.replace(key=there.arrays["key"])()
+
+
+@pytest.mark.gpu
+def test_kernels_outlive_cupys_own_cache():
+    import cupy
+
+    op, offsets = cuops.AttnMaskQ(columns=2), cupy.asarray([0, 2])
+    op(offsets, offsets)
+    cupy.clear_memo()
+    assert op(offsets, offsets).get()[0, 0].tolist() == [[2, 0], [2, 1]]

@@ -24,13 +24,16 @@ class TorchLibrary(Library):
     @staticmethod
     def probe(array: Array) -> tuple[Hashable, int]:
         address = array.data_ptr()
-        return (array.dtype, array.device, array.shape, array.stride(), address & 15, array.requires_grad), address
+        alignment = address & 15 if address else None
+        return (array.dtype, array.device, array.shape, array.stride(), alignment, array.requires_grad), address
 
     def describe(self, name: str, array: Array) -> Description:
         device = array.device
         if device.type not in ("cpu", "cuda"):
             raise ValueError(f"{name} is on the device {device}, but needs to be on a CUDA GPU or the CPU")
         layout = tensor_layout(name, array, array.data_ptr())
+        if layout.size and not array.data_ptr():
+            raise ValueError(f"{name} has had its storage freed, but needs memory for its {layout.size} elements")
         return Description(layout, HOST if device.type == "cpu" else device.index, True, array.requires_grad)
 
     def empty(self, layout: Layout, device: int) -> Array:

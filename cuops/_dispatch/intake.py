@@ -128,11 +128,13 @@ def describe_one(argument: Input, array: Array) -> Layout:
     return known_library(array).describe(argument.name, array).layout
 
 
-def last_value(name: str, array: Array, purpose: str) -> int | None:
-    """The last element of a vector of indices, or None if `array` is not one. Waits for the GPU."""
-    (array,) = adopt([Input(name, integers=True)], [array])
-    library = known_library(array)
-    layout, device, _, _ = library.describe(name, array)
+def last_value(inputs: Sequence[Input], arrays: Sequence[Array], purpose: str) -> int | None:
+    """The last element of the last of a call's first `arrays`, or None if that is no vector of indices. Waits."""
+    if isinstance(arrays[-1], _LISTS):  # which needs no upload to be read
+        inputs, arrays = inputs[-1:], arrays[-1:]
+    library, device = locate(inputs, arrays)
+    name, array = inputs[-1].name, adopt(inputs, arrays)[-1]
+    layout = known_library(array).describe(name, array).layout
     if layout.ndim != 1 or layout.size == 0 or layout.dtype not in ("int32", "int64"):
         return None
     last = layout.select(0, layout.size - 1)

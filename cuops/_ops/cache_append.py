@@ -87,6 +87,18 @@ class CacheAppend(Op):
         return Job(on_host(cache_append, *append), lambda gpu: [_plan(gpu, append)])
 
 
+@dataclass(frozen=True, kw_only=True)
+class CacheCopy(CacheAppend):
+    """The append for a caller who has said that the caches are not quantised."""
+
+    def _prepare(
+        self, key: Layout, value: Layout, key_cache: Layout, value_cache: Layout, slots: Layout, *scales: Any
+    ) -> Job:
+        checks.same_dtype(key_cache, key)
+        checks.same_dtype(value_cache, value)
+        return super()._prepare(key, value, key_cache, value_cache, slots, *scales)
+
+
 def _plan(gpu: Gpu, append: Append) -> Plan:
     vec, value_vec = append.vec()
     threads = max(append.key.size // vec, append.value.size // value_vec)

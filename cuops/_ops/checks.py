@@ -44,7 +44,7 @@ def flag(name: str, value: object) -> bool:
 
 
 def one_of(name: str, value: Any, choices: Sequence[_T]) -> _T:
-    if value not in choices:
+    if hasattr(value, "__dlpack__") or value not in choices:
         raise ValueError(f"{name} is {value!r}, but needs to be {' or '.join(map(repr, choices))}")
     return choices[choices.index(value)]
 

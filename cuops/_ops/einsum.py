@@ -137,10 +137,9 @@ def aligned_rows(values: Layout) -> Layout:
     values = checks.contiguous_rows(values)
     strides = [16 if length == 1 else stride for length, stride in zip(values.shape, values.strides, strict=True)]
     if values.size and (values.misalignment or any(stride % 16 for stride in strides[:-1])):
-        raise ValueError(
-            f"{values.name} has strides {values.strides} and starts {values.misalignment} bytes past a multiple of 16, "
-            "but needs each row aligned to 16 bytes"
-        )
+        start = f"starts {values.misalignment} bytes past a multiple of 16"
+        problem = start if values.misalignment else f"has strides {values.strides}"
+        raise ValueError(f"{values.name} {problem}, but needs each row aligned to 16 bytes, as a contiguous copy has")
     return values.view(values.shape, tuple(strides))
 
 

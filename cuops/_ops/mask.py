@@ -69,7 +69,9 @@ class AttnMaskQ(Op):
                 the call waits for the GPU.
             out: The array to fill and return.
         """
-        new = self._run((cu_seqlens_q, cu_seqlens_k, attn_mask_kv, out), _options(cu_seqlens_k, kv_token_num, out))
+        new = self._run(
+            (cu_seqlens_q, cu_seqlens_k, attn_mask_kv, out), _options(cu_seqlens_q, cu_seqlens_k, kv_token_num, out)
+        )
         return new[0] if out is None else out
 
     def plan(
@@ -82,7 +84,9 @@ class AttnMaskQ(Op):
         out: Array | None = None,
     ) -> Plan:
         """The launch that writes the mask in this call."""
-        return self._plan((cu_seqlens_q, cu_seqlens_k, attn_mask_kv, out), _options(cu_seqlens_k, kv_token_num, out))
+        return self._plan(
+            (cu_seqlens_q, cu_seqlens_k, attn_mask_kv, out), _options(cu_seqlens_q, cu_seqlens_k, kv_token_num, out)
+        )
 
     def _prepare(self, cu_q: Layout, cu_k: Layout, pairs: Layout | None, out: Layout | None, keys: int) -> Job:
         checks.index_vector(cu_q, "B + 1")
@@ -110,17 +114,18 @@ class AttnMaskQ(Op):
         )
 
 
-def _options(cu_seqlens_k: Array, kv_token_num: int | None, out: Array | None) -> Options:
+def _options(cu_seqlens_q: Array, cu_seqlens_k: Array, kv_token_num: int | None, out: Array | None) -> Options:
     if kv_token_num is not None:
         return (checks.integer("kv_token_num", kv_token_num, 0),)
     if out is not None:
         return (_ALL_OF_OUT,)
+    offsets = AttnMaskQ._INPUTS[:2], (cu_seqlens_q, cu_seqlens_k), "kv_token_num or out"
     if is_traced():
         from cuops._torch.tracing import last_offset
 
-        keys = last_offset("cu_seqlens_k", cu_seqlens_k, "kv_token_num or out", MAX_OFFSET)
+        keys = last_offset(*offsets, MAX_OFFSET)
     else:
-        keys = last_value("cu_seqlens_k", cu_seqlens_k, "kv_token_num or out")
+        keys = last_value(*offsets)
     if keys is None:
         return (0,)  # _prepare refuses a wrong array
     if not 0 <= keys <= MAX_OFFSET:

@@ -73,7 +73,7 @@ class Project(Op):
         rows, width = weight.shape
         fp8.check_scales(scales, rows // BLOCK, width // BLOCK)
         columns = rows // self.groups
-        return aligned_rows(weight.split(0, self.groups, columns)), scales.split(0, self.groups, columns // BLOCK)
+        return aligned_rows(weight).split(0, self.groups, columns), scales.split(0, self.groups, columns // BLOCK)
 
     def _prepare(
         self,

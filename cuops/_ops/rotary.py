@@ -143,7 +143,8 @@ class FusedRotary(Op):
             try:
                 views = [checks.heads(array, tokens, self.head_size) for array in (query, key) if array]
             except ValueError as error:
-                raise ValueError(f"{error} (position_ids has shape {list(positions.shape)})") from None
+                hint = "; packed tokens take positions without a batch axis" if batched else ""
+                raise ValueError(f"{error} (position_ids has shape {list(positions.shape)}{hint})") from None
             views = views if batched else [view.broadcast(0) for view in views]
             return views[0], views[1] if key else views[0].narrow(2, 0, 0)
 

@@ -17,23 +17,20 @@ _DIGEST_BYTES = hashlib.sha256().digest_size
 
 def cache_folder() -> Path:
     """CuPy's kernel cache, which cuops shares."""
-    return Path(os.environ.get("CUPY_CACHE_DIR", Path("~/.cupy/kernel_cache").expanduser()))
+    return Path(os.environ.get("CUPY_CACHE_DIR", os.path.expanduser("~/.cupy/kernel_cache")))
 
 
 def load(module: Module) -> Any:
-    """The `cupy.RawModule` for the current context."""
+    """CuPy's loaded module, for the current context. Its kernels are valid for as long as it lives."""
     import cupy
 
     source = assemble(module)
     if not module.hopper_only:
-        return cupy.RawModule(code=source, options=OPTIONS)
-    # RawModule chooses the target itself and never picks sm_90a, but it does load a binary from a file.
-    with tempfile.TemporaryDirectory() as folder:
-        path = Path(folder, "kernel.cubin")
-        path.write_bytes(cached_cubin(source, "sm_90a"))
-        loaded = cupy.RawModule(path=str(path))
-        loaded.compile()
-        return loaded
+        # Not the RawModule itself, which only borrows this from a cache that `cupy.clear_memo()` empties.
+        return cupy.RawModule(code=source, options=OPTIONS).module
+    loaded = cupy.cuda.Module()  # RawModule chooses the target itself, and never picks sm_90a
+    loaded.load(cached_cubin(source, "sm_90a"))
+    return loaded
 
 
 def compile_cubin(source: str, target: str, *options: str) -> tuple[bytes, str]:

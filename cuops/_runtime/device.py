@@ -70,7 +70,7 @@ class Device:
         self._functions: dict[tuple[Module, str], c_void_p] = {}
         self._held: deque[tuple[c_void_p, object]] = deque()
         self._held_for_graphs: list[object] = []
-        self._lock = threading.RLock()
+        self._compile_lock, self._held_lock = threading.Lock(), threading.RLock()
 
         record, portable_and_mapped = c_void_p(), 3
         self._call("cuMemHostAlloc", byref(record), c_size_t(RECORD_BYTES), portable_and_mapped)
@@ -90,10 +90,10 @@ class Device:
             driver.call(function, *arguments)
 
     def _function(self, plan: Plan) -> c_void_p:
-        with self._lock, self._as_current():
+        with self._compile_lock, self._as_current():
             if plan._module not in self._modules:
                 self._modules[plan._module] = compiler.load(plan._module)
-            function = c_void_p(self._modules[plan._module].get_function(plan.kernel).kernel.ptr)
+            function = c_void_p(self._modules[plan._module].get_function(plan.kernel).ptr)
             if plan._shared_bytes:
                 max_dynamic_shared_bytes = 8
                 driver.call("cuFuncSetAttribute", function, max_dynamic_shared_bytes, plan._shared_bytes)
@@ -135,7 +135,7 @@ class Device:
         if self.is_capturing(stream):
             return self.hold_for_graph(owner)
         event, no_timing = c_void_p(), 2
-        with self._lock, self._as_current():
+        with self._held_lock, self._as_current():
             self._release_finished()
             driver.call("cuEventCreate", byref(event), no_timing)
             driver.call("cuEventRecord", event, c_void_p(stream))
@@ -151,7 +151,7 @@ class Device:
 
     def synchronize(self) -> None:
         self._call("cuCtxSynchronize")
-        with self._lock, self._as_current():
+        with self._held_lock, self._as_current():
             self._release_finished()
 
 

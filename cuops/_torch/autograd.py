@@ -6,6 +6,7 @@ whatever gain the table carries, so the backward pass is the inverse op. That ha
 
 from __future__ import annotations
 
+import copy
 import dataclasses
 import functools
 from collections.abc import Sequence
@@ -52,9 +53,11 @@ class _Rotate(torch.autograd.Function):  # type: ignore[misc]
     ) -> tuple[Array, ...]:
         angles = (positions, table, sines)
         ctx.op = op
-        # Autograd notices if a saved tensor is overwritten before the backward pass. Other arrays it cannot save.
+        # Autograd notices if a saved tensor is overwritten before the backward pass. Other arrays have to be copied.
         ctx.save_for_backward(*[array if isinstance(array, torch.Tensor) else None for array in angles])
-        ctx.foreign = [None if isinstance(array, torch.Tensor) else array for array in angles]
+        ctx.foreign = [
+            None if array is None or isinstance(array, torch.Tensor) else copy.deepcopy(array) for array in angles
+        ]
         new = op._run((query, key, *angles), _NOT_IN_PLACE)
         if key is not None and query.requires_grad != key.requires_grad:
             ctx.mark_non_differentiable(new[1] if query.requires_grad else new[0])

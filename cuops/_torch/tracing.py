@@ -14,7 +14,7 @@ import torch
 from torch.fx.experimental.symbolic_shapes import guard_scalar
 
 from cuops._arrays import Array
-from cuops._dispatch import Op, Options, last_value
+from cuops._dispatch import Input, Op, Options, last_value
 from cuops._torch import operators
 
 _LISTS = (list, tuple, range)
@@ -41,12 +41,13 @@ def run(op: Op, arrays: tuple[Array, ...], options: Options) -> Sequence[Array]:
     return () if written else new
 
 
-def last_offset(name: str, offsets: Array, purpose: str, limit: int) -> int | None:
+def last_offset(inputs: Sequence[Input], arrays: Sequence[Array], purpose: str, limit: int) -> int | None:
     """`last_value` in a graph, where it is a symbol that is known to be from 0 to `limit`."""
+    offsets = arrays[-1]
     if isinstance(offsets, _LISTS) and len(offsets) and _is_integer(offsets[-1]):
         return offsets[-1]
     if not isinstance(offsets, torch.Tensor):
-        return _read_outside_graph(name, offsets, purpose)  # type: ignore[no-any-return]
+        return _read_outside_graph(inputs, arrays, purpose)  # type: ignore[no-any-return]
     if offsets.ndim != 1 or offsets.numel() == 0 or offsets.dtype not in (torch.int32, torch.int64):
         return None
     value: int = offsets[-1].item()
