@@ -6,6 +6,8 @@ as a real GPU. It reports sm_75, so it also runs the conversions that newer GPUs
 
 import os
 import subprocess
+from array import array
+from unittest import mock
 
 from cuops._arrays import register
 from cuops._runtime.device import DEVICES
@@ -17,6 +19,11 @@ from emulator.memory import DEVICE, Allocation, EmulatedArray, EmulatedLibrary, 
 
 class KernelError(AssertionError):
     """A sanitizer stopped a kernel."""
+
+
+def _tensor_map(address, shape, strides, rows):
+    """The `TensorMap` of hopper.h."""
+    return array("q", [address, *shape, *strides, rows] + [0] * 8)
 
 
 class EmulatedDevice:
@@ -36,9 +43,12 @@ class EmulatedDevice:
         record = self._record
         views = [*views_at(addresses), (record.file, record.address, record.size, record.address, record.address + 16)]
         for program, plan, parameters in launches:
-            packed = parameters.pack(addresses)
+            with mock.patch("cuops._runtime.parameters.encode_tensor_map", _tensor_map):
+                packed = parameters.pack(addresses)
+            constants = dict(plan._module.constants)
+            cluster = 2 if constants.get("PAIRED") else constants.get("SPLIT", 1)
             lines = [
-                (plan.kernel, *plan.grid[:2], plan.block[0], int(self.backwards), len(packed), packed.hex()),
+                (plan.kernel, *plan.grid[:2], plan.block[0], cluster, int(self.backwards), len(packed), packed.hex()),
                 *views,
             ]
             result = subprocess.run(

@@ -48,4 +48,9 @@ def build_text(text):
 
 @functools.cache
 def build(module):
-    return build_text(assemble(module, without=("ptx.cuh",)))
+    # As sm_75, which needs the least PTX.
+    text = assemble(module._replace(arch=75), without=("ptx.cuh", "hopper.cuh"))
+    if module.hopper_only:
+        model, marker = (HERE / "hopper.h").read_text(), f'#line 1 "{module.file}"'
+        text = text.replace(marker, f"{model}\n{marker}")
+    return build_text(text)

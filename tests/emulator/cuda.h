@@ -7,6 +7,7 @@
 #define __global__
 #define __grid_constant__
 #define __launch_bounds__(...)
+#define __cluster_dims__(...)
 #define __shared__ static  // blocks run one after another
 
 struct alignas(8) uint2 { unsigned x, y; };
@@ -17,6 +18,8 @@ extern Dim3 threadIdx, blockIdx, blockDim, gridDim;
 // Where a thread gives way to the others. See machine.cpp.
 void __syncthreads();
 void __syncwarp();
+void cluster_sync();
+void wait_for_change(const volatile unsigned& word, unsigned from);
 constexpr int MAILBOX_BYTES = 32;
 // Posts `size` bytes, waits for the whole warp to do so, and returns the 32 mailboxes.
 const char* exchange(const void* message, int size);
@@ -56,9 +59,16 @@ inline unsigned __byte_perm(unsigned low, unsigned high, unsigned choice) {
   return result;
 }
 
+unsigned cluster_rank();
+void expect_running(unsigned rank);
+// The dot product of 16 FP8 values.
+float fp8_dot(const unsigned char* a, const unsigned char* b);
+
+// The blocks of a cluster have their dynamic shared memory this far apart.
+constexpr int SHARED_SPACING = 256 * 1024;
 template <class T> T& dynamic_shared() {
-  static T memory;
-  return memory;
+  alignas(1024) static char memory[8][SHARED_SPACING];
+  return *reinterpret_cast<T*>(memory[cluster_rank()]);
 }
 
 inline void wait_for_previous_kernel() {}

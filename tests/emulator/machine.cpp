@@ -1,7 +1,7 @@
 // Runs one launch on the CPU, a fiber to a thread. Linked with a module, and built with ASan and UBSan.
 //
-// Standard input: kernel, grid x and y, threads, whether to run them last to first, the parameters in hex, and for each
-// view that the kernel may touch: a file descriptor, the address and size of that file, and the view's two ends.
+// Standard input: kernel, grid x and y, threads, cluster size, whether to run them last to first, the parameters in
+// hex, and for each view that the kernel may touch: a file descriptor, that file's address and size, and the view's ends.
 #include <sanitizer/asan_interface.h>
 #include <stdio.h>
 #include <stdlib.h>
@@ -27,12 +27,15 @@ std::vector<Kernel*>& kernels() {
   return all;
 }
 
-enum State { UNSTARTED, READY, AT_WARP, AT_BLOCK, DONE };
-constexpr int MAX_THREADS = 1024, STACK_BYTES = 1 << 15;
+enum State { UNSTARTED, READY, AT_WARP, AT_BLOCK, AT_CLUSTER, DONE };
+constexpr int MAX_THREADS = 4096, STACK_BYTES = 1 << 15;
 
 Kernel* kernel;
 alignas(64) unsigned char parameters[4096];
 int backwards;
+// The blocks of a cluster run together, and their threads are numbered through.
+unsigned cluster_size, cluster_threads;
+unsigned long first_block;
 State state[MAX_THREADS];
 bool exchanging[MAX_THREADS];
 ucontext_t scheduler, fiber[MAX_THREADS];
@@ -40,55 +43,68 @@ alignas(64) char stacks[MAX_THREADS][STACK_BYTES];
 // Two sets of mailboxes in turn: a thread may post again while others still read.
 char mailboxes[2][MAX_THREADS * MAILBOX_BYTES];
 int turn[MAX_THREADS];
-unsigned step;  // the place of the running thread in the order of the block
+unsigned step, running;  // the running thread's place in the order, and its number
+bool progress;
 
-unsigned thread_at(unsigned place) { return backwards ? blockDim.x - 1 - place : place; }
+unsigned thread_at(unsigned place) { return backwards ? cluster_threads - 1 - place : place; }
+
+void enter(unsigned thread) {
+  const unsigned long block = first_block + thread / blockDim.x;
+  running = thread;
+  threadIdx.x = thread % blockDim.x;
+  blockIdx = {unsigned(block % gridDim.x), unsigned(block / gridDim.x), 0};
+}
 
 // A fiber whose thread ends goes on with the next one, so a kernel with no barriers costs one switch per block.
 void run_threads() {
   while (true) {
-    state[threadIdx.x] = READY;
+    state[running] = READY;
     kernel->run(parameters);
-    state[threadIdx.x] = DONE;
-    if (step + 1 == blockDim.x || state[thread_at(step + 1)] != UNSTARTED) return;
-    threadIdx.x = thread_at(++step);
+    state[running] = DONE;
+    progress = true;
+    if (step + 1 == cluster_threads || state[thread_at(step + 1)] != UNSTARTED) return;
+    enter(thread_at(++step));
   }
 }
 
 void wait_at(State barrier) {
-  state[threadIdx.x] = barrier;
-  swapcontext(&fiber[threadIdx.x], &scheduler);
+  state[running] = barrier;
+  swapcontext(&fiber[running], &scheduler);
 }
 
-// Frees the threads of [first, first + count) if all that still run have reached `barrier`.
-bool release(unsigned first, unsigned count, State barrier) {
-  State *begin = state + first, *end = begin + count;
-  const auto waiting = std::count(begin, end, barrier), done = std::count(begin, end, DONE);
-  if (waiting == 0 || waiting + done < count) return false;
-  if (done && std::count(exchanging + first, exchanging + first + count, true))
-    fail("a warp shuffles after some of its threads have returned");
-  std::replace(begin, end, barrier, READY);
-  return true;
-}
-
-void run_block() {
-  std::fill_n(state, blockDim.x, UNSTARTED);
-  std::fill_n(turn, blockDim.x, 0);
-  for (bool progress = true; progress;) {
-    for (step = 0; step < blockDim.x; ++step) {
-      const unsigned thread = threadIdx.x = thread_at(step);
-      if (state[thread] == UNSTARTED) {
-        getcontext(&fiber[thread]);
-        fiber[thread].uc_stack = {stacks[step], 0, STACK_BYTES};
-        fiber[thread].uc_link = &scheduler;
-        makecontext(&fiber[thread], run_threads, 0);
-      }
-      if (state[thread] == UNSTARTED || state[thread] == READY) swapcontext(&scheduler, &fiber[thread]);
-    }
-    progress = release(0, blockDim.x, AT_BLOCK);
-    for (unsigned first = 0; first < blockDim.x; first += 32) progress |= release(first, 32, AT_WARP);
+// In each run of `count` threads, frees them if all that still run have reached `barrier`.
+void release(unsigned count, State barrier) {
+  for (unsigned first = 0; first < cluster_threads; first += count) {
+    State *begin = state + first, *end = begin + count;
+    const auto waiting = std::count(begin, end, barrier), done = std::count(begin, end, DONE);
+    if (waiting == 0 || waiting + done < count) continue;
+    if (done && std::count(exchanging + first, exchanging + first + count, true))
+      fail("a warp shuffles after some of its threads have returned");
+    std::replace(begin, end, barrier, READY);
+    progress = true;
   }
-  if (std::count(state, state + blockDim.x, DONE) != blockDim.x) fail("threads wait at different barriers");
+}
+
+void run_cluster() {
+  std::fill_n(state, cluster_threads, UNSTARTED);
+  std::fill_n(turn, cluster_threads, 0);
+  do {
+    progress = false;
+    for (step = 0; step < cluster_threads; ++step) {
+      enter(thread_at(step));
+      if (state[running] == UNSTARTED) {
+        getcontext(&fiber[running]);
+        fiber[running].uc_stack = {stacks[step], 0, STACK_BYTES};
+        fiber[running].uc_link = &scheduler;
+        makecontext(&fiber[running], run_threads, 0);
+      }
+      if (state[running] == UNSTARTED || state[running] == READY) swapcontext(&scheduler, &fiber[running]);
+    }
+    release(cluster_threads, AT_CLUSTER);
+    release(blockDim.x, AT_BLOCK);
+    release(32, AT_WARP);
+  } while (progress);
+  if (std::count(state, state + cluster_threads, DONE) != cluster_threads) fail("threads wait at different barriers");
 }
 
 // Near a view, ASan catches a stray access. Further away, nothing is mapped.
@@ -116,8 +132,35 @@ Kernel::Kernel(const char* name, int parameter_bytes, void (*run)(const void*))
 void __syncthreads() { wait_at(AT_BLOCK); }
 void __syncwarp() { wait_at(AT_WARP); }
 
+void cluster_sync() { wait_at(AT_CLUSTER); }
+unsigned cluster_rank() { return running / blockDim.x; }
+
+void wait_for_change(const volatile unsigned& word, unsigned from) {
+  while (word == from) wait_at(READY);
+  progress = true;
+}
+
+void expect_running(unsigned rank) {
+  if (std::count(state + rank * blockDim.x, state + (rank + 1) * blockDim.x, DONE) == blockDim.x)
+    fail("an access to the shared memory of a block that has ended");
+}
+
+float fp8_dot(const unsigned char* a, const unsigned char* b) {
+  static const auto values = [] {
+    std::vector<float> all(256, NAN);
+    for (int code = 0; code < 127; ++code) {
+      all[code] = code < 8 ? ldexpf(code, -9) : ldexpf(8 + code % 8, code / 8 - 10);
+      all[code + 128] = -all[code];
+    }
+    return all;
+  }();
+  float sum = 0;
+  for (int i = 0; i < 16; ++i) sum += values[a[i]] * values[b[i]];
+  return sum;
+}
+
 const char* exchange(const void* message, int size) {
-  const unsigned thread = threadIdx.x;
+  const unsigned thread = running;
   char* boxes = mailboxes[turn[thread] ^= 1];
   memcpy(boxes + thread * MAILBOX_BYTES, message, size);
   exchanging[thread] = true;
@@ -147,7 +190,8 @@ void mma_16x8x16(float* d, const unsigned (&a)[4], const unsigned (&b)[2]) {
 int main() {
   char name[128];
   int bytes;
-  if (scanf("%127s %u %u %u %d %d", name, &gridDim.x, &gridDim.y, &blockDim.x, &backwards, &bytes) != 6)
+  if (scanf("%127s %u %u %u", name, &gridDim.x, &gridDim.y, &blockDim.x) != 4 ||
+      scanf("%u %d %d", &cluster_size, &backwards, &bytes) != 3)
     fail("cannot read the launch");
   gridDim.z = blockDim.y = blockDim.z = 1;
   for (Kernel* candidate : kernels())
@@ -159,9 +203,9 @@ int main() {
   map_views();
 
   const unsigned long blocks = (unsigned long)gridDim.x * gridDim.y;
-  for (unsigned long i = 0; i < blocks; ++i) {
-    const unsigned long block = backwards ? blocks - 1 - i : i;
-    blockIdx = {unsigned(block % gridDim.x), unsigned(block / gridDim.x), 0};
-    run_block();
+  cluster_threads = cluster_size * blockDim.x;
+  for (unsigned long i = 0; i < blocks; i += cluster_size) {
+    first_block = backwards ? blocks - cluster_size - i : i;
+    run_cluster();
   }
 }
