@@ -4,7 +4,8 @@ from __future__ import annotations
 
 import functools
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Hashable, Iterable
+from collections.abc import Callable, Hashable, Iterable, Sequence
+from operator import itemgetter
 from typing import Any, NamedTuple, TypeAlias
 
 import numpy as np
@@ -16,6 +17,9 @@ Array: TypeAlias = Any
 
 HOST = -1
 """The device number of host memory. GPUs count from 0."""
+
+Matcher: TypeAlias = Callable[[tuple[Array, ...]], list[int] | None]
+"""Gives the addresses of a call's arrays, but only if they have the keys of the arrays that it was made from."""
 
 
 class Description(NamedTuple):
@@ -29,7 +33,14 @@ class Library(ABC):
     @staticmethod
     @abstractmethod
     def probe(array: Array) -> tuple[Hashable, int]:
-        """A key that determines the array's description, and its address. Runs on every call, so it has to be quick."""
+        """A key that determines the array's description, and its address. Runs often, so it has to be quick."""
+
+    def address(self, array: Array) -> int:
+        return self.probe(array)[1]
+
+    def matcher(self, present: dict[int, Array], absent: Sequence[int]) -> Matcher | None:
+        """A matcher that is quicker than probing, for these arrays and None at these places among the arguments."""
+        return None
 
     @abstractmethod
     def describe(self, name: str, array: Array) -> Description: ...
@@ -50,6 +61,11 @@ class Library(ABC):
 
     graphs_own_memory = False
     """Whether memory that is freed during graph capture stays reserved for the graph."""
+
+
+def picker(slots: Sequence[int]) -> Callable[[Sequence[Array]], Sequence[Array]]:
+    """Takes these of a call's arrays, of which there is at least one."""
+    return itemgetter(*slots) if len(slots) > 1 else itemgetter(slice(slots[0], slots[0] + 1))
 
 
 @functools.lru_cache(maxsize=64)

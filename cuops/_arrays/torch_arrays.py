@@ -2,12 +2,12 @@
 
 from __future__ import annotations
 
-from collections.abc import Hashable
+from collections.abc import Hashable, Sequence
 
 import torch
 
 from cuops._arrays.layout import Layout
-from cuops._arrays.library import HOST, Array, Description, Library
+from cuops._arrays.library import HOST, Array, Description, Library, Matcher, picker
 
 
 def _public_stream(device: int) -> int:
@@ -26,6 +26,37 @@ class TorchLibrary(Library):
         address = array.data_ptr()
         alignment = address & 15 if address else None
         return (array.dtype, array.device, array.shape, array.stride(), alignment, array.requires_grad), address
+
+    def address(self, array: Array) -> int:
+        return array.data_ptr()  # type: ignore[no-any-return]
+
+    def matcher(self, present: dict[int, Array], absent: Sequence[int]) -> Matcher | None:
+        # The guard of torch.compile compares dtype, device, shape, strides and requires_grad of all tensors in C++,
+        # in the time that Python takes to read those of one. It is private, so it may be gone or take other arguments.
+        try:
+            guard = torch._C._dynamo.guards.TensorGuards
+            check = guard(*present.values(), dynamic_dims_sizes=None, dynamic_dims_strides=None).check
+        except (AttributeError, TypeError):
+            return None
+        expected = [(slot, type(tensor), tensor.data_ptr() & 15) for slot, tensor in present.items()]
+        tensors, zeros = picker(list(present)), [0] * (len(present) + len(absent))
+
+        def match(arrays: tuple[Array, ...]) -> list[int] | None:
+            for slot in absent:
+                if arrays[slot] is not None:
+                    return None
+            addresses = zeros.copy()
+            for slot, kind, misalignment in expected:
+                tensor = arrays[slot]
+                # The guard must not meet a tensor without strides. Those are nested, or else raise in data_ptr().
+                if type(tensor) is not kind or tensor.is_nested:
+                    return None
+                address = addresses[slot] = tensor.data_ptr()
+                if address & 15 != misalignment or not address:
+                    return None
+            return addresses if check(*tensors(arrays)) else None
+
+        return match
 
     def describe(self, name: str, array: Array) -> Description:
         device = array.device

@@ -4,13 +4,12 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 from functools import partial
-from itertools import compress
 from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
 
-from cuops._arrays import HOST, PROBES, Array, Description, Layout
+from cuops._arrays import HOST, Array, Description, Layout, picker
 from cuops._arrays.numpy_arrays import host_view
 from cuops._dispatch.contract import Input, Job
 from cuops._dispatch.intake import Place, address_of, known_library
@@ -65,7 +64,7 @@ class Call:
         """The arguments that require a gradient."""
         libraries = {slot: known_library(arrays[slot]) for slot in self._written}
         self._markers = [
-            (library.mark_written, [libraries.get(slot) is library for slot in range(len(arrays))])
+            (library.mark_written, picker([slot for slot in libraries if libraries[slot] is library]))
             for library in set(libraries.values())
             if library.mark_written
         ]
@@ -100,10 +99,11 @@ class Call:
 
     def _allocate(self, layouts: Sequence[Layout], addresses: list[int]) -> list[Array]:
         library, device = self.place
-        arrays = [library.empty(layout, device) for layout in layouts]
-        for array in arrays:
-            probe = PROBES.get(type(array))
-            addresses.append(probe(array)[1] if probe else address_of(array))
+        arrays = []
+        for layout in layouts:
+            array = library.empty(layout, device)
+            arrays.append(array)
+            addresses.append(address_of(array))
         return arrays
 
     def _host_view(self, addresses: Sequence[int], layout: Layout) -> NDArray[Any]:
@@ -129,6 +129,6 @@ class Call:
                     device.hold_for_graph(scratch)
             device.launch(self._launches, addresses, stream)
 
-        for mark_written, chosen in self._markers:
-            mark_written(compress(arrays, chosen))
+        for mark_written, pick in self._markers:
+            mark_written(pick(arrays))
         return new

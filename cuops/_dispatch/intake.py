@@ -107,7 +107,7 @@ def known_library(array: Array) -> Library:
 
 
 def address_of(array: Array) -> int:
-    return known_library(array).probe(array)[1]
+    return known_library(array).address(array)
 
 
 def describe_all(inputs: Sequence[Input], arrays: Sequence[Array]) -> tuple[Place, list[Description | None]]:

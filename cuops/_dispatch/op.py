@@ -9,7 +9,7 @@ import sys
 from collections.abc import Callable, Hashable, Sequence
 from typing import Any, ClassVar
 
-from cuops._arrays import HOST, PROBES, Array
+from cuops._arrays import HOST, PROBES, Array, Matcher, matcher
 from cuops._arrays.dlpack import Guest
 from cuops._dispatch.call import Call
 from cuops._dispatch.contract import Input, Job, Options
@@ -19,6 +19,9 @@ from cuops._runtime.plan import H100, Plan
 
 _MAX_CALLS = 2048
 """How many prepared calls an op keeps, at a few kilobytes each."""
+
+_STREAK = 3
+"""A call gets a matcher when it is made this often in a row. Making one takes as long as a few calls save."""
 
 
 def is_traced() -> bool:
@@ -31,6 +34,33 @@ def is_traced() -> bool:
         # The caller may be in a part of a compiled function that runs eagerly. This keeps the tracer out of the op.
         importlib.import_module("cuops._torch.eager")
     return False
+
+
+class _Calls(dict[Hashable, Call]):
+    """An op's prepared calls by their keys.
+
+    A model calls an op once per layer, with arrays that differ only in their addresses. So a call that keeps coming
+    gets a shortcut: comparing arrays with its own is quicker than building and hashing their key.
+    """
+
+    __slots__ = ("_last", "_streak", "shortcut")
+
+    def __init__(self) -> None:
+        self.shortcut: tuple[Options, Matcher, Call] | None = None  # one value, so that threads never mix two
+        self._last: Call | None = None
+        self._streak = 0
+
+    def note(self, call: Call, arrays: tuple[Array, ...], options: Options) -> None:
+        """Counts a call that did not take the shortcut."""
+        if call is not self._last:
+            self.shortcut, self._last, self._streak = None, call, 0
+        self._streak += 1
+        if self._streak >= _STREAK:  # also replaces a matcher that is stricter than the key, and now refuses
+            self.shortcut, self._streak = (options, matcher(arrays), call), 0
+
+    def clear(self) -> None:
+        super().clear()
+        self.shortcut = None
 
 
 @dataclasses.dataclass(frozen=True)
@@ -56,8 +86,8 @@ class Op:
         return ("out",)
 
     @functools.cached_property
-    def _calls(self) -> dict[Hashable, Call]:
-        return {}
+    def _calls(self) -> _Calls:
+        return _Calls()
 
     def __getstate__(self) -> dict[str, Any]:
         return {name: value for name, value in vars(self).items() if name != "_calls"}
@@ -76,7 +106,26 @@ class Op:
         return self._run_eagerly(arrays, options)
 
     def _run_eagerly(self, arrays: tuple[Array, ...], options: Options) -> Sequence[Array]:
-        # Checks and plans depend on the key alone, so a repeated call goes straight to its launch.
+        addresses = None
+        if shortcut := self._calls.shortcut:
+            expected, match, call = shortcut
+            try:
+                addresses = match(arrays) if options == expected else None
+            except RuntimeError:  # a tensor without an address, which the long way names
+                addresses = None
+        if addresses is None:
+            if (found := self._look_up(arrays, options)) is None:
+                return self._adopt_and_run(arrays, options)
+            call, addresses = found
+
+        for name, library in call.gradients:
+            if library.is_recording():
+                return self._run_recorded(name, arrays, options)
+        return call.run(arrays, addresses)
+
+    def _look_up(self, arrays: tuple[Array, ...], options: Options) -> tuple[Call, list[int]] | None:
+        """The prepared call and the addresses, or None if an argument has to be adopted first."""
+        # Checks and plans depend on the key alone, so they are made once for each.
         signatures: list[Hashable] = [options]
         addresses = []
         try:
@@ -85,16 +134,12 @@ class Op:
                 signatures.append(signature)
                 addresses.append(address)
         except (KeyError, RuntimeError):  # a list, a guest, a type not seen before, or no array at all
-            addresses = []
-        if not addresses:
-            return self._adopt_and_run(arrays, options)
+            return None
 
-        key = tuple(signatures)
-        call = self._calls.get(key) or self._remember(key, self._check(arrays, options))
-        for name, library in call.gradients:
-            if library.is_recording():
-                return self._run_recorded(name, arrays, options)
-        return call.run(arrays, addresses)
+        calls, key = self._calls, tuple(signatures)
+        call = calls.get(key) or self._remember(key, self._check(arrays, options))
+        calls.note(call, arrays, options)
+        return call, addresses
 
     def _run_recorded(self, name: str, arrays: tuple[Array, ...], options: Options) -> Sequence[Array]:
         """A call in which autograd is recording the argument `name`."""

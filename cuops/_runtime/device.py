@@ -12,7 +12,8 @@ import threading
 from collections import deque
 from collections.abc import Callable, Iterator, Sequence
 from ctypes import byref, c_char_p, c_int, c_size_t, c_void_p
-from typing import Any, NamedTuple
+from dataclasses import dataclass
+from typing import Any
 
 from cuops._runtime import compiler, driver
 from cuops._runtime.faults import RECORD_BYTES, FaultRecord, check_faults, warn_unread
@@ -42,13 +43,21 @@ def set_pdl(enabled: bool) -> None:
     _pdl = enabled
 
 
-class Launch(NamedTuple):
+@dataclass(eq=False, slots=True)
+class Launch:
     """A plan with its kernel loaded."""
 
     name: str
     function: c_void_p
     config: Callable[[int, int, int], bytes]
     pack: Callable[[Sequence[int]], bytes]
+
+
+@functools.lru_cache(maxsize=1024)
+def _driver_arguments(launch: Launch, stream: int, pdl: bool, *addresses: int) -> tuple[object, ...]:
+    """What cuLaunchKernelEx takes. It is cached because caching allocators bring the same addresses up again."""
+    parameters = byref(c_char_p(launch.pack(addresses)))
+    return launch.config(stream, _PDL_ADDRESS, pdl), launch.function, parameters, None
 
 
 class Device:
@@ -109,11 +118,10 @@ class Device:
         if self._current_context() != self._context:
             with self._as_current():
                 return self.launch(launches, addresses, stream)
-        attributes = _pdl and self.gpu.arch >= 90
-        for name, function, config, pack in launches:
-            parameters = byref(c_char_p(pack(addresses)))
-            if status := self._launch_kernel(config(stream, _PDL_ADDRESS, attributes), function, parameters, None):
-                raise driver.failure(f"launching {name}", status)
+        pdl = _pdl and self.gpu.arch >= 90
+        for launch in launches:
+            if status := self._launch_kernel(*_driver_arguments(launch, stream, pdl, *addresses)):
+                raise driver.failure(f"launching {launch.name}", status)
 
     def is_capturing(self, stream: int) -> bool:
         status = c_int()
