@@ -3,7 +3,6 @@
 // Compiled in, beside the constants of quant.cuh:
 //   AXES      the axes before the last
 //   THREADS
-//   COUNT     the (1, 128) blocks that a lane has in flight
 #include "axes.cuh"
 #include "quant.cuh"
 
@@ -19,24 +18,13 @@ struct Params {
 constexpr int TEAMS = THREADS / BLOCK_LANES;
 
 extern "C" __global__ void __launch_bounds__(THREADS, NO_SPILLS) quantize_rows(const __grid_constant__ Params p) {
-  const u64 first = block_index() * (COUNT * TEAMS) + threadIdx.x / BLOCK_LANES;
-  Vec<u32, AXES> index[COUNT];
-  int block[COUNT];
-#pragma unroll
-  for (int i = 0; i < COUNT; ++i) {
-    const u64 flat = lesser<u64>(first + i * TEAMS, p.blocks - 1);  // spare lanes repeat the last, and store nothing
-    index[i] = p.scale_axes.index_of(flat / ROW_BLOCKS);
-    block[i] = flat % ROW_BLOCKS;
-  }
+  const u64 team = u64(thread_index()) / BLOCK_LANES;
+  const bool live = team < p.blocks;  // spare lanes stay for the shuffles, and store nothing
+  const Vec<u32, AXES> index = p.scale_axes.index_of(live ? team / ROW_BLOCKS : 0);
+  const int block = team % ROW_BLOCKS;
   begin_kernel();
-
-  Share<Data> shares[COUNT];
-#pragma unroll
-  for (int i = 0; i < COUNT; ++i) shares[i] = load_share(row_at(p.x, index[i]), block[i]);
-#pragma unroll
-  for (int i = 0; i < COUNT; ++i)
-    quantize_block(widen<float>(shares[i]), first + i * TEAMS < p.blocks, row_at(p.values, index[i]), block[i],
-                   row_at(p.scales, index[i]) + block[i] * p.scale_stride);
+  const Share<float> values = widen<float>(load_share(row_at(p.x, index), block));
+  quantize_block(values, live, row_at(p.values, index), block, row_at(p.scales, index) + block * p.scale_stride);
 }
 
 // A thread block to each (128, 128) block. These are weights, quantised once, so the block is simply read twice.

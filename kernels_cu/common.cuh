@@ -57,12 +57,14 @@ template <int N, int WIDTH = N, class T> __device__ Vec<T, N> load(const T* from
   return bit_cast<Vec<T, N>>(words);
 }
 
-template <int WIDTH = 16, class T, int N> __device__ void store(T* to, const Vec<T, N>& values) {
+// Most results are too large to stay in the L2 cache. Unless they are to be KEPT, they leave it first, and the tables
+// that all tokens share remain. The compiler cannot split these stores either, as it does some plain assignments.
+template <int WIDTH = 16, bool KEPT = false, class T, int N> __device__ void store(T* to, const Vec<T, N>& values) {
   using Word = typename Access<lesser(N, WIDTH) * sizeof(T)>::Type;
   const auto words = bit_cast<Vec<Word, N * sizeof(T) / sizeof(Word)>>(values);
-  // __stwb is a plain store to global memory, which the compiler cannot split as it does some assignments.
 #pragma unroll
-  for (int i = 0; i < int(sizeof(words) / sizeof(Word)); ++i) __stwb(reinterpret_cast<Word*>(to) + i, words[i]);
+  for (int i = 0; i < int(sizeof(words) / sizeof(Word)); ++i)
+    KEPT ? __stwb(reinterpret_cast<Word*>(to) + i, words[i]) : __stcs(reinterpret_cast<Word*>(to) + i, words[i]);
 }
 
 // An array of contiguous rows, reached through AXES indices. Strides count elements, and may be zero or negative.
@@ -109,6 +111,10 @@ __device__ inline void begin_kernel() {
   let_next_kernel_start();
   wait_for_previous_kernel();
 }
+
+// The same for a kernel of few, long-running blocks. The next kernel's blocks would otherwise crowd onto whichever
+// multiprocessors have room first, and stay unevenly spread.
+__device__ inline void begin_kernel_alone() { wait_for_previous_kernel(); }
 
 // Combines a value over each aligned run of LANES lanes, a power of two. The whole warp has to call it.
 template <int LANES, class T, class Combine> __device__ T reduce_lanes(T value, Combine combine) {

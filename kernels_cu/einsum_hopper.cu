@@ -17,7 +17,7 @@
 //
 // Compiled in, beside the constants of einsum.cuh and those above:
 //   THREADS, RESIDENT   the block size, and how many blocks have to fit on a multiprocessor
-//   PREFETCH            the blocks of weights to request from memory while the previous kernel still runs
+//   OVERLAP             see consume_overlapped; 0 for none
 #include "einsum.cuh"
 #include "hopper.cuh"
 
@@ -25,12 +25,16 @@ struct Params {
   TensorMap a, w;
   Einsum einsum;
   i64 a_tile_bytes;  // fewer than TILE_M rows are fetched if there are fewer tokens
+  i64 prefetch;      // the blocks of weights to request from memory while the previous kernel still runs
 };
 
 constexpr int CLUSTER = PAIRED ? 2 : SPLIT;
 constexpr int CONSUMER_WARPS = TILE_M / 16;
-constexpr int PARTS = TILE_N / PART_N;  // one wgmma covers PART_N columns
-constexpr int W_SCALES = ceil_div(TILE_N, BLOCK);
+constexpr int PART_N = lesser(TILE_N, BLOCK), PARTS = TILE_N / PART_N;  // one wgmma takes columns that share a scale
+
+// Scales that need no decoding are copied asynchronously, and then each lane of their warp arrives, instead of one.
+template <class Format> constexpr bool COPIED = is_same<Format, float> && ASYNC;
+constexpr int PRODUCER_ARRIVALS = 1 + (COPIED<WFormat> ? 32 : 1) + 2 * (COPIED<AFormat> ? 32 : 1);
 
 struct Shared {
   u8 a[STAGES][TILE_M][BLOCK], w[STAGES][TILE_N][BLOCK];
@@ -73,7 +77,7 @@ __device__ inline void produce_rows(const Params& p, Shared& shared) {
   for_each_tile(p.einsum, [&](const Tile& tile) {
     if (first_tile) {
       if (tile.top < (PAIRED ? 2 : 1) * TILE_M)
-        for (int block = tile.first_block; block < lesser(tile.end_block, tile.first_block + PREFETCH); ++block)
+        for (int block = tile.first_block; block < lesser(tile.end_block, tile.first_block + int(p.prefetch)); ++block)
           p.w.prefetch(tile.group, tile.left + w_row, block * BLOCK);
       wait_for_previous_kernel();
       if (LATE_START) let_next_kernel_start();
@@ -90,28 +94,38 @@ __device__ inline void produce_rows(const Params& p, Shared& shared) {
   });
 }
 
-// A thread brings the scales of ROWS rows: row_of(tile, i) says which, and slot_of(stage, i) where they go. It reads
-// several blocks' worth at once, since one trip to memory takes longer than the consumers need for a block.
-template <int ROWS, class RowOf, class SlotOf>
+// A thread brings the scales of ROWS rows: row_of(tile, i) says which, and slot_of(stage, i) where they go.
+template <int ROWS, class Format, class RowOf, class SlotOf>
 __device__ void produce_scales(const Einsum& p, Shared& shared, RowOf row_of, SlotOf slot_of) {
-  constexpr int BATCH = TILE_N > 128 ? 4 : 8;
   Cursor at;
   wait_for_previous_kernel();
   for_each_tile(p, [&](const Tile& tile) {
-    for (int first = tile.first_block; first < tile.end_block; first += BATCH) {
-      float scales[BATCH][ROWS];
-#pragma unroll
-      for (int i = 0; i < ROWS; ++i)
-#pragma unroll
-        for (int b = 0; b < BATCH; ++b) scales[b][i] = row_of(tile, i)[lesser(first + b, tile.end_block - 1)];
-#pragma unroll
-      for (int b = 0; b < BATCH; ++b) {
-        if (first + b == tile.end_block) break;
+    ScaleRow<Format> rows[ROWS];
+    for (int i = 0; i < ROWS; ++i) rows[i] = row_of(tile, i);
+
+    if constexpr (COPIED<Format>) {
+#pragma unroll 1
+      for (int block = tile.first_block; block < tile.end_block; ++block, at.advance()) {
         shared.empty[at.stage].wait(at.lap ^ 1);
-        for (int i = 0; i < ROWS; ++i) *slot_of(at.stage, i) = scales[b][i];
-        __syncwarp();
-        if (threadIdx.x % 32 == 0) shared.full[at.stage].arrive();
-        at.advance();
+        for (int i = 0; i < ROWS; ++i) copy_float(slot_of(at.stage, i), rows[i].data + block * rows[i].stride);
+        shared.full[at.stage].arrive_after_copies();
+      }
+    } else {
+      // Exponents have to be decoded. A trip to memory takes as long as several blocks do, so it fetches a batch.
+      for (int first = tile.first_block; first < tile.end_block; first += BATCH) {
+        float scales[BATCH][ROWS];
+#pragma unroll
+        for (int b = 0; b < BATCH; ++b)
+          for (int i = 0; i < ROWS; ++i) scales[b][i] = rows[i][lesser(first + b, tile.end_block - 1)];
+#pragma unroll
+        for (int b = 0; b < BATCH; ++b) {
+          if (first + b == tile.end_block) break;
+          shared.empty[at.stage].wait(at.lap ^ 1);
+          for (int i = 0; i < ROWS; ++i) *slot_of(at.stage, i) = scales[b][i];
+          __syncwarp();
+          if (threadIdx.x % 32 == 0) shared.full[at.stage].arrive();
+          at.advance();
+        }
       }
     }
   });
@@ -122,13 +136,13 @@ __device__ inline void produce(const Params& params, Shared& shared, int warp) {
   if (warp == 0) {
     if (threadIdx.x == 0) produce_rows(params, shared);
   } else if (warp == 1) {
-    const int part = threadIdx.x % W_SCALES, last = (p.columns - 1) / BLOCK;
-    produce_scales<1>(
+    const int part = threadIdx.x % PARTS, last = (p.columns - 1) / BLOCK;
+    produce_scales<1, WFormat>(
         p, shared, [&](const Tile& tile, int) { return p.w_scales.row(tile.group, lesser(tile.left / BLOCK + part, last)); },
         [&](int stage, int) { return &shared.w_scales[stage][part]; });
   } else {
     const int row = threadIdx.x - 64, last = p.tokens - 1;
-    produce_scales<TILE_M / 64>(
+    produce_scales<TILE_M / 64, AFormat>(
         p, shared, [&](const Tile& tile, int i) { return p.a_scales.row(tile.group, lesser(tile.top + row + 64 * i, last)); },
         [&](int stage, int i) { return &shared.a_scales[stage][row + 64 * i]; });
   }
@@ -136,49 +150,66 @@ __device__ inline void produce(const Params& params, Shared& shared, int warp) {
 
 using Totals = float[TILE_N / 2];
 
-// Adds one stage to the totals of this warp's 16 rows, and hands the stage back.
-__device__ inline void consume_stage(Shared& shared, u32 stage, int warp, Totals& totals) {
-  const int lane = threadIdx.x % 32;
-  Vec<u32, 4> a_registers[4];
-  if (A_IN_REGISTERS)
-#pragma unroll
-    for (int k = 0; k < 4; ++k)
-      a_registers[k] = load_operand(&shared.a[stage][16 * warp + lane % 16][((2 * k + lane / 16) ^ lane % 8) * 16]);
-  const u64 a_rows = describe_rows(shared.a[stage][warp / 4 * 64]), w_rows = describe_rows(shared.w[stage]);
+// One block of the sum for PART_N columns of this warp's 16 rows, on its way through the tensor cores.
+struct Product {
+  float sums[PART_N / 2];
+  float upper_scale, lower_scale, w_scale;
 
-  float sums[OVERLAP ? 2 : 1][PART_N / 2];
-  const auto start = [&](int part) {
-    auto& d = sums[OVERLAP ? part % 2 : 0];
-    const u64 w = w_rows + part * PART_N * BLOCK / 16;
-    pin_registers(d);
+  __device__ void start(const Shared& shared, u32 stage, int warp, int part) {
+    // The scales come first, since wgmma keeps shared memory busy.
+    const float* a_scales = &shared.a_scales[stage][16 * warp + threadIdx.x % 32 / 4];
+    upper_scale = a_scales[0], lower_scale = a_scales[8], w_scale = shared.w_scales[stage][part];
+    const u64 a = describe_rows(shared.a[stage][warp / 4 * 64]), w = describe_rows(shared.w[stage][part * PART_N]);
+    pin_registers(sums);
     wgmma_begin();
-    if constexpr (A_IN_REGISTERS) {
-      wgmma<false>(d, a_registers[0], w);
-      for (int k = 1; k < 4; ++k) wgmma<true>(d, a_registers[k], w + 2 * k);
-    } else {
-      wgmma<false>(d, a_rows, w);
-      for (int k = 1; k < 4; ++k) wgmma<true>(d, a_rows + 2 * k, w + 2 * k);
-    }
+    wgmma<false>(sums, a, w);
+    for (int k = 1; k < 4; ++k) wgmma<true>(sums, a + 2 * k, w + 2 * k);
     wgmma_commit();
-  };
+  }
 
-  start(0);
-  const float upper = shared.a_scales[stage][16 * warp + lane / 4], lower = shared.a_scales[stage][16 * warp + lane / 4 + 8];
-  float w_scales[W_SCALES];
-  for (int i = 0; i < W_SCALES; ++i) w_scales[i] = shared.w_scales[stage][i];
+  __device__ void add_to(float* totals) {
+    pin_registers(sums);
+    add_scaled<PART_N / 2>(totals, sums, upper_scale * w_scale, lower_scale * w_scale);
+  }
+};
+
+__device__ inline void hand_back(Shared& shared, u32 stage) {
+  const int lane = threadIdx.x % 32;
+  if (PAIRED && lane < 2) shared.empty[stage].arrive_in_block(lane);
+  if (!PAIRED && lane == 0) shared.empty[stage].arrive();
+}
+
+// Adds one stage to the totals. While this warpgroup scales, the tensor cores work for another.
+__device__ inline void consume_stage(Shared& shared, Cursor& at, int warp, Totals& totals) {
+  shared.full[at.stage].wait(at.lap);
+  Product product;
 #pragma unroll
   for (int part = 0; part < PARTS; ++part) {
-    const bool last = part == PARTS - 1;
-    const float w_scale = w_scales[part * PART_N / BLOCK];
-    float scales[2] = {upper * w_scale, lower * w_scale};
-    pin_registers(scales);
-    if (OVERLAP && !last) start(part + 1), wgmma_wait<1>();
-    else wgmma_wait<0>();
-    auto& d = sums[OVERLAP ? part % 2 : 0];
-    pin_registers(d);
-    if (last && lane < (PAIRED ? 2 : 1)) PAIRED ? shared.empty[stage].arrive_in_block(lane) : shared.empty[stage].arrive();
-    add_scaled<PART_N / 2>(totals + part * PART_N / 2, d, scales[0], scales[1]);
-    if (!OVERLAP && !last) start(part + 1);
+    product.start(shared, at.stage, warp, part);
+    wgmma_wait<0>();
+    if (part == PARTS - 1) hand_back(shared, at.stage);
+    product.add_to(totals + part * PART_N / 2);
+  }
+  at.advance();
+}
+
+// Adds OVERLAP stages, and scales each while the next is multiplied. Only narrower tiles have the registers for that.
+__device__ inline void consume_overlapped(Shared& shared, Cursor& at, int warp, Totals& totals) {
+  Product products[2];
+  u32 previous = 0;
+#pragma unroll
+  for (int i = 0; i <= OVERLAP; ++i) {
+    if (i < OVERLAP) {
+      shared.full[at.stage].wait(at.lap);
+      products[i % 2].start(shared, at.stage, warp, 0);
+    }
+    if (i > 0) {
+      i < OVERLAP ? wgmma_wait<1>() : wgmma_wait<0>();
+      hand_back(shared, previous);
+      products[(i - 1) % 2].add_to(totals);
+    }
+    previous = at.stage;
+    if (i < OVERLAP) at.advance();
   }
 }
 
@@ -209,11 +240,12 @@ __device__ inline void consume(const Einsum& p, Shared& shared, int warp) {
   wait_for_previous_kernel();
   for_each_tile(p, [&](const Tile& tile) {
     Totals totals = {};
+    int left = tile.end_block - tile.first_block;
+    if constexpr (OVERLAP > 0)
 #pragma unroll 1
-    for (int block = tile.first_block; block < tile.end_block; ++block, at.advance()) {
-      shared.full[at.stage].wait(at.lap);
-      consume_stage(shared, at.stage, warp, totals);
-    }
+      for (; left >= OVERLAP; left -= OVERLAP) consume_overlapped(shared, at, warp, totals);
+#pragma unroll 1
+    for (; left > 0; --left) consume_stage(shared, at, warp, totals);
     const int top = tile.top + 16 * warp;
     bool stores = top < p.tokens;
     if constexpr (SPLIT > 1) stores = gather_split(shared, warp, stores, totals);
@@ -225,14 +257,14 @@ __device__ inline void consume(const Einsum& p, Shared& shared, int warp) {
 }
 
 // Consumers of wide tiles need more than an even share of the registers, and producers can spare them.
-constexpr int PRODUCER_REGISTERS = 40;
+constexpr int PRODUCER_REGISTERS = 56;
 constexpr int EVEN_SHARE = 65536 / (THREADS * RESIDENT) / 8 * 8;
 constexpr int CONSUMER_REGISTERS = (EVEN_SHARE * THREADS - PRODUCER_REGISTERS * 128) / (THREADS - 128) / 8 * 8;
-constexpr bool SHIFT_REGISTERS = TILE_N / 2 + 64 + 32 > EVEN_SHARE && TILE_N > 64;
+constexpr bool SHIFT_REGISTERS = TILE_N / 2 + (OVERLAP ? PART_N : PART_N / 2) + 32 > EVEN_SHARE;
 
 extern "C" __global__ void __launch_bounds__(THREADS, RESIDENT) __cluster_dims__(CLUSTER, 1, 1)
     einsum_hopper(const __grid_constant__ Params p) {
-  Shared& shared = dynamic_shared<Shared>();
+  Shared& shared = locate_once(dynamic_shared<Shared>());
   const int warp = __shfl_sync(FULL_WARP, threadIdx.x / 32, 0);  // which tells the compiler that it is uniform
   if (!LATE_START) let_next_kernel_start();
   if (threadIdx.x == 0) {
@@ -240,7 +272,7 @@ extern "C" __global__ void __launch_bounds__(THREADS, RESIDENT) __cluster_dims__
     p.w.prefetch_map();
   }
   if (warp == 1 && threadIdx.x % 32 < STAGES) {
-    shared.full[threadIdx.x % 32].initialize(4);  // the producer warps
+    shared.full[threadIdx.x % 32].initialize(PRODUCER_ARRIVALS);
     shared.empty[threadIdx.x % 32].initialize(CONSUMER_WARPS * (PAIRED ? 2 : 1));
     publish_barriers();
   }

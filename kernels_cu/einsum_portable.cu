@@ -67,7 +67,7 @@ extern "C" __global__ void __launch_bounds__(THREADS, 2) einsum_streaming(const 
   __shared__ float warp_totals[WARPS][FRAGMENT][32];
   const Tile<16, 32> tile(p);
   const int warp = threadIdx.x / 32, lane = threadIdx.x % 32, row = lane / 4;
-  begin_kernel();
+  begin_kernel_alone();
   if (tile.group >= p.einsum.groups) return;
 
   float total[FRAGMENT] = {};
@@ -120,7 +120,7 @@ extern "C" __global__ void __launch_bounds__(THREADS) einsum_tiled(const __grid_
   const Tile<128, 128> tile(p);
   const int warp = threadIdx.x / 32, lane = threadIdx.x % 32;
   const int warp_top = warp / 4 * 64, warp_left = warp % 4 * 32, fetched_row = 16 * warp + lane / 4;
-  begin_kernel();
+  begin_kernel_alone();
   if (tile.group >= p.einsum.groups) return;
 
   const Fp8* sources[4] = {tile.a(fetched_row), tile.a(fetched_row + 8), tile.w(fetched_row), tile.w(fetched_row + 8)};
@@ -137,20 +137,20 @@ extern "C" __global__ void __launch_bounds__(THREADS) einsum_tiled(const __grid_
         panels.w[buffer].put(fetched_row + 8 * i, half, widen_half_of(fetched[2 + i], half));
       }
     }
-    __syncthreads();
   };
 
   float total[4][FRAGMENT] = {};
   const int blocks = p.einsum.blocks;
   fetch(0);
   publish(0);
+  fetch(1);
+  __syncthreads();
   for (int block = 0; block < blocks; ++block) {
     const float w_scale = tile.w_scale(block);
     const float a_scales[2] = {tile.a_scale(warp_top + lane, block), tile.a_scale(warp_top + 32 + lane, block)};
     float sums[4][FRAGMENT] = {};
 #pragma unroll
     for (int buffer = 0; buffer < 2; ++buffer) {
-      fetch(lesser(2 * block + buffer + 1, 2 * blocks - 1));
 #pragma unroll
       for (int half = 0; half < 2; ++half) {
         Halves columns[4];
@@ -161,8 +161,12 @@ extern "C" __global__ void __launch_bounds__(THREADS) einsum_tiled(const __grid_
           Panel& a = panels.a[buffer];
           multiply_fragment(sums[i], {a.get(row, half), a.get(row + 8, half)}, columns);
         }
+        if (half == 0) {  // between the two halves, so that the conversions overlap the tensor cores' work
+          publish(1 - buffer);
+          fetch(lesser(2 * block + buffer + 2, 2 * blocks - 1));
+        }
       }
-      publish(1 - buffer);
+      __syncthreads();
     }
 #pragma unroll
     for (int i = 0; i < 4; ++i) {

@@ -4,6 +4,11 @@
 
 __device__ inline u32 shared_address(const void* pointer) { return __cvta_generic_to_shared(pointer); }
 
+// The same object. Unless its address is hidden like this, every loop derives it anew from a slow special register.
+template <class T> __device__ T& locate_once(T& object) {
+  return *static_cast<T*>(__cvta_shared_to_generic(__shfl_sync(FULL_WARP, shared_address(&object), 0)));
+}
+
 // ---- Clusters: thread blocks that run together, and can reach each other's shared memory.
 
 __device__ inline u32 cluster_rank() {
@@ -50,6 +55,11 @@ struct Barrier {
     asm volatile("mbarrier.arrive.shared::cluster.b64 _, [%0];" ::"r"(address_in_block(this, rank)) : "memory");
   }
 
+  // Arrives once this thread's calls of copy_float so far have landed.
+  __device__ void arrive_after_copies() {
+    asm volatile("cp.async.mbarrier.arrive.noinc.shared::cta.b64 [%0];" ::"r"(shared_address(this)) : "memory");
+  }
+
   __device__ void arrive_and_expect(u32 bytes) {
     asm volatile("mbarrier.arrive.expect_tx.shared::cta.b64 _, [%0], %1;" ::"r"(shared_address(this)), "r"(bytes)
                  : "memory");
@@ -68,6 +78,11 @@ struct Barrier {
 
 // Shows newly initialised barriers to the copy engine and to the rest of the cluster.
 __device__ inline void publish_barriers() { asm volatile("fence.mbarrier_init.release.cluster;" ::: "memory"); }
+
+// Starts a copy from global to shared memory.
+__device__ inline void copy_float(float* to, const float* from) {
+  asm volatile("cp.async.ca.shared.global [%0], [%1], 4;" ::"r"(shared_address(to)), "l"(from) : "memory");
+}
 
 // ---- The copy engine. A map describes a [group, row, byte] array and a tile of it; rows past the end read as zeros.
 
@@ -111,47 +126,30 @@ __device__ inline u64 describe_rows(const void* rows) {
   return (shared_address(rows) & 0x3ffff) / 16 | GROUP_STRIDE | SWIZZLE_128;
 }
 
-// A warp's left operand of one wgmma, 16 rows of 32 bytes. Lane l gives the address of piece l / 16 of row l % 16.
-__device__ inline Vec<u32, 4> load_operand(const void* piece) {
-  Vec<u32, 4> a;
-  asm volatile("ldmatrix.sync.aligned.m8n8.x4.shared.b16 {%0, %1, %2, %3}, [%4];"
-               : "=r"(a[0]), "=r"(a[1]), "=r"(a[2]), "=r"(a[3])
-               : "r"(shared_address(piece))
-               : "memory");
-  return a;
+#define SUMS_4(i) "+f"(d[i]), "+f"(d[i + 1]), "+f"(d[i + 2]), "+f"(d[i + 3])
+#define SUMS_16(i) SUMS_4(i), SUMS_4(i + 4), SUMS_4(i + 8), SUMS_4(i + 12)
+#define FIRST_16 "%0,%1,%2,%3,%4,%5,%6,%7,%8,%9,%10,%11,%12,%13,%14,%15"
+#define FIRST_32 FIRST_16 ",%16,%17,%18,%19,%20,%21,%22,%23,%24,%25,%26,%27,%28,%29,%30,%31"
+#define FIRST_48 FIRST_32 ",%32,%33,%34,%35,%36,%37,%38,%39,%40,%41,%42,%43,%44,%45,%46,%47"
+#define FIRST_64 FIRST_48 ",%48,%49,%50,%51,%52,%53,%54,%55,%56,%57,%58,%59,%60,%61,%62,%63"
+
+// Starts d = a * w^T, or d += that, for 64 rows of `a` and 32, 64 or 128 rows of `w`, each of 32 FP8 values.
+template <bool ADD> __device__ void wgmma(float (&d)[16], u64 a, u64 w) {
+  asm volatile("wgmma.mma_async.sync.aligned.m64n32k32.f32.e4m3.e4m3 {" FIRST_16 "}, %16, %17, %18, 1, 1;"
+               : SUMS_16(0)
+               : "l"(a), "l"(w), "n"(int(ADD)));
 }
 
-#define SUMS_8(i) "+f"(d[i]), "+f"(d[i + 1]), "+f"(d[i + 2]), "+f"(d[i + 3]), "+f"(d[i + 4]), "+f"(d[i + 5]), "+f"(d[i + 6]), "+f"(d[i + 7])
-#define SUMS_32(i) SUMS_8(i), SUMS_8(i + 8), SUMS_8(i + 16), SUMS_8(i + 24)
-#define FIRST_32 \
-  "%0,%1,%2,%3,%4,%5,%6,%7,%8,%9,%10,%11,%12,%13,%14,%15,%16,%17,%18,%19,%20,%21,%22,%23,%24,%25,%26,%27,%28,%29,%30,%31"
-#define SECOND_32 \
-  "%32,%33,%34,%35,%36,%37,%38,%39,%40,%41,%42,%43,%44,%45,%46,%47,%48,%49,%50,%51,%52,%53,%54,%55,%56,%57,%58,%59,%60,%61,%62,%63"
-
-// Starts d = a * w^T, or d += that, for 64 rows of `a` and 64 or 128 rows of `w`, each of 32 FP8 values.
 template <bool ADD> __device__ void wgmma(float (&d)[32], u64 a, u64 w) {
   asm volatile("wgmma.mma_async.sync.aligned.m64n64k32.f32.e4m3.e4m3 {" FIRST_32 "}, %32, %33, %34, 1, 1;"
-               : SUMS_32(0)
+               : SUMS_16(0), SUMS_16(16)
                : "l"(a), "l"(w), "n"(int(ADD)));
 }
 
 template <bool ADD> __device__ void wgmma(float (&d)[64], u64 a, u64 w) {
-  asm volatile("wgmma.mma_async.sync.aligned.m64n128k32.f32.e4m3.e4m3 {" FIRST_32 "," SECOND_32 "}, %64, %65, %66, 1, 1;"
-               : SUMS_32(0), SUMS_32(32)
+  asm volatile("wgmma.mma_async.sync.aligned.m64n128k32.f32.e4m3.e4m3 {" FIRST_64 "}, %64, %65, %66, 1, 1;"
+               : SUMS_16(0), SUMS_16(16), SUMS_16(32), SUMS_16(48)
                : "l"(a), "l"(w), "n"(int(ADD)));
-}
-
-template <bool ADD> __device__ void wgmma(float (&d)[32], const Vec<u32, 4>& a, u64 w) {
-  asm volatile("wgmma.mma_async.sync.aligned.m64n64k32.f32.e4m3.e4m3 {" FIRST_32 "}, {%32,%33,%34,%35}, %36, %37, 1, 1;"
-               : SUMS_32(0)
-               : "r"(a[0]), "r"(a[1]), "r"(a[2]), "r"(a[3]), "l"(w), "n"(int(ADD)));
-}
-
-template <bool ADD> __device__ void wgmma(float (&d)[64], const Vec<u32, 4>& a, u64 w) {
-  asm volatile("wgmma.mma_async.sync.aligned.m64n128k32.f32.e4m3.e4m3 {" FIRST_32 "," SECOND_32
-               "}, {%64,%65,%66,%67}, %68, %69, 1, 1;"
-               : SUMS_32(0), SUMS_32(32)
-               : "r"(a[0]), "r"(a[1]), "r"(a[2]), "r"(a[3]), "l"(w), "n"(int(ADD)));
 }
 
 // The compiler takes wgmma for finished once issued. This keeps it from moving uses of `d` across a fence or a wait.

@@ -34,18 +34,22 @@ struct Offsets {
     return first_true(first + 1, sequences, [&](u32 i) { return values(i + 1) > token; });
   }
 
-  // A search looks at few entries, so the grid as a whole checks them all.
-  __device__ void check(i64 sequences) const {
-    for (i64 i = thread_index(); i <= sequences; i += i64(gridDim.x) * gridDim.y * THREADS) {
-      const i64 value = values(i);
-      if (i == 0 ? value != 0 : value < values(i - 1) || value > limit) bad_offset.report(i, value);
-    }
+  __device__ void check(i64 i) const {
+    const i64 value = values(i);
+    if (i == 0 ? value != 0 : value < values(i - 1) || value > limit) bad_offset.report(i, value);
   }
 };
 
 struct Batch {
   Offsets query_offsets, key_offsets;
   i64 sequences;
+
+  // A search looks at few offsets, so the blocks past those that have keys check them all. Returns whether this is one.
+  __device__ bool checks_offsets(i64 key_blocks) const {
+    const i64 i = thread_index() - key_blocks * THREADS;
+    if (in_range(i, sequences + 1)) query_offsets.check(i), key_offsets.check(i);
+    return block_index() >= key_blocks;
+  }
 };
 
 struct Sequence { int query_start, query_end, key_end; };
@@ -60,7 +64,7 @@ __device__ inline Sequence read_sequence(const Batch& batch, u32 i) {
 
 struct Mask {
   View<int, 1> rows;
-  i64 keys;
+  i64 keys, blocks;
 
   __device__ void write(i64 key, int first, int end, int queries) const {
     if constexpr (COLUMNS == 4) store<WIDTH>(rows.row(key), Vec<int, 4>{end, queries, 0, first});
@@ -79,6 +83,7 @@ extern "C" __global__ void __launch_bounds__(THREADS, NO_SPILLS) mask_causal(con
   const i64 first_key = thread_index() / 32 * 32 * CAUSAL_KEYS + threadIdx.x % 32;
   begin_kernel();
   const Batch& batch = p.batch;
+  if (batch.checks_offsets(p.mask.blocks)) return;
   const int queries = batch.query_offsets[batch.sequences];
   u32 index = batch.key_offsets.warp_sequence_of(first_key, batch.sequences);
   Sequence sequence = read_sequence(batch, index);
@@ -94,8 +99,6 @@ extern "C" __global__ void __launch_bounds__(THREADS, NO_SPILLS) mask_causal(con
     const i64 first = greater<i64>(sequence.query_start, diagonal);
     p.mask.write(key, first, lesser<i64>(sequence.query_end, greater(first, diagonal + p.window)), queries);
   }
-  batch.query_offsets.check(batch.sequences);
-  batch.key_offsets.check(batch.sequences);
 }
 
 struct StopParams {
@@ -129,8 +132,9 @@ extern "C" __global__ void __launch_bounds__(THREADS, NO_SPILLS) mask_scan_stops
 
 extern "C" __global__ void __launch_bounds__(THREADS, NO_SPILLS) mask_from_stops(const __grid_constant__ StopParams p) {
   __shared__ int max_up_to_tile[THREADS];
-  begin_kernel();
+  begin_kernel_alone();
   const Batch& batch = p.batch;
+  if (batch.checks_offsets(p.mask.blocks)) return;
   const i64 key = thread_index();
   const int own_tile_max = threadIdx.x < p.tiles ? p.tile_max[threadIdx.x] : 0;
   const int queries = batch.query_offsets[batch.sequences];
@@ -146,6 +150,4 @@ extern "C" __global__ void __launch_bounds__(THREADS, NO_SPILLS) mask_from_stops
     const u32 first = first_true(start, end, [&](u32 query) { return p.running_max[query] > key; });
     p.mask.write(key, first, sequence.query_end, queries);
   }
-  batch.query_offsets.check(batch.sequences);
-  batch.key_offsets.check(batch.sequences);
 }

@@ -68,9 +68,10 @@ __device__ inline void store_share(Fp8* row, int block, Share<float> values, flo
 #pragma unroll
   for (int i = 0; i < 2 * RUN; ++i) values[i] = EXACT ? __fdiv_rn(values[i], scale) : values[i] * reciprocal;
   const auto pieces = bit_cast<Vec<Vec<Fp8, OUT_VEC>, 2 * RUN / OUT_VEC>>(narrow<Fp8>(values));
+  // Kept in the cache, for the einsum that usually follows.
 #pragma unroll
   for (int i = 0; i < 2 * RUN; i += OUT_VEC)
-    if (in_row(column_of(block, i))) store(row + column_of(block, i), pieces[i / OUT_VEC]);
+    if (in_row(column_of(block, i))) store<OUT_VEC, true>(row + column_of(block, i), pieces[i / OUT_VEC]);
 }
 
 // Quantises one (1, 128) block. The whole warp has to call it; lanes that have no block are not `live`.

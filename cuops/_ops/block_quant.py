@@ -12,8 +12,6 @@ from cuops._reference.quant import BLOCK, block_quant, dequantize
 from cuops._runtime.plan import Argument, Constants, Gpu, Plan, ceil_div, plan_launch
 
 _THREADS = 128
-_COUNT = 2
-"""Blocks that a lane has in flight."""
 
 
 @dataclass(frozen=True)
@@ -80,9 +78,9 @@ def _matrices(array: Layout) -> Layout:
 
 
 def plan_quant(gpu: Gpu, values: Layout, scales: Layout, x: Layout, block_rows: int, exact: bool) -> Plan:
-    constants = {**fp8.quant_constants(values, scales, x, exact), "AXES": x.ndim - 1, "COUNT": _COUNT}
+    constants = {**fp8.quant_constants(values, scales, x, exact), "AXES": x.ndim - 1}
     arguments: tuple[Argument, ...] = (x, values, scales.elements(), *scales.shape[:-1], scales.size, x.shape[-2])
-    kernel, per_block = ("quantize_rows", _COUNT * _THREADS // 8) if block_rows == 1 else ("quantize_squares", 1)
+    kernel, per_block = ("quantize_rows", _THREADS // 8) if block_rows == 1 else ("quantize_squares", 1)
     blocks = ceil_div(scales.size, per_block)
     return plan_launch(gpu, "block_quant.cu", kernel, constants, arguments, blocks=blocks, threads=_THREADS)
 

@@ -27,10 +27,9 @@ class Tiling(NamedTuple):
     split: int = 1
     paired: bool = False
     resident: int = 1
-    prefetch: int = 8
-    part: int = 0
-    a_in_registers: bool = False
-    overlap: bool = False
+    prefetch: int = 0
+    overlap: int = 0
+    batch: int = 0
     late_start: bool = False
     max_stages: int = 16
 
@@ -82,14 +81,13 @@ def _plan_hopper(gpu: Gpu, operands: Operands, out: Layout, scratch: tuple[Layou
         **common,
         "TILE_M": rows,
         "TILE_N": width,
-        "PART_N": tiling.part or min(width, 128),
         "SPLIT": split,
         "PAIRED": paired,
         "RESIDENT": resident,
-        "PREFETCH": prefetch,
+        "BATCH": tiling.batch or 8,
+        "ASYNC": not tiling.batch,
         "STAGES": stages,
         "SHARED_BYTES": shared_bytes,
-        "A_IN_REGISTERS": tiling.a_in_registers,
         "OVERLAP": tiling.overlap,
         "LATE_START": tiling.late_start,
     }
@@ -100,7 +98,7 @@ def _plan_hopper(gpu: Gpu, operands: Operands, out: Layout, scratch: tuple[Layou
         "einsum_hopper.cu",
         "einsum_hopper",
         constants,
-        (*maps, *einsum, fetched_rows * BLOCK),
+        (*maps, *einsum, fetched_rows * BLOCK, prefetch),
         blocks=clusters * cluster,
         threads=128 + 2 * rows,
         shared_bytes=shared_bytes,
@@ -109,13 +107,12 @@ def _plan_hopper(gpu: Gpu, operands: Operands, out: Layout, scratch: tuple[Layou
     )
 
 
-_STREAMING_TOKENS = 64
-"""Up to here, reading the weights again for each 16 tokens is quicker than filling tiles of 128 with padding."""
-
-
 def _plan_portable(gpu: Gpu, operands: Operands, out: Layout, scratch: tuple[Layout, ...]) -> Plan:
     tokens, groups, columns = out.shape
-    streaming = tokens <= _STREAMING_TOKENS
+    # Streaming reads the weights again for each 16 tokens. A wave of tiles takes as long as about two such passes.
+    panels = groups * ceil_div(columns, 128)
+    waves = ceil_div(panels * ceil_div(tokens, 128), gpu.multiprocessors)
+    streaming = panels * ceil_div(tokens, 16) <= 2 * waves * gpu.multiprocessors
     kernel, rows, width = ("einsum_streaming", 16, 32) if streaming else ("einsum_tiled", 128, 128)
     constants, einsum = _common(operands, out)
     return plan_launch(

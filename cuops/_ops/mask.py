@@ -12,7 +12,7 @@ from cuops._reference.mask import BAD_KEY_OFFSET, BAD_QUERY_OFFSET, MAX_OFFSET, 
 from cuops._runtime.plan import Gpu, Plan, ceil_div, indices, plan_launch
 
 _THREADS = 256
-_CAUSAL_KEYS = 4
+_CAUSAL_KEYS = 2
 """Keys per thread, which share the search for their sequence."""
 _ALL_OF_OUT = -1
 """In place of `kv_token_num`: as many keys as `out` has rows."""
@@ -146,9 +146,10 @@ def _plans(gpu: Gpu, rows: Layout, cu_q: Layout, cu_k: Layout, stops: Layout | N
     keys, columns = rows.shape
     constants = {"COLUMNS": columns, "WIDTH": math.gcd(rows.width, columns), "CAUSAL_KEYS": _CAUSAL_KEYS}
     query_offsets = (*indices(cu_q), stops.size if stops else MAX_OFFSET, BAD_QUERY_OFFSET)
-    shared = (*query_offsets, *indices(cu_k), MAX_OFFSET, BAD_KEY_OFFSET, cu_q.size - 1, rows, keys)
+    key_blocks = ceil_div(keys, _THREADS if stops else _THREADS * _CAUSAL_KEYS)
+    blocks = key_blocks + ceil_div(cu_q.size, _THREADS) if keys else 0  # the last ones check the offsets
+    shared = (*query_offsets, *indices(cu_k), MAX_OFFSET, BAD_KEY_OFFSET, cu_q.size - 1, rows, keys, key_blocks)
     if stops is None:
-        blocks = ceil_div(keys, _THREADS * _CAUSAL_KEYS)
         return [
             plan_launch(gpu, "mask.cu", "mask_causal", constants, (*shared, window), blocks=blocks, threads=_THREADS)
         ]
@@ -160,6 +161,6 @@ def _plans(gpu: Gpu, rows: Layout, cu_q: Layout, cu_k: Layout, stops: Layout | N
     maxima = Layout.new("running maxima", "int32", (queries + max(tiles, 1),))
     arguments = (*shared, *indices(stops), maxima, maxima.narrow(0, queries, tiles), queries, tiles, tile_size)
     return [
-        plan_launch(gpu, "mask.cu", kernel, constants, arguments, blocks=blocks, threads=_THREADS, scratch=(maxima,))
-        for kernel, blocks in (("mask_scan_stops", tiles if keys else 0), ("mask_from_stops", ceil_div(keys, _THREADS)))
+        plan_launch(gpu, "mask.cu", kernel, constants, arguments, blocks=count, threads=_THREADS, scratch=(maxima,))
+        for kernel, count in (("mask_scan_stops", tiles if keys else 0), ("mask_from_stops", blocks))
     ]

@@ -11,7 +11,7 @@ from cuops._ops import checks
 from cuops._reference.merge import BAD_LENGTH, BAD_START, merge_prefill_decode
 from cuops._runtime.plan import Gpu, Plan, ceil_div, indices, plan_launch
 
-_IN_FLIGHT = 4
+_IN_FLIGHT = 2
 """Loads that a thread issues before its first store."""
 _BLOCKS_PER_MULTIPROCESSOR = 128
 """Enough to balance the load. Beyond it, a generous `max_token` would only launch blocks that have nothing to copy."""

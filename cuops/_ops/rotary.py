@@ -15,7 +15,7 @@ from cuops._reference.rotary import Rotation, fused_rotary
 from cuops._runtime.plan import Gpu, Plan, ceil_div, plan_launch
 
 _THREADS = 128
-_LONG_HEADS = 2
+_LONG_HEADS = 4
 """Heads per thread for many tokens."""
 _SHORT_THREADS = 2048
 """Up to this many threads per multiprocessor, which is one wave, each head gets threads of its own."""

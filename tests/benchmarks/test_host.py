@@ -31,7 +31,7 @@ def test_host_time_of_a_call(record, name):
     if name == "cuops, CuPy":
         calls = itertools.repeat([cupy.from_dlpack(array) for array in arrays])
     elif name == "cuops, new token count":
-        most = CALLS * (REPLAYS + 1)
+        most = CALLS * (REPLAYS + 2)
         query, key, ids = randn(most, 32 * 128), randn(most, 8 * 128), positions(most)
         calls = iter([(query[:count], key[:count], ids[:count], table(128)) for count in range(1, most + 1)])
     elif name == "FlashInfer":

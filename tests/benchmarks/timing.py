@@ -1,10 +1,13 @@
 """Times GPU work without the host: calls are captured in one CUDA graph, over inputs that do not fit the L2 cache."""
 
 import math
+import time
 
 import torch
 
 REPLAYS = 9
+REST = 0.15
+"""Seconds of idling before each measurement, so that none inherits the clock that another's power draw has lowered."""
 MAX_SETS, MAX_BYTES = 64, 300e6
 
 
@@ -22,11 +25,12 @@ CLOCK = GpuClock()
 
 
 def input_sets(make, traffic):
+    torch.cuda.empty_cache()  # the memory of earlier graphs, which cannot be reclaimed during a capture
     torch.manual_seed(0)
     return [make() for _ in range(min(MAX_SETS, math.ceil(MAX_BYTES / traffic)))]
 
 
-def capture(call, sets):
+def capture(call, sets, rest=REST):
     """A function that replays the calls and returns the seconds per call."""
     calls = len(sets) * math.ceil((64 if len(sets) > 2 else 8) / len(sets))
     graph, results = torch.cuda.CUDAGraph(), [None] * len(sets)
@@ -41,6 +45,7 @@ def capture(call, sets):
                 results[i % len(sets)] = call(*sets[i % len(sets)])  # kept, so that new arrays rotate too
         finally:
             graph.capture_end()
+    time.sleep(rest)
     start, end = torch.cuda.Event(enable_timing=True), torch.cuda.Event(enable_timing=True)
 
     def replay():

@@ -46,6 +46,7 @@ inline unsigned __ballot_sync(unsigned, bool vote) {
 }
 
 template <class T> void __stwb(T* to, T value) { *to = value; }
+template <class T> void __stcs(T* to, T value) { *to = value; }
 inline int __popc(unsigned bits) { return __builtin_popcount(bits); }
 inline float __fmul_rn(float a, float b) { return a * b; }
 inline float __fdiv_rn(float a, float b) { return a / b; }

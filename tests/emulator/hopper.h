@@ -1,6 +1,8 @@
 // Stands in for hopper.cuh. Copies and products happen at once, so this models the pipeline's order and its addresses,
 // and neither the timing of the hardware nor its short accumulator.
 
+template <class T> T& locate_once(T& object) { return object; }
+
 template <class T> T* address_in_block(T* pointer, u32 rank) {
   expect_running(rank);
   return reinterpret_cast<T*>(u64(pointer) + (i64(rank) - cluster_rank()) * SHARED_SPACING);
@@ -10,10 +12,11 @@ inline void store_in_cluster(float* address, const float* four) { memcpy(address
 inline void cluster_meet() { cluster_sync(); }
 
 struct Barrier {
-  int bytes : 20, pending : 6, arrivals : 6;
+  int bytes : 18;
+  u32 pending : 7, arrivals : 7;
   u32 phase;
 
-  void initialize(int count) { *this = {0, count, count, 0}; }
+  void initialize(u32 count) { *this = {0, count, count, 0}; }
 
   void update(int arrived, int expected_bytes) {
     if (pending < arrived) __builtin_trap();
@@ -23,12 +26,14 @@ struct Barrier {
   }
 
   void arrive() { update(1, 0); }
+  void arrive_after_copies() { arrive(); }
   void arrive_in_block(u32 rank) { address_in_block(this, rank)->arrive(); }
   void arrive_and_expect(u32 count) { update(1, count); }
   void wait(u32 parity) { wait_for_change(phase, parity); }
 };
 
 inline void publish_barriers() {}
+inline void copy_float(float* to, const float* from) { *to = *from; }
 
 // Where the 16 bytes at this address are really kept.
 inline u8* swizzled(u64 address) { return reinterpret_cast<u8*>(address ^ (address >> 3 & 0x70)); }
@@ -69,9 +74,6 @@ template <bool ADD, int N> void wgmma(float (&d)[N], u64 a, u64 w) {
     for (int k = 0; k < 32; k += 16) d[i] += fp8_dot(swizzled(left + k), swizzled(right + k));
   }
 }
-
-inline Vec<u32, 4> load_operand(const void*) { __builtin_trap(); }
-template <bool ADD, int N> void wgmma(float (&)[N], const Vec<u32, 4>&, u64) { __builtin_trap(); }
 
 template <int N> void pin_registers(float (&)[N]) {}
 inline void wgmma_begin() {}
