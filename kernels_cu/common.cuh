@@ -88,7 +88,8 @@ template <int AXES> struct Indices {
 
   template <class... Index> __device__ i64 operator()(Index... index) const {
     const u8* address = bytes.row(index...);
-    return width == 4 ? *reinterpret_cast<const int*>(address) : *reinterpret_cast<const i64*>(address);
+    const int low = *reinterpret_cast<const int*>(address), high = *reinterpret_cast<const int*>(address + width - 4);
+    return i64(u64(high >> (width == 4 ? 31 : 0)) << 32 | u32(low));
   }
 };
 

@@ -45,17 +45,20 @@ template <int COUNT> __device__ void rotate_heads(const Params& p) {
   const auto exists = [&](int i) { return (i + 1) * GROUPS <= HEADS || group + i * GROUPS < HEADS; };
   const auto start = [&](int side) { return ROTARY_OFFSET + Rotor<VEC>::start(lane, side); };
 
-  begin_kernel();
   if (flat_token >= p.tokens) return;
+  Data* heads[COUNT];
+#pragma unroll
+  for (int i = 0; i < COUNT; ++i) heads[i] = head_of(p.query, p.key, i);
+  begin_kernel();  // as late as can be: all of the above overlaps the previous kernel
 
   if constexpr (PAIRS > 0) {
-    // The angles have to wait for the position. The heads do not, so their loads go out before it is looked at.
-    const Position position = p.rope.position(batch, token);
+    // The angles have to wait for the position. The heads do not, so their loads go out first.
     Vec<Data, VEC> sides[COUNT][2];
 #pragma unroll
     for (int i = 0; i < COUNT; ++i)
       for (int side = 0; side < 2; ++side)
-        if (exists(i)) sides[i][side] = load<VEC>(head_of(p.query, p.key, i) + start(side));
+        if (exists(i)) sides[i][side] = load<VEC>(heads[i] + start(side));
+    const Position position = p.rope.position(batch, token);
 
     // A bad position reads row 0 and stores nothing. Returning here would let the compiler delay the loads above.
     const bool valid = p.rope.accepts(position, flat_token, within_token == 0);
@@ -64,7 +67,7 @@ template <int COUNT> __device__ void rotate_heads(const Params& p) {
     for (int i = 0; i < COUNT; ++i) {
       if (!exists(i)) continue;
       rotor.rotate(sides[i]);
-      Data* out = IN_PLACE ? head_of(p.query, p.key, i) : head_of(p.query_out, p.key_out, i);
+      Data* out = IN_PLACE ? heads[i] : head_of(p.query_out, p.key_out, i);
       for (int side = 0; side < 2; ++side)
         if (valid) store(out + start(side), sides[i][side]);
     }
@@ -72,7 +75,7 @@ template <int COUNT> __device__ void rotate_heads(const Params& p) {
 
   if constexpr (!IN_PLACE && ROTARY_DIM < HEAD_SIZE)
     for (int i = 0; i < COUNT; ++i)
-      if (exists(i)) copy_unrotated(head_of(p.query, p.key, i), head_of(p.query_out, p.key_out, i), lane);
+      if (exists(i)) copy_unrotated(heads[i], head_of(p.query_out, p.key_out, i), lane);
 }
 
 // Few tokens need many threads to hide the latency of memory; many tokens need many loads per thread to fill its
