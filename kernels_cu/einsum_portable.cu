@@ -14,14 +14,16 @@ struct Params {
 
 constexpr int WARPS = THREADS / 32;
 
-using Codes = Vec<Fp8, 16>;
+// Both are kept as words. The compiler would take an array of bytes apart and put it together again in every loop.
+using Codes = Vec<u32, 4>;   // 16 FP8
 using Halves = Vec<u32, 4>;  // 8 float16
 
+__device__ inline Codes load_codes(const Fp8* from) { return load<4>(reinterpret_cast<const u32*>(from)); }
+
 __device__ inline Halves widen_half_of(const Codes& codes, int half) {
-  const auto pairs = bit_cast<Vec<u16, 8>>(codes);
   Halves halves;
 #pragma unroll
-  for (int i = 0; i < 4; ++i) halves[i] = fp8x2_to_half2(pairs[4 * half + i]);
+  for (int i = 0; i < 4; ++i) halves[i] = fp8x2_to_half2(codes[2 * half + i / 2] >> i % 2 * 16);
   return halves;
 }
 
@@ -76,8 +78,8 @@ extern "C" __global__ void __launch_bounds__(THREADS, 2) einsum_streaming(const 
 #pragma unroll
     for (int step = 0; step < 2; ++step) {
       const int k = block * BLOCK + step * 64 + lane % 4 * 16;
-      for (int j = 0; j < 4; ++j) w[step][j] = load<16>(tile.w(row + 8 * j) + k);
-      for (int i = 0; i < 2; ++i) a[step][i] = load<16>(tile.a(row + 8 * i) + k);
+      for (int j = 0; j < 4; ++j) w[step][j] = load_codes(tile.w(row + 8 * j) + k);
+      for (int i = 0; i < 2; ++i) a[step][i] = load_codes(tile.a(row + 8 * i) + k);
     }
     const float w_scale = tile.w_scale(block), upper = tile.a_scale(row, block), lower = tile.a_scale(row + 8, block);
 
@@ -126,7 +128,7 @@ extern "C" __global__ void __launch_bounds__(THREADS) einsum_tiled(const __grid_
   const Fp8* sources[4] = {tile.a(fetched_row), tile.a(fetched_row + 8), tile.w(fetched_row), tile.w(fetched_row + 8)};
   Codes fetched[4];
   const auto fetch = [&](int step) {
-    for (int i = 0; i < 4; ++i) fetched[i] = load<16>(sources[i] + step * 64 + lane % 4 * 16);
+    for (int i = 0; i < 4; ++i) fetched[i] = load_codes(sources[i] + step * 64 + lane % 4 * 16);
   };
   const auto publish = [&](int buffer) {
 #pragma unroll
