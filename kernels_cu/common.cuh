@@ -13,8 +13,9 @@ using i64 = long long;
 
 constexpr u32 FULL_WARP = 0xffffffff;
 
-// A launch bound. For Blackwell, the assembler spills registers to fit more blocks unless it is told that one will do.
-constexpr int NO_SPILLS = ARCH >= 100 ? 1 : 0;
+// Launch bounds. To fit more blocks on a multiprocessor, the assembler saves registers: it delays loads until others
+// have arrived, and for Blackwell it readily spills. ROOMY tells it that one block will do.
+constexpr int ROOMY = 1, NO_SPILLS = ARCH >= 100 ? ROOMY : 0;
 
 template <class A, class B> constexpr bool is_same = false;
 template <class A> constexpr bool is_same<A, A> = true;
@@ -81,13 +82,14 @@ template <class T, int AXES> struct View {
   }
 };
 
-// An array of int32 or int64. The width is not compiled in: the branch is uniform, and saves a kernel per mix of types.
+// An array of int32 or int64. The width is not compiled in, which saves a kernel per mix of types.
 template <int AXES> struct Indices {
   View<const u8, AXES> bytes;
   i64 width;
 
   template <class... Index> __device__ i64 operator()(Index... index) const {
     const u8* address = bytes.row(index...);
+    // Without a branch, behind which later loads would wait: an int32 is read twice, and the second gives the sign.
     const int low = *reinterpret_cast<const int*>(address), high = *reinterpret_cast<const int*>(address + width - 4);
     return i64(u64(high >> (width == 4 ? 31 : 0)) << 32 | u32(low));
   }

@@ -1,7 +1,7 @@
 // Fp8Einsum on Hopper: FP8 wgmma, fed through a ring of stages in shared memory.
 //
-// A thread block makes TILE_M x TILE_N results at a time. A stage holds one block of the sum for that tile: 128 bytes of
-// each row of `a` and of `w`, and their scales. The warps have roles, and meet only at each stage's two barriers:
+// A thread block makes TILE_M x TILE_N results at a time. A stage holds one block of the sum for that tile: 128 bytes
+// of each row of `a` and of `w`, and their scales. The warps have roles, and meet only at each stage's two barriers:
 //
 //   warp 0         waits for `empty`, and has the copy engine fetch the rows               -> `full`
 //   warps 1 to 3   wait for `empty`, and write the scales, from any format and strides     -> `full`
@@ -12,12 +12,12 @@
 // Blocks of a cluster work together in one of two ways:
 //   PAIRED      Two blocks take tiles one above the other. Each fetches half of their common weights for both, because
 //               the L2 cache could not feed them separately at full speed.
-//   SPLIT > 1   With too few tiles to fill the chip, SPLIT blocks each take a part of one tile's sum. They add the parts
-//               through shared memory in a fixed order, so results do not vary between runs.
+//   SPLIT > 1   With too few tiles to fill the chip, SPLIT blocks each take a part of one tile's sum. They add the
+//               parts through shared memory in a fixed order, so results do not vary between runs.
 //
 // Compiled in, beside the constants of einsum.cuh and those above:
-//   THREADS, RESIDENT   the block size, and how many blocks have to fit on a multiprocessor
-//   OVERLAP             see consume_overlapped; 0 for none
+//   THREADS, SHARED_BYTES   of a block, which has a multiprocessor to itself
+//   PREFETCH                the blocks of weights to request from memory while the previous kernel still runs
 #include "einsum.cuh"
 #include "hopper.cuh"
 
@@ -25,7 +25,6 @@ struct Params {
   TensorMap a, w;
   Einsum einsum;
   i64 a_tile_bytes;  // fewer than TILE_M rows are fetched if there are fewer tokens
-  i64 prefetch;      // the blocks of weights to request from memory while the previous kernel still runs
 };
 
 constexpr int CLUSTER = PAIRED ? 2 : SPLIT;
@@ -33,7 +32,7 @@ constexpr int CONSUMER_WARPS = TILE_M / 16;
 constexpr int PART_N = lesser(TILE_N, BLOCK), PARTS = TILE_N / PART_N;  // one wgmma takes columns that share a scale
 
 // Scales that need no decoding are copied asynchronously, and then each lane of their warp arrives, instead of one.
-template <class Format> constexpr bool COPIED = is_same<Format, float> && ASYNC;
+template <class Format> constexpr bool COPIED = is_same<Format, float>;
 constexpr int PRODUCER_ARRIVALS = 1 + (COPIED<WFormat> ? 32 : 1) + 2 * (COPIED<AFormat> ? 32 : 1);
 
 struct Shared {
@@ -77,10 +76,10 @@ __device__ inline void produce_rows(const Params& p, Shared& shared) {
   for_each_tile(p.einsum, [&](const Tile& tile) {
     if (first_tile) {
       if (tile.top < (PAIRED ? 2 : 1) * TILE_M)
-        for (int block = tile.first_block; block < lesser(tile.end_block, tile.first_block + int(p.prefetch)); ++block)
+        for (int block = tile.first_block; block < lesser(tile.end_block, tile.first_block + PREFETCH); ++block)
           p.w.prefetch(tile.group, tile.left + w_row, block * BLOCK);
       wait_for_previous_kernel();
-      if (LATE_START) let_next_kernel_start();
+      let_next_kernel_start();  // only now, or later kernels would pile up on the multiprocessors left idle
       first_tile = false;
     }
     for (int block = tile.first_block; block < tile.end_block; ++block, at.advance()) {
@@ -112,6 +111,7 @@ __device__ void produce_scales(const Einsum& p, Shared& shared, RowOf row_of, Sl
       }
     } else {
       // Exponents have to be decoded. A trip to memory takes as long as several blocks do, so it fetches a batch.
+      constexpr int BATCH = 8;
       for (int first = tile.first_block; first < tile.end_block; first += BATCH) {
         float scales[BATCH][ROWS];
 #pragma unroll
@@ -138,12 +138,14 @@ __device__ inline void produce(const Params& params, Shared& shared, int warp) {
   } else if (warp == 1) {
     const int part = threadIdx.x % PARTS, last = (p.columns - 1) / BLOCK;
     produce_scales<1, WFormat>(
-        p, shared, [&](const Tile& tile, int) { return p.w_scales.row(tile.group, lesser(tile.left / BLOCK + part, last)); },
+        p, shared,
+        [&](const Tile& tile, int) { return p.w_scales.row(tile.group, lesser(tile.left / BLOCK + part, last)); },
         [&](int stage, int) { return &shared.w_scales[stage][part]; });
   } else {
     const int row = threadIdx.x - 64, last = p.tokens - 1;
     produce_scales<TILE_M / 64, AFormat>(
-        p, shared, [&](const Tile& tile, int i) { return p.a_scales.row(tile.group, lesser(tile.top + row + 64 * i, last)); },
+        p, shared,
+        [&](const Tile& tile, int i) { return p.a_scales.row(tile.group, lesser(tile.top + row + 64 * i, last)); },
         [&](int stage, int i) { return &shared.a_scales[stage][row + 64 * i]; });
   }
 }
@@ -193,7 +195,9 @@ __device__ inline void consume_stage(Shared& shared, Cursor& at, int warp, Total
   at.advance();
 }
 
-// Adds OVERLAP stages, and scales each while the next is multiplied. Only narrower tiles have the registers for that.
+constexpr int OVERLAP = 8;
+
+// Adds OVERLAP stages, and scales each while the next is multiplied. The widest tiles lack the registers for that.
 __device__ inline void consume_overlapped(Shared& shared, Cursor& at, int warp, Totals& totals) {
   Product products[2];
   u32 previous = 0;
@@ -222,7 +226,8 @@ __device__ inline bool gather_split(Shared& shared, int warp, bool has_rows, Tot
   };
   if (has_rows && distance > 0)
 #pragma unroll
-    for (int j = 0; j < TILE_N / 8; ++j) store_in_cluster(address_in_block(slot(distance - 1, j), owner), totals + 4 * j);
+    for (int j = 0; j < TILE_N / 8; ++j)
+      store_in_cluster(address_in_block(slot(distance - 1, j), owner), totals + 4 * j);
   cluster_sync();
   if (!has_rows || distance > 0) return false;
 #pragma unroll 1
@@ -241,7 +246,7 @@ __device__ inline void consume(const Einsum& p, Shared& shared, int warp) {
   for_each_tile(p, [&](const Tile& tile) {
     Totals totals = {};
     int left = tile.end_block - tile.first_block;
-    if constexpr (OVERLAP > 0)
+    if constexpr (PARTS == 1)
 #pragma unroll 1
       for (; left >= OVERLAP; left -= OVERLAP) consume_overlapped(shared, at, warp, totals);
 #pragma unroll 1
@@ -251,22 +256,20 @@ __device__ inline void consume(const Einsum& p, Shared& shared, int warp) {
     if constexpr (SPLIT > 1) stores = gather_split(shared, warp, stores, totals);
     if (stores)
 #pragma unroll
-      for (int i = 0; i < TILE_N / 32; ++i) store_fragment(p, tile.group, top, tile.left + 32 * i, totals + FRAGMENT * i);
+      for (int i = 0; i < TILE_N / 32; ++i)
+        store_fragment(p, tile.group, top, tile.left + 32 * i, totals + FRAGMENT * i);
   });
   if (PAIRED) cluster_meet();  // the partner still signals this block's barriers
 }
 
-// Consumers of wide tiles need more than an even share of the registers, and producers can spare them.
-constexpr int PRODUCER_REGISTERS = 56;
-constexpr int EVEN_SHARE = 65536 / (THREADS * RESIDENT) / 8 * 8;
-constexpr int CONSUMER_REGISTERS = (EVEN_SHARE * THREADS - PRODUCER_REGISTERS * 128) / (THREADS - 128) / 8 * 8;
-constexpr bool SHIFT_REGISTERS = TILE_N / 2 + (OVERLAP ? PART_N : PART_N / 2) + 32 > EVEN_SHARE;
+// Consumers of large tiles need more than an even share of the registers, which is 168, and producers can spare them.
+constexpr bool SHIFT_REGISTERS = TILE_M == 128 && TILE_N >= 128;
+constexpr int PRODUCER_REGISTERS = 56, CONSUMER_REGISTERS = 224;
 
-extern "C" __global__ void __launch_bounds__(THREADS, RESIDENT) __cluster_dims__(CLUSTER, 1, 1)
+extern "C" __global__ void __launch_bounds__(THREADS, 1) __cluster_dims__(CLUSTER, 1, 1)
     einsum_hopper(const __grid_constant__ Params p) {
   Shared& shared = locate_once(dynamic_shared<Shared>());
   const int warp = __shfl_sync(FULL_WARP, threadIdx.x / 32, 0);  // which tells the compiler that it is uniform
-  if (!LATE_START) let_next_kernel_start();
   if (threadIdx.x == 0) {
     p.a.prefetch_map();
     p.w.prefetch_map();

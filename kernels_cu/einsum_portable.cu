@@ -13,6 +13,7 @@ struct Params {
 };
 
 constexpr int WARPS = THREADS / 32;
+constexpr float PRODUCT_GAIN = FP8_GAIN * FP8_GAIN;
 
 // Both are kept as words. The compiler would take an array of bytes apart and put it together again in every loop.
 using Codes = Vec<u32, 4>;   // 16 FP8
@@ -21,10 +22,8 @@ using Halves = Vec<u32, 4>;  // 8 float16
 __device__ inline Codes load_codes(const Fp8* from) { return load<4>(reinterpret_cast<const u32*>(from)); }
 
 __device__ inline Halves widen_half_of(const Codes& codes, int half) {
-  Halves halves;
-#pragma unroll
-  for (int i = 0; i < 4; ++i) halves[i] = fp8x2_to_half2(codes[2 * half + i / 2] >> i % 2 * 16);
-  return halves;
+  const uint2 low = fp8x4_to_half4(codes[2 * half]), high = fp8x4_to_half4(codes[2 * half + 1]);
+  return {low.x, low.y, high.x, high.y};
 }
 
 // A lane's two rows of `a`, 8 apart, as the left operands of two mma.
@@ -38,6 +37,12 @@ __device__ inline void multiply_fragment(float* sums, const Vec<Halves, 2>& a, c
   for (int k = 0; k < 2; ++k)
 #pragma unroll
     for (int j = 0; j < 4; ++j) mma_16x8x16(sums + 4 * j, a[k].element, {w[j][2 * k], w[j][2 * k + 1]});
+}
+
+// total += scale * sums, where the 16 lanes from `first_lane` on have the scales of the fragment's rows.
+__device__ inline void add_fragment(float* total, const float* sums, float scale, int first_lane) {
+  const int upper = first_lane + threadIdx.x % 32 / 4;
+  add_scaled<FRAGMENT>(total, sums, __shfl_sync(FULL_WARP, scale, upper), __shfl_sync(FULL_WARP, scale, upper + 8));
 }
 
 // The corner of a thread block's part of the result. Rows and columns past the end read the last one instead.
@@ -57,10 +62,8 @@ template <int ROWS, int COLUMNS> struct Tile {
   __device__ u32 token(int row) const { return lesser<u32>(top + row, p.einsum.tokens - 1); }
   __device__ const Fp8* a(int row) const { return p.a.row(group, token(row)); }
   __device__ const Fp8* w(int row) const { return p.w.row(group, lesser<i64>(left + row, p.einsum.columns - 1)); }
-  __device__ float a_scale(int row, int block) const { return p.einsum.a_scales.row(group, token(row))[block]; }
-  __device__ float w_scale(int block) const {
-    return p.einsum.w_scales.row(group, left / BLOCK)[block] * (FP8_GAIN * FP8_GAIN);
-  }
+  __device__ ScaleRow<AFormat> a_scales(int row) const { return p.einsum.a_scales.row(group, token(row)); }
+  __device__ ScaleRow<WFormat> w_scales() const { return p.einsum.w_scales.row(group, left / BLOCK); }
 };
 
 // For few tokens, where the time goes into reading the weights. Each weight is used once, so it goes straight to
@@ -81,7 +84,7 @@ extern "C" __global__ void __launch_bounds__(THREADS, 2) einsum_streaming(const 
       for (int j = 0; j < 4; ++j) w[step][j] = load_codes(tile.w(row + 8 * j) + k);
       for (int i = 0; i < 2; ++i) a[step][i] = load_codes(tile.a(row + 8 * i) + k);
     }
-    const float w_scale = tile.w_scale(block), upper = tile.a_scale(row, block), lower = tile.a_scale(row + 8, block);
+    const float w_scale = tile.w_scales()[block] * PRODUCT_GAIN, a_scale = tile.a_scales(lane % 16)[block];
 
     float sums[FRAGMENT] = {};
 #pragma unroll
@@ -91,7 +94,7 @@ extern "C" __global__ void __launch_bounds__(THREADS, 2) einsum_streaming(const 
       for (int j = 0; j < 4; ++j) columns[j] = widen_half_of(w[step][j], half);
       multiply_fragment(sums, interleave(widen_half_of(a[step][0], half), widen_half_of(a[step][1], half)), columns);
     }
-    add_scaled<FRAGMENT>(total, sums, upper * w_scale, lower * w_scale);
+    add_fragment(total, sums, a_scale * w_scale, 0);
   }
 
 #pragma unroll
@@ -104,21 +107,22 @@ extern "C" __global__ void __launch_bounds__(THREADS, 2) einsum_streaming(const 
   store_fragment(p.einsum, tile.group, tile.top, tile.left, total);
 }
 
-// 64 terms of 128 rows, widened. Odd rows have their halves swapped, so that eight lanes never meet in a bank.
+// 64 terms of a tile's rows and columns in shared memory, whose bandwidth is what limits the tiled kernel. Four warps
+// read each row of `a`, so that is widened once, on its way in. Only two read each row of `w`, which stays narrow.
 struct Panel {
-  uint4 pieces[128][8];
+  uint4 a[128][8], w[128][4];
 
-  __device__ uint4& at(int row, int half) { return pieces[row][(half ^ row % 2) * 4 + threadIdx.x % 4]; }
-  __device__ Halves get(int row, int half) { return load<4>(&at(row, half).x); }
-  __device__ void put(int row, int half, const Halves& halves) { at(row, half) = bit_cast<uint4>(halves); }
+  // Odd rows have their halves swapped, so that eight lanes never meet in a bank.
+  __device__ uint4& a_at(int row, int half) { return a[row][(half ^ row % 2) * 4 + threadIdx.x % 4]; }
+  __device__ uint4& w_at(int row) { return w[row][threadIdx.x % 4]; }
 };
 
-struct Panels { Panel a[2], w[2]; };
+__device__ inline Vec<u32, 4> words_of(const uint4& piece) { return load<4>(&piece.x); }
 
-// For many tokens. A thread block makes 128 x 128 results, a warp 64 x 32 of them. Operands are widened once, on their
-// way into shared memory; while one pair of panels is multiplied, the next is read and then written to the other.
+// For many tokens. A thread block makes 128 x 128 results, a warp 64 x 32 of them. While one panel is multiplied, the
+// operands of the next are on their way to registers, and are then written to the other.
 extern "C" __global__ void __launch_bounds__(THREADS) einsum_tiled(const __grid_constant__ Params p) {
-  Panels& panels = dynamic_shared<Panels>();
+  Panel (&panels)[2] = dynamic_shared<Panel[2]>();
   const Tile<128, 128> tile(p);
   const int warp = threadIdx.x / 32, lane = threadIdx.x % 32;
   const int warp_top = warp / 4 * 64, warp_left = warp % 4 * 32, fetched_row = 16 * warp + lane / 4;
@@ -126,57 +130,51 @@ extern "C" __global__ void __launch_bounds__(THREADS) einsum_tiled(const __grid_
   if (tile.group >= p.einsum.groups) return;
 
   const Fp8* sources[4] = {tile.a(fetched_row), tile.a(fetched_row + 8), tile.w(fetched_row), tile.w(fetched_row + 8)};
+  const ScaleRow<AFormat> a_rows[2] = {tile.a_scales(warp_top + lane), tile.a_scales(warp_top + 32 + lane)};
+  const ScaleRow<WFormat> w_row = tile.w_scales();
   Codes fetched[4];
   const auto fetch = [&](int step) {
     for (int i = 0; i < 4; ++i) fetched[i] = load_codes(sources[i] + step * 64 + lane % 4 * 16);
   };
-  const auto publish = [&](int buffer) {
+  const auto publish = [&](Panel& panel) {
 #pragma unroll
     for (int half = 0; half < 2; ++half) {
       const Vec<Halves, 2> a = interleave(widen_half_of(fetched[0], half), widen_half_of(fetched[1], half));
-      for (int i = 0; i < 2; ++i) {
-        panels.a[buffer].put(fetched_row + 8 * i, half, a[i]);
-        panels.w[buffer].put(fetched_row + 8 * i, half, widen_half_of(fetched[2 + i], half));
-      }
+      for (int i = 0; i < 2; ++i) panel.a_at(fetched_row + 8 * i, half) = bit_cast<uint4>(a[i]);
     }
+    for (int i = 0; i < 2; ++i) panel.w_at(fetched_row + 8 * i) = bit_cast<uint4>(fetched[2 + i]);
   };
 
   float total[4][FRAGMENT] = {};
   const int blocks = p.einsum.blocks;
   fetch(0);
-  publish(0);
+  publish(panels[0]);
   fetch(1);
   __syncthreads();
   for (int block = 0; block < blocks; ++block) {
-    const float w_scale = tile.w_scale(block);
-    const float a_scales[2] = {tile.a_scale(warp_top + lane, block), tile.a_scale(warp_top + 32 + lane, block)};
+    const float w_scale = w_row[block] * PRODUCT_GAIN, a_scales[2] = {a_rows[0][block], a_rows[1][block]};
     float sums[4][FRAGMENT] = {};
 #pragma unroll
-    for (int buffer = 0; buffer < 2; ++buffer) {
+    for (int step = 0; step < 2; ++step) {
+      Panel& panel = panels[step];
+      Codes w[4];
+      for (int j = 0; j < 4; ++j) w[j] = words_of(panel.w_at(warp_left + 8 * j + lane / 4));
 #pragma unroll
       for (int half = 0; half < 2; ++half) {
         Halves columns[4];
-        for (int j = 0; j < 4; ++j) columns[j] = panels.w[buffer].get(warp_left + 8 * j + lane / 4, half);
+        for (int j = 0; j < 4; ++j) columns[j] = widen_half_of(w[j], half);
 #pragma unroll
         for (int i = 0; i < 4; ++i) {
           const int row = warp_top + 16 * i + lane / 4;
-          Panel& a = panels.a[buffer];
-          multiply_fragment(sums[i], {a.get(row, half), a.get(row + 8, half)}, columns);
-        }
-        if (half == 0) {  // between the two halves, so that the conversions overlap the tensor cores' work
-          publish(1 - buffer);
-          fetch(lesser(2 * block + buffer + 2, 2 * blocks - 1));
+          multiply_fragment(sums[i], {words_of(panel.a_at(row, half)), words_of(panel.a_at(row + 8, half))}, columns);
         }
       }
+      publish(panels[1 - step]);
+      fetch(lesser(2 * block + step + 2, 2 * blocks - 1));
       __syncthreads();
     }
 #pragma unroll
-    for (int i = 0; i < 4; ++i) {
-      const float scale = a_scales[i / 2] * w_scale;
-      const int holder = i % 2 * 16 + lane / 4;
-      const float upper = __shfl_sync(FULL_WARP, scale, holder), lower = __shfl_sync(FULL_WARP, scale, holder + 8);
-      add_scaled<FRAGMENT>(total[i], sums[i], upper, lower);
-    }
+    for (int i = 0; i < 4; ++i) add_fragment(total[i], sums[i], a_scales[i / 2] * w_scale, i % 2 * 16);
   }
 
 #pragma unroll

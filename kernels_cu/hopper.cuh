@@ -116,8 +116,13 @@ struct alignas(64) TensorMap {
 
 // ---- Warpgroups: four warps that share a register budget and issue wgmma together.
 
-template <int COUNT> __device__ void shrink_registers() { asm volatile("setmaxnreg.dec.sync.aligned.u32 %0;" ::"n"(COUNT)); }
-template <int COUNT> __device__ void grow_registers() { asm volatile("setmaxnreg.inc.sync.aligned.u32 %0;" ::"n"(COUNT)); }
+template <int COUNT> __device__ void shrink_registers() {
+  asm volatile("setmaxnreg.dec.sync.aligned.u32 %0;" ::"n"(COUNT));
+}
+
+template <int COUNT> __device__ void grow_registers() {
+  asm volatile("setmaxnreg.inc.sync.aligned.u32 %0;" ::"n"(COUNT));
+}
 
 // How wgmma finds rows of 128 bytes as the copy engine leaves them: in groups of eight, 1024 bytes apart, with the
 // 16-byte pieces of row r permuted by xor with r % 8. Adding n to the descriptor moves it on by 16 n bytes.

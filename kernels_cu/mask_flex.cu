@@ -58,7 +58,7 @@ __device__ inline void list_tiles(List list, i64 line, Kind wanted, const Kind* 
   }
 }
 
-extern "C" __global__ void __launch_bounds__(THREADS) flex_columns(const __grid_constant__ Params p) {
+extern "C" __global__ void __launch_bounds__(THREADS, ROOMY) flex_columns(const __grid_constant__ Params p) {
   const i64 column = thread_index() / 32, left = column * p.block_size, right = left + p.block_size;
   const int lane = threadIdx.x % 32;
   begin_kernel();

@@ -44,11 +44,12 @@ __device__ inline u16 floats_to_fp8x2(float low, float high) {
 // Moving the fields into place leaves the exponent's bias 8 too large. The caller makes up for it with FP8_GAIN.
 constexpr float FP8_GAIN = 256.0f;
 
-__device__ inline u32 fp8x2_to_half2(u16 codes) {
-  const u32 spread = __byte_perm(codes, 0, 0x1404);  // each code in the top byte of its half
-  const u32 size = spread >> 1 & 0x3f803f80;
-  const u32 nan = (size + 0x00800080) & 0x40004000;  // only 0x7F carries into the exponent's top bit
-  return (spread & 0x80008000) | size | nan;
+__device__ inline uint2 fp8x4_to_half4(u32 codes) {
+  constexpr u32 TOP_BITS = 0x80808080;
+  const u32 sizes = codes & ~TOP_BITS;
+  const u32 nans = (sizes + 0x01010101) & TOP_BITS;  // only 0x7F carries, into what becomes the exponent's top bit
+  const u32 high_bytes = (codes & TOP_BITS) | ((nans | sizes) >> 1 & ~TOP_BITS), low_bytes = codes << 7 & TOP_BITS;
+  return {__byte_perm(low_bytes, high_bytes, 0x5140), __byte_perm(low_bytes, high_bytes, 0x7362)};
 }
 #else
 constexpr float FP8_GAIN = 1.0f;
@@ -60,7 +61,7 @@ template <> struct Arithmetic<double> { using Type = double; };
 
 __device__ inline float widen(Half x) { return half_to_float(x.bits); }
 __device__ inline float widen(BFloat16 x) { return bit_cast<float>(u32(x.bits) << 16); }
-__device__ inline float widen(Fp8 x) { return half_to_float(fp8x2_to_half2(x.bits)) * FP8_GAIN; }
+__device__ inline float widen(Fp8 x) { return half_to_float(fp8x4_to_half4(x.bits).x) * FP8_GAIN; }
 __device__ inline float widen(float x) { return x; }
 __device__ inline double widen(double x) { return x; }
 

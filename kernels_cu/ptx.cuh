@@ -67,9 +67,12 @@ __device__ inline unsigned short floats_to_fp8x2(float low, float high) {
   return bits;
 }
 
-__device__ inline unsigned fp8x2_to_half2(unsigned short codes) {
-  unsigned bits;
-  asm("cvt.rn.f16x2.e4m3x2 %0, %1;" : "=r"(bits) : "h"(codes));
+__device__ inline uint2 fp8x4_to_half4(unsigned codes) {
+  uint2 bits;
+  asm("{\n.reg .b16 low, high;\nmov.b32 {low, high}, %2;\n"
+      "cvt.rn.f16x2.e4m3x2 %0, low;\ncvt.rn.f16x2.e4m3x2 %1, high;\n}"
+      : "=r"(bits.x), "=r"(bits.y)
+      : "r"(codes));
   return bits;
 }
 #endif

@@ -80,7 +80,7 @@ template <int COUNT> __device__ void rotate_heads(const Params& p) {
 
 // Few tokens need many threads to hide the latency of memory; many tokens need many loads per thread to fill its
 // bandwidth. Both kernels are in one module, so that no token count causes a compilation.
-extern "C" __global__ void __launch_bounds__(THREADS, NO_SPILLS) rotary_short(const __grid_constant__ Params p) {
+extern "C" __global__ void __launch_bounds__(THREADS, ROOMY) rotary_short(const __grid_constant__ Params p) {
   rotate_heads<1>(p);
 }
 

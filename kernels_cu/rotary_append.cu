@@ -1,7 +1,7 @@
 // RotaryAppend: RMSNorm of each query and key head, the rotation, and the append to the cache, in one pass.
 //
 // A head belongs to LANES lanes of one warp, so that its sum of squares takes a few shuffles. It is cut into units of
-// two vectors: first the rotors of rope.cuh, then what does not rotate. The threads of a token also share out its values.
+// two vectors: first the rotors of rope.cuh, then what does not rotate. A token's threads also share out its values.
 //
 // Compiled in, beside the constants of rope.cuh and cache.cuh:
 //   QUERY_HEADS, ROTARY_OFFSET
@@ -138,11 +138,12 @@ template <int COUNT> __device__ void process_heads(const Params& p) {
       if (!is_query(i) && slot >= 0) caches.keys.put(slot, key_head(i), start, vector, key_scale);
     });
   }
-  if (slot >= 0) for_each_value([&](int step, auto v) { caches.values.put(slot, v.head, v.element, values[step], value_scale); });
+  if (slot >= 0)
+    for_each_value([&](int step, auto v) { caches.values.put(slot, v.head, v.element, values[step], value_scale); });
 }
 
 // Two kernels in one module, for the reason given in rotary.cu.
-extern "C" __global__ void __launch_bounds__(THREADS, NO_SPILLS) rotary_append_short(const __grid_constant__ Params p) {
+extern "C" __global__ void __launch_bounds__(THREADS, ROOMY) rotary_append_short(const __grid_constant__ Params p) {
   process_heads<1>(p);
 }
 

@@ -13,7 +13,8 @@ template <class Format> struct ScaleRow {
     if constexpr (is_same<Format, float>) {
       return data[block * stride];
     } else {
-      const u32 exponent = sizeof(Format) == 1 ? data[block * stride] : data[block / 4 * stride] >> block % 4 * 8 & 0xff;
+      const u32 exponent =
+          sizeof(Format) == 1 ? data[block * stride] : data[block / 4 * stride] >> block % 4 * 8 & 0xff;
       return exponent == 255 ? not_a_number() : bit_cast<float>(exponent ? exponent << 23 : 1 << 22);
     }
   }

@@ -29,7 +29,10 @@ def test_pipeline(emulator_backend, monkeypatch, tiling, backwards):
     monkeypatch.setattr(emulator_backend, "backwards", backwards)
     monkeypatch.setattr(einsum_plan, "choose_tiling", lambda *_: tiling)
     random = np.random.default_rng(0)
-    for tokens, groups, columns, blocks in ((3, 5, 40, 7), (tiling.rows + 9, 1, tiling.columns + 8, 3)):
+    for tokens, groups, columns, blocks in (
+        (3, 5, 40, 10 * tiling.split + 1),
+        (tiling.rows + 9, 1, tiling.columns + 8, 3),
+    ):
         a = [array.swapaxes(0, 1) for array in operand(random, groups, tokens, tokens, blocks)]
         w = operand(random, groups, columns, -(-columns // 128), blocks)
         op, put = cuops.Fp8Einsum(), emulator_backend.put

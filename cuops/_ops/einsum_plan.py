@@ -26,26 +26,35 @@ class Tiling(NamedTuple):
     columns: int
     split: int = 1
     paired: bool = False
-    resident: int = 1
     prefetch: int = 0
-    overlap: int = 0
-    batch: int = 0
-    late_start: bool = False
-    max_stages: int = 16
+
+    def count(self, tokens: int, groups: int, columns: int) -> int:
+        """The tiles, or pairs of them, that cover a result."""
+        return groups * ceil_div(tokens, self.rows * (1 + self.paired)) * ceil_div(columns, self.columns)
+
+
+_WAVE_TIMES = {Tiling(64, 64, prefetch=4): 6.2, Tiling(128, 64): 10, Tiling(128, 128): 14.3, Tiling(128, 256): 27}
+"""Microseconds for a tile on each multiprocessor, measured on an H100 at R = 4096. Only their ratios matter."""
 
 
 def choose_tiling(tokens: int, groups: int, columns: int, blocks: int, multiprocessors: int) -> Tiling:
-    def tiles(rows: int, width: int) -> int:
-        return groups * ceil_div(tokens, rows) * ceil_div(columns, width)
+    smallest, *_, largest = _WAVE_TIMES
+    share = multiprocessors // max(smallest.count(tokens, groups, columns), 1)
+    # Half of the multiprocessors can take all that memory delivers. Splitting further only adds to the gathering.
+    if share >= 8 and blocks >= 4:
+        return smallest._replace(split=4)
+    if share >= 4 and blocks >= 2:
+        return Tiling(64, 32) if 32 < tokens <= 64 else smallest._replace(split=2)
+    if tokens <= 64:
+        return smallest
 
-    if tokens > 128 and tiles(128, 256) > 0.75 * multiprocessors:
-        return Tiling(128, 256, paired=True)
-    if tokens > 64 and tiles(128, 128) > 0.75 * multiprocessors:
-        return Tiling(128, 128, paired=tokens > 128)
-    if tiles(64, 128) > 0.75 * multiprocessors:
-        return Tiling(64, 128, resident=2)
-    split = next((s for s in (4, 2) if s * tiles(64, 64) <= multiprocessors and s <= blocks), 1)
-    return Tiling(64, 64, split=split, resident=2)
+    times = {}
+    for tiling, wave_time in _WAVE_TIMES.items():
+        if tiling != largest or tokens > 256:  # below that, the time goes into reading the weights
+            tiling = tiling._replace(paired=tokens > tiling.rows)
+            thread_blocks = tiling.count(tokens, groups, columns) * (1 + tiling.paired)
+            times[tiling] = ceil_div(thread_blocks, multiprocessors) * wave_time
+    return min(times, key=times.__getitem__)
 
 
 def _common(operands: Operands, out: Layout) -> tuple[Constants, tuple[Argument, ...]]:
@@ -64,17 +73,17 @@ def _common(operands: Operands, out: Layout) -> tuple[Constants, tuple[Argument,
 def _plan_hopper(gpu: Gpu, operands: Operands, out: Layout, scratch: tuple[Layout, ...]) -> Plan:
     tokens, groups, columns = out.shape
     tiling = choose_tiling(tokens, groups, columns, operands.a.shape[2] // BLOCK, gpu.multiprocessors)
-    rows, width, split, paired, resident, prefetch = tiling[:6]
+    rows, width, split, paired, prefetch = tiling
 
-    # A multiprocessor has 228 KiB of shared memory, and keeps 1 KiB of that for each block.
+    # The stages take what the inbox leaves of the 227 KiB that a block may have. See `Shared`.
     inbox_bytes = ceil_div(rows // 16, split) * (split - 1) * 16 * width * 4 + 16
     stage_bytes = (rows + width) * BLOCK + rows * 4 + 32
-    stages = min(((228 // resident - 1) * 1024 - inbox_bytes) // stage_bytes, tiling.max_stages)
+    stages = min((227 * 1024 - inbox_bytes) // stage_bytes, 16)
     shared_bytes = stages * stage_bytes + inbox_bytes
 
     cluster = 2 if paired else split
-    tiles = groups * ceil_div(tokens, 2 * rows if paired else rows) * ceil_div(columns, width)
-    clusters = tiles if split > 1 else min(tiles, resident * gpu.multiprocessors // cluster)
+    tiles = tiling.count(tokens, groups, columns)
+    clusters = tiles if split > 1 else min(tiles, gpu.multiprocessors // cluster)
 
     common, einsum = _common(operands, out)
     constants = {
@@ -83,13 +92,9 @@ def _plan_hopper(gpu: Gpu, operands: Operands, out: Layout, scratch: tuple[Layou
         "TILE_N": width,
         "SPLIT": split,
         "PAIRED": paired,
-        "RESIDENT": resident,
-        "BATCH": tiling.batch or 8,
-        "ASYNC": not tiling.batch,
+        "PREFETCH": prefetch,
         "STAGES": stages,
         "SHARED_BYTES": shared_bytes,
-        "OVERLAP": tiling.overlap,
-        "LATE_START": tiling.late_start,
     }
     fetched_rows = min(rows, 8 * ceil_div(tokens, 8))
     maps = TensorMap(operands.a.permute(1, 0, 2), fetched_rows), TensorMap(operands.w, width // 2 if paired else width)
@@ -98,7 +103,7 @@ def _plan_hopper(gpu: Gpu, operands: Operands, out: Layout, scratch: tuple[Layou
         "einsum_hopper.cu",
         "einsum_hopper",
         constants,
-        (*maps, *einsum, fetched_rows * BLOCK, prefetch),
+        (*maps, *einsum, fetched_rows * BLOCK),
         blocks=clusters * cluster,
         threads=128 + 2 * rows,
         shared_bytes=shared_bytes,
@@ -123,7 +128,7 @@ def _plan_portable(gpu: Gpu, operands: Operands, out: Layout, scratch: tuple[Lay
         (operands.a.permute(1, 0, 2), operands.w, *einsum),
         blocks=groups * ceil_div(tokens, rows) * ceil_div(columns, width),
         threads=256,
-        shared_bytes=0 if streaming else 64 * 1024,
+        shared_bytes=0 if streaming else 48 * 1024,
         scratch=scratch,
     )
 

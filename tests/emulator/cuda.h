@@ -30,7 +30,9 @@ template <class T> T message_of(const char* mailboxes, int lane) {
   return value;
 }
 
-template <class T> T __shfl_sync(unsigned, T value, int lane) { return message_of<T>(exchange(&value, sizeof(T)), lane); }
+template <class T> T __shfl_sync(unsigned, T value, int lane) {
+  return message_of<T>(exchange(&value, sizeof(T)), lane);
+}
 template <class T> T __shfl_xor_sync(unsigned mask, T value, int bits) {
   return __shfl_sync(mask, value, threadIdx.x % 32 ^ bits);
 }
