@@ -311,3 +311,12 @@ def test_notebook_runs_in_jupyter(tmp_path, monkeypatch):
     outputs = [output for cell in notebook.cells for output in cell.get("outputs", [])]
     check_tour("".join(output.text for output in outputs if output.get("name") == "stdout"), device == "cuda")
     assert sum("image/png" in output.get("data", {}) for output in outputs) == 2
+
+
+def test_the_readme_s_example(device):
+    [code] = re.findall(r"```python\n(.*?)```", (ROOT / "README.md").read_text(), re.DOTALL)
+    names = {}
+    exec(code.replace("import numpy", "import cupy") if device == "cuda" else code, names)
+    angles = np.array([0, 1, 2, 0, 1])  # of the first pair, whose frequency is 1
+    np.testing.assert_allclose(names["key"][:, 0, 0].tolist(), np.cos(angles) - np.sin(angles), atol=2e-3)
+    assert names["mask"].shape[-2] == 5
