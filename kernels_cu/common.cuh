@@ -115,8 +115,8 @@ __device__ inline void begin_kernel() {
   wait_for_previous_kernel();
 }
 
-// The same for a kernel of few, long-running blocks. The next kernel's blocks would otherwise crowd onto whichever
-// multiprocessors have room first, and stay unevenly spread.
+// The same where the next kernel's early start costs more than it saves. Its blocks take room while they wait, and
+// crowd onto whichever multiprocessors have some first. That matters if this kernel's blocks run long.
 __device__ inline void begin_kernel_alone() { wait_for_previous_kernel(); }
 
 // Combines a value over each aligned run of LANES lanes, a power of two. The whole warp has to call it.

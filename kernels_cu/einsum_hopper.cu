@@ -195,25 +195,26 @@ __device__ inline void consume_stage(Shared& shared, Cursor& at, int warp, Total
   at.advance();
 }
 
-constexpr int OVERLAP = 8;
+// The compiler serialises wgmma that is pending at the end of a loop, so stages overlap within unrolled runs only.
+constexpr int RUN = 8;
 
-// Adds OVERLAP stages, and scales each while the next is multiplied. The widest tiles lack the registers for that.
+// Adds RUN stages, and scales each while the next is multiplied. The widest tiles lack the registers for that.
 __device__ inline void consume_overlapped(Shared& shared, Cursor& at, int warp, Totals& totals) {
   Product products[2];
   u32 previous = 0;
 #pragma unroll
-  for (int i = 0; i <= OVERLAP; ++i) {
-    if (i < OVERLAP) {
+  for (int i = 0; i <= RUN; ++i) {
+    if (i < RUN) {
       shared.full[at.stage].wait(at.lap);
       products[i % 2].start(shared, at.stage, warp, 0);
     }
     if (i > 0) {
-      i < OVERLAP ? wgmma_wait<1>() : wgmma_wait<0>();
+      i < RUN ? wgmma_wait<1>() : wgmma_wait<0>();
       hand_back(shared, previous);
       products[(i - 1) % 2].add_to(totals);
     }
     previous = at.stage;
-    if (i < OVERLAP) at.advance();
+    if (i < RUN) at.advance();
   }
 }
 
@@ -245,12 +246,12 @@ __device__ inline void consume(const Einsum& p, Shared& shared, int warp) {
   wait_for_previous_kernel();
   for_each_tile(p, [&](const Tile& tile) {
     Totals totals = {};
-    int left = tile.end_block - tile.first_block;
+    int blocks = tile.end_block - tile.first_block;
     if constexpr (PARTS == 1)
 #pragma unroll 1
-      for (; left >= OVERLAP; left -= OVERLAP) consume_overlapped(shared, at, warp, totals);
+      for (; blocks >= RUN; blocks -= RUN) consume_overlapped(shared, at, warp, totals);
 #pragma unroll 1
-    for (; left > 0; --left) consume_stage(shared, at, warp, totals);
+    for (; blocks > 0; --blocks) consume_stage(shared, at, warp, totals);
     const int top = tile.top + 16 * warp;
     bool stores = top < p.tokens;
     if constexpr (SPLIT > 1) stores = gather_split(shared, warp, stores, totals);

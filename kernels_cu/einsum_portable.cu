@@ -110,7 +110,8 @@ extern "C" __global__ void __launch_bounds__(THREADS, 2) einsum_streaming(const 
 // 64 terms of a tile's rows and columns in shared memory, whose bandwidth is what limits the tiled kernel. Four warps
 // read each row of `a`, so that is widened once, on its way in. Only two read each row of `w`, which stays narrow.
 struct Panel {
-  uint4 a[128][8], w[128][4];
+  uint4 a[128][8];  // interleaved: rows r and r + 8 hold the two mma operands that those rows make together
+  uint4 w[128][4];
 
   // Odd rows have their halves swapped, so that eight lanes never meet in a bank.
   __device__ uint4& a_at(int row, int half) { return a[row][(half ^ row % 2) * 4 + threadIdx.x % 4]; }

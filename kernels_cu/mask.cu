@@ -44,8 +44,8 @@ struct Batch {
   Offsets query_offsets, key_offsets;
   i64 sequences;
 
-  // A search looks at few offsets, so the blocks past those that have keys check them all. Returns whether this is one.
-  __device__ bool checks_offsets(i64 key_blocks) const {
+  // A search looks at few offsets, so spare blocks after those with keys check them all. Returns whether this is one.
+  __device__ bool check_offsets_if_spare(i64 key_blocks) const {
     const i64 i = thread_index() - key_blocks * THREADS;
     if (in_range(i, sequences + 1)) query_offsets.check(i), key_offsets.check(i);
     return block_index() >= key_blocks;
@@ -64,7 +64,7 @@ __device__ inline Sequence read_sequence(const Batch& batch, u32 i) {
 
 struct Mask {
   View<int, 1> rows;
-  i64 keys, blocks;
+  i64 keys, key_blocks;
 
   __device__ void write(i64 key, int first, int end, int queries) const {
     if constexpr (COLUMNS == 4) store<WIDTH>(rows.row(key), Vec<int, 4>{end, queries, 0, first});
@@ -83,7 +83,7 @@ extern "C" __global__ void __launch_bounds__(THREADS, NO_SPILLS) mask_causal(con
   const i64 first_key = thread_index() / 32 * 32 * CAUSAL_KEYS + threadIdx.x % 32;
   begin_kernel();
   const Batch& batch = p.batch;
-  if (batch.checks_offsets(p.mask.blocks)) return;
+  if (batch.check_offsets_if_spare(p.mask.key_blocks)) return;
   const int queries = batch.query_offsets[batch.sequences];
   u32 index = batch.key_offsets.warp_sequence_of(first_key, batch.sequences);
   Sequence sequence = read_sequence(batch, index);
@@ -132,9 +132,9 @@ extern "C" __global__ void __launch_bounds__(THREADS, NO_SPILLS) mask_scan_stops
 
 extern "C" __global__ void __launch_bounds__(THREADS, NO_SPILLS) mask_from_stops(const __grid_constant__ StopParams p) {
   __shared__ int max_up_to_tile[THREADS];
-  begin_kernel_alone();
+  begin_kernel_alone();  // a block runs long, since each step of its searches waits for memory
   const Batch& batch = p.batch;
-  if (batch.checks_offsets(p.mask.blocks)) return;
+  if (batch.check_offsets_if_spare(p.mask.key_blocks)) return;
   const i64 key = thread_index();
   const int own_tile_max = threadIdx.x < p.tiles ? p.tile_max[threadIdx.x] : 0;
   const int queries = batch.query_offsets[batch.sequences];

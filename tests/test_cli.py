@@ -177,8 +177,8 @@ def test_check_reaches_the_hopper_and_the_portable_einsum():
     assert len({(plan._module, plan.kernel) for plan in plans}) == 4
 
 
-# The emulator has no Hopper kernel, so the case that is large enough to fill a GPU would only repeat a portable one.
-@pytest.mark.parametrize("case", [c for c in all_cases() if c.name != "Fp8Einsum, prefill"], ids=lambda c: c.name)
+# The cases that fill a GPU would take the emulator minutes.
+@pytest.mark.parametrize("case", [c for c in all_cases() if "Fp8Einsum, prefill" not in c.name], ids=lambda c: c.name)
 def test_check_passes_under_the_emulator(case, emulator_backend, capsys):
     status = run_cases([case], emulator_backend.put, emulator_backend.get)
     assert status == 0, capsys.readouterr().out

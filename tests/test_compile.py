@@ -71,7 +71,7 @@ def hopper_einsum_plans(groups):
 
 
 def test_hopper_einsum_has_few_tilings_and_none_spills(nvrtc_version):
-    by_groups = [hopper_einsum_plans(groups) for groups in (1, 8)]
+    by_groups = [hopper_einsum_plans(groups) for groups in (1, 2, 8, 16)]
     assert all(len(plans) <= 8 for plans in by_groups)
     assert_compiles_cleanly([plan for plans in by_groups for plan in plans.values()], 90)
 

@@ -22,9 +22,19 @@ def on_gpu(backend):
     return backend.on_device and isinstance(backend, (CuPy, Torch))
 
 
+class OnASmallGpu(Fp8Einsum):
+    """Plans for one multiprocessor, so that small problems reach the large tiles and the tiled kernel."""
+
+    def _prepare(self, *arguments):
+        job = super()._prepare(*arguments)
+        return job._replace(plans=lambda gpu: job.plans(gpu._replace(multiprocessors=1)))
+
+
 def einsums(backend, out_dtype="bfloat16"):
     """An op for each kernel that the backend has."""
-    return [Fp8Einsum(out_dtype=out_dtype, portable=portable) for portable in (False, True)[: 1 + on_gpu(backend)]]
+    if not on_gpu(backend):
+        return [Fp8Einsum(out_dtype=out_dtype)]
+    return [op(out_dtype=out_dtype, portable=portable) for op in (Fp8Einsum, OnASmallGpu) for portable in (False, True)]
 
 
 class Problem:
@@ -271,6 +281,13 @@ def test_a_few_modules_serve_every_token_count(groups, portable):
     modules = {tokens: op.plan(*host_operands(tokens, groups, 1024, 4096))._module for tokens in SCANNED_TOKENS}
     assert len(set(modules.values())) <= 12
     assert {module.hopper_only for module in modules.values()} == {not portable}
+
+
+def test_one_multiprocessor_gets_large_tiles_and_a_block_for_them():
+    operands = host_operands(70, 1, 136, 256)
+    assert Fp8Einsum(portable=True).plan(*operands).kernel == "einsum_streaming"
+    assert OnASmallGpu(portable=True).plan(*operands).kernel == "einsum_tiled"
+    assert OnASmallGpu().plan(*host_operands(1000, 1, 1024, 256)).grid == (2, 1, 1)
 
 
 def changed(a=None, a_scales=None, w=None, w_scales=None, **sizes):

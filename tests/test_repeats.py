@@ -54,6 +54,7 @@ CHANGES = {
     "strides": lambda a: {"key": a["key"].repeat(1, 2)[:, :8]},
     "device": lambda a: {"key": a["key"].to("meta")},
     "gradient": lambda a: {"key": a["key"].clone().requires_grad_()},
+    "negated": lambda a: {"key": torch._neg_view(a["key"])},
     "freed": lambda a: {"key": freed(a["key"])},
     "sparse": lambda a: {"key": a["key"].to_sparse()},
     "compressed": lambda a: {"key": a["key"].to_sparse_csr()},

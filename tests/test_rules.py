@@ -320,6 +320,7 @@ def test_tensors_without_dense_data():
     table = torch.from_numpy(sample.arrays["cos_sin_cache"])
     assert_refused(sample, TypeError, "cos_sin_cache needs to be a dense", cos_sin_cache=table.to_sparse())
     assert_refused(sample, ValueError, "cos_sin_cache is on the device meta", cos_sin_cache=table.to("meta"))
+    assert_refused(sample, ValueError, "cos_sin_cache is a negated view", cos_sin_cache=torch._neg_view(table))
 
 
 # Ops as values

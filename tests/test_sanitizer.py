@@ -1,5 +1,6 @@
 """Every op under compute-sanitizer's memcheck, on arrays that are allocations of their exact size."""
 
+import itertools
 import shutil
 
 import numpy as np
@@ -65,6 +66,23 @@ def exercise_part(part):
     exercise(CuPy(), samples.KERNEL_NAMES[part::PARTS])
 
 
+def exercise_einsums():
+    """Every tiling on an H100, with ragged edges. All codes stand for 1, so each sum is its length."""
+    backend, kernels = CuPy(), set()
+
+    def operand(shape, scale_shape):
+        return tight(backend, np.full(shape, 0x38, np.uint8)), tight(backend, np.ones(scale_shape, np.float32))
+
+    for groups, blocks, token_counts in ((1, 33, [5]), (2, 17, [5, 40, 70, 300]), (8, 9, [5, 100, 200, 500])):
+        w = operand((groups, 1000, 128 * blocks), (groups, 8, blocks))
+        for tokens, portable in itertools.product(token_counts, (False, True)):
+            a = operand((tokens, groups, 128 * blocks), (tokens, groups, blocks))
+            op = cuops.Fp8Einsum(portable=portable)
+            assert (backend.get(op(a, w)).astype(np.float32) == 128 * blocks).all()
+            kernels.add(op.plan(a, w).kernel)
+    print("ran", *sorted(kernels))
+
+
 def read_past_a_table():
     """A table that claims one row more than it has."""
     import cupy
@@ -80,6 +98,12 @@ def read_past_a_table():
 def test_memcheck_is_clean(part):
     report = memcheck(f"exercise_part({part})")
     assert f"ran {len(samples.KERNEL_NAMES[part::PARTS])} ops" in report
+    assert "ERROR SUMMARY: 0 errors" in report, report[:4000]
+
+
+def test_memcheck_is_clean_in_each_einsum_configuration():
+    report = memcheck("exercise_einsums()")
+    assert "einsum_streaming einsum_tiled" in report
     assert "ERROR SUMMARY: 0 errors" in report, report[:4000]
 
 

@@ -25,13 +25,14 @@ class TorchLibrary(Library):
     def probe(array: Array) -> tuple[Hashable, int]:
         address = array.data_ptr()
         alignment = address & 15 if address else None
-        return (array.dtype, array.device, array.shape, array.stride(), alignment, array.requires_grad), address
+        key = array.dtype, array.device, array.shape, array.stride(), alignment, array.requires_grad, array.is_neg()
+        return key, address
 
     def address(self, array: Array) -> int:
         return array.data_ptr()  # type: ignore[no-any-return]
 
     def matcher(self, present: dict[int, Array], absent: Sequence[int]) -> Matcher | None:
-        # The guard of torch.compile compares dtype, device, shape, strides and requires_grad of all tensors in C++,
+        # The guard of torch.compile compares dtype, device, shape, strides and the flags of all tensors in C++,
         # in the time that Python takes to read those of one. It is private, so it may be gone or take other arguments.
         try:
             guard = torch._C._dynamo.guards.TensorGuards
@@ -62,6 +63,8 @@ class TorchLibrary(Library):
         device = array.device
         if device.type not in ("cpu", "cuda"):
             raise ValueError(f"{name} is on the device {device}, but needs to be on a CUDA GPU or the CPU")
+        if array.is_neg():
+            raise ValueError(f"{name} is a negated view, but needs its values in memory: call resolve_neg() on it")
         layout = tensor_layout(name, array, array.data_ptr())
         if layout.size and not array.data_ptr():
             raise ValueError(f"{name} has had its storage freed, but needs memory for its {layout.size} elements")

@@ -104,14 +104,15 @@ def _projections(inputs: _Inputs) -> Iterator[Case]:
     heads = (inputs.normal(_TOKENS, groups, depth), *inputs.rope(64))
     yield Case("InverseRopeQuant", cuops.InverseRopeQuant(groups), heads)
 
-    def operands(tokens: int, groups: int, columns: int) -> tuple[Any, ...]:
-        return inputs.quantised(tokens, groups, depth, rows=1), inputs.quantised(groups, columns, depth, rows=128)
+    def operands(tokens: int, groups: int, columns: int, length: int) -> tuple[Any, ...]:
+        return inputs.quantised(tokens, groups, length, rows=1), inputs.quantised(groups, columns, length, rows=128)
 
-    # Hopper's own kernel takes its prefill configuration only where large tiles fill the whole GPU.
-    yield Case("Fp8Einsum, decode", cuops.Fp8Einsum(), operands(5, 2, 128), exact=False)
-    yield Case("Fp8Einsum, prefill", cuops.Fp8Einsum(), operands(1100, 8, 512), exact=False)
-    yield Case("Fp8Einsum, decode, portable", cuops.Fp8Einsum(portable=True), operands(5, 2, 128), exact=False)
-    yield Case("Fp8Einsum, prefill, portable", cuops.Fp8Einsum(portable=True), operands(150, 2, 128), exact=False)
+    # Decode's sums are long enough for every loop of Hopper's kernel, and prefill's tiles are enough to fill a GPU.
+    decode, prefill = operands(5, 2, 128, 4224), operands(1100, 8, 512, depth)
+    yield Case("Fp8Einsum, decode", cuops.Fp8Einsum(), decode, exact=False)
+    yield Case("Fp8Einsum, prefill", cuops.Fp8Einsum(), prefill, exact=False)
+    yield Case("Fp8Einsum, decode, portable", cuops.Fp8Einsum(portable=True), decode, exact=False)
+    yield Case("Fp8Einsum, prefill, portable", cuops.Fp8Einsum(portable=True), prefill, exact=False)
 
     def project(weight: Array, scales: Array, *arguments: Array) -> Array:
         return cuops.OutputProjection(weight, scales, groups)(*arguments)

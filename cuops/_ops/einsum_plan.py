@@ -28,31 +28,32 @@ class Tiling(NamedTuple):
     paired: bool = False
     prefetch: int = 0
 
-    def count(self, tokens: int, groups: int, columns: int) -> int:
+    def tiles(self, tokens: int, groups: int, columns: int) -> int:
         """The tiles, or pairs of them, that cover a result."""
         return groups * ceil_div(tokens, self.rows * (1 + self.paired)) * ceil_div(columns, self.columns)
 
 
-_WAVE_TIMES = {Tiling(64, 64, prefetch=4): 6.2, Tiling(128, 64): 10, Tiling(128, 128): 14.3, Tiling(128, 256): 27}
+_SMALL, _LARGE = Tiling(64, 64, prefetch=4), Tiling(128, 256)
+_WAVE_TIMES = {_SMALL: 6.2, Tiling(128, 64): 10, Tiling(128, 128): 14.3, _LARGE: 27}
 """Microseconds for a tile on each multiprocessor, measured on an H100 at R = 4096. Only their ratios matter."""
 
 
 def choose_tiling(tokens: int, groups: int, columns: int, blocks: int, multiprocessors: int) -> Tiling:
-    smallest, *_, largest = _WAVE_TIMES
-    share = multiprocessors // max(smallest.count(tokens, groups, columns), 1)
+    share = multiprocessors // max(_SMALL.tiles(tokens, groups, columns), 1)
     # Half of the multiprocessors can take all that memory delivers. Splitting further only adds to the gathering.
     if share >= 8 and blocks >= 4:
-        return smallest._replace(split=4)
+        return _SMALL._replace(split=4)
     if share >= 4 and blocks >= 2:
-        return Tiling(64, 32) if 32 < tokens <= 64 else smallest._replace(split=2)
+        # A split has more to gather the more tokens there are. Narrower tiles have nothing, but read `a` more often.
+        return Tiling(64, 32) if 32 < tokens <= 64 else _SMALL._replace(split=2)
     if tokens <= 64:
-        return smallest
+        return _SMALL
 
     times = {}
     for tiling, wave_time in _WAVE_TIMES.items():
-        if tiling != largest or tokens > 256:  # below that, the time goes into reading the weights
+        if tiling != _LARGE or tokens > 256:  # below that, the time goes into reading the weights
             tiling = tiling._replace(paired=tokens > tiling.rows)
-            thread_blocks = tiling.count(tokens, groups, columns) * (1 + tiling.paired)
+            thread_blocks = tiling.tiles(tokens, groups, columns) * (1 + tiling.paired)
             times[tiling] = ceil_div(thread_blocks, multiprocessors) * wave_time
     return min(times, key=times.__getitem__)
 
@@ -82,8 +83,8 @@ def _plan_hopper(gpu: Gpu, operands: Operands, out: Layout, scratch: tuple[Layou
     shared_bytes = stages * stage_bytes + inbox_bytes
 
     cluster = 2 if paired else split
-    tiles = tiling.count(tokens, groups, columns)
-    clusters = tiles if split > 1 else min(tiles, gpu.multiprocessors // cluster)
+    tiles = tiling.tiles(tokens, groups, columns)
+    clusters = tiles if split > 1 else min(tiles, max(gpu.multiprocessors // cluster, 1))
 
     common, einsum = _common(operands, out)
     constants = {
