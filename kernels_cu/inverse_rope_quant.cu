@@ -2,7 +2,7 @@
 //
 // Compiled in, beside the constants of rope.cuh and quant.cuh, for which a row is a head:
 //   HEADS, THREADS
-//   COUNT     the heads of which a lane has a share in flight; it divides HEADS
+//   LONG_HEADS   the heads per lane of inverse_rope_quant_long; it divides HEADS
 #include "quant.cuh"
 #include "rope.cuh"
 
@@ -18,7 +18,8 @@ constexpr int FIRST_ROTATED = COLUMNS - ROTARY_DIM;
 // The elements that are all rotated or all not: a whole run, unless the rotated part starts inside one.
 constexpr int STEP = ROTARY_DIM % RUN == 0 ? RUN : 2;
 
-extern "C" __global__ void __launch_bounds__(THREADS, NO_SPILLS) inverse_rope_quant(const __grid_constant__ Params p) {
+// A lane takes the same share of COUNT heads, which share one read of the table.
+template <int COUNT> __device__ void quantize_heads(const Params& p) {
   constexpr int GROUPS = greater(HEADS / COUNT, 1), TEAMS = GROUPS * ROW_BLOCKS;  // per token
   const u64 team = u64(thread_index()) / BLOCK_LANES;
   const bool live = team / TEAMS < p.tokens;
@@ -50,4 +51,15 @@ extern "C" __global__ void __launch_bounds__(THREADS, NO_SPILLS) inverse_rope_qu
     const int head = first_head + i;
     quantize_block(values, live, p.values.row(token, head), block, p.scales.row(token, head, block));
   }
+}
+
+// Two kernels in one module, for the reason given in rotary.cu.
+extern "C" __global__ void __launch_bounds__(THREADS, NO_SPILLS)
+    inverse_rope_quant_short(const __grid_constant__ Params p) {
+  quantize_heads<1>(p);
+}
+
+extern "C" __global__ void __launch_bounds__(THREADS, NO_SPILLS)
+    inverse_rope_quant_long(const __grid_constant__ Params p) {
+  quantize_heads<LONG_HEADS>(p);
 }

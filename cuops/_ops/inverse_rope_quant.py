@@ -15,8 +15,10 @@ from cuops._reference.rotary import Rotation
 from cuops._runtime.plan import Gpu, Plan, ceil_div, plan_launch
 
 _THREADS = 128
-_COUNT = 2
-"""Heads that a lane has in flight."""
+_LONG_HEADS = 2
+"""Heads per lane for many tokens."""
+_SHORT_THREADS = 1024
+"""Up to this many threads per multiprocessor, which is one wave, each head gets threads of its own."""
 
 
 @dataclass(frozen=True)
@@ -104,14 +106,15 @@ class Unrotation(NamedTuple):
     def plan(self, gpu: Gpu, scratch: tuple[Layout, ...] = ()) -> Plan:
         tokens, heads, _ = self.o.shape
         values, scales = self.by_head()
-        count = math.gcd(heads, _COUNT)
+        long_heads, threads = math.gcd(heads, _LONG_HEADS), 8 * scales.size
+        short = threads <= _SHORT_THREADS * gpu.multiprocessors
         constants = {
             **self.rope.constants(self.o.dtype),
             **fp8.quant_constants(values, scales, self.o, self.exact),
             "HEADS": heads,
-            "COUNT": count,
+            "LONG_HEADS": long_heads,
         }
         arguments = (self.o, values, scales.elements(), *self.rope.arguments(), tokens)
-        blocks = ceil_div(8 * scales.size // count, _THREADS)
-        file, kernel = "inverse_rope_quant.cu", "inverse_rope_quant"
+        blocks = ceil_div(threads if short else threads // long_heads, _THREADS)
+        file, kernel = "inverse_rope_quant.cu", "inverse_rope_quant_short" if short else "inverse_rope_quant_long"
         return plan_launch(gpu, file, kernel, constants, arguments, blocks=blocks, threads=_THREADS, scratch=scratch)
