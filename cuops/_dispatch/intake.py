@@ -14,7 +14,7 @@ from cuops._arrays.numpy_arrays import NUMPY, host_view
 from cuops._dispatch.contract import Input
 from cuops._runtime.device import get_device
 
-_LISTS = (list, tuple, range)
+LISTS = (list, tuple, range)
 
 
 class Place(NamedTuple):
@@ -46,7 +46,7 @@ def locate(inputs: Sequence[Input], arrays: Sequence[Array]) -> Place:
             device = _describe(name, array, library).device
         elif hasattr(array, "__dlpack__") and not hasattr(array, "__torch_dispatch__"):
             library, device = GUEST, guest_device(name, array)
-        elif (array is None and optional) or (integers and isinstance(array, _LISTS)):
+        elif (array is None and optional) or (integers and isinstance(array, LISTS)):
             continue
         else:
             needed = "a NumPy, CuPy, PyTorch or DLPack array" + (", or a list of integers" if integers else "")
@@ -93,7 +93,7 @@ def adopt(inputs: Sequence[Input], arrays: Sequence[Array]) -> tuple[Array, ...]
     def convert(name: str, array: Array) -> Array:
         if array is None or library_of(array):
             return array
-        if isinstance(array, _LISTS):
+        if isinstance(array, LISTS):
             return _upload(name, _integers(name, array), place)
         return Guest(name, array, place.stream())
 
@@ -130,7 +130,7 @@ def describe_one(argument: Input, array: Array) -> Layout:
 
 def last_value(inputs: Sequence[Input], arrays: Sequence[Array], purpose: str) -> int | None:
     """The last element of the last of a call's first `arrays`, or None if that is no vector of indices. Waits."""
-    if isinstance(arrays[-1], _LISTS):  # which needs no upload to be read
+    if isinstance(arrays[-1], LISTS):  # which needs no upload to be read
         inputs, arrays = inputs[-1:], arrays[-1:]
     library, device = locate(inputs, arrays)
     name, array = inputs[-1].name, adopt(inputs, arrays)[-1]

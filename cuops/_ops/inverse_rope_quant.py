@@ -9,16 +9,14 @@ from typing import NamedTuple
 from cuops._arrays import Array, Layout
 from cuops._dispatch import Input, Job, Op, on_host
 from cuops._ops import checks, fp8
-from cuops._ops.rope import ROPE_INPUTS, Rope, check_table, table_arrays
+from cuops._ops.rope import ROPE_INPUTS, Rope, check_table, spread_heads, table_arrays
 from cuops._reference.quant import BLOCK, inverse_rope_quant
 from cuops._reference.rotary import Rotation
 from cuops._runtime.plan import Gpu, Plan, ceil_div, plan_launch
 
 _THREADS = 128
-_LONG_HEADS = 2
-"""Heads per lane for many tokens."""
-_SHORT_THREADS = 1024
-"""Up to this many threads per multiprocessor, which is one wave, each head gets threads of its own."""
+_WAVE, _LONG_HEADS = 1024, 2
+"""See `spread_heads`."""
 
 
 @dataclass(frozen=True)
@@ -106,8 +104,8 @@ class Unrotation(NamedTuple):
     def plan(self, gpu: Gpu, scratch: tuple[Layout, ...] = ()) -> Plan:
         tokens, heads, _ = self.o.shape
         values, scales = self.by_head()
-        long_heads, threads = math.gcd(heads, _LONG_HEADS), 8 * scales.size
-        short = threads <= _SHORT_THREADS * gpu.multiprocessors
+        lanes, long_heads = 8 * scales.shape[2], math.gcd(heads, _LONG_HEADS)
+        kind, threads = spread_heads(gpu, tokens, heads, lanes, _WAVE, long_heads)
         constants = {
             **self.rope.constants(self.o.dtype),
             **fp8.quant_constants(values, scales, self.o, self.exact),
@@ -115,6 +113,5 @@ class Unrotation(NamedTuple):
             "LONG_HEADS": long_heads,
         }
         arguments = (self.o, values, scales.elements(), *self.rope.arguments(), tokens)
-        blocks = ceil_div(threads if short else threads // long_heads, _THREADS)
-        file, kernel = "inverse_rope_quant.cu", "inverse_rope_quant_short" if short else "inverse_rope_quant_long"
+        file, kernel, blocks = "inverse_rope_quant.cu", f"inverse_rope_quant_{kind}", ceil_div(threads, _THREADS)
         return plan_launch(gpu, file, kernel, constants, arguments, blocks=blocks, threads=_THREADS, scratch=scratch)

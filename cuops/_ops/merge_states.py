@@ -41,10 +41,10 @@ class _Merge(Op):
     def _state(self, value: Layout, lse: Layout, like: Layout, shape: tuple[int, ...]) -> _State:
         checks.dtype(lse, ("float32",))
         checks.shape(lse, *self._lse_shape(*shape))
-        last = lse.ndim - 1
-        return _values(value, like, shape), lse.permute(
-            *range(last - 1), last, last - 1
-        ) if self.lse_layout == "HT" else lse
+        if self.lse_layout == "HT":
+            *sides, heads, tokens = range(lse.ndim)
+            lse = lse.permute(*sides, tokens, heads)
+        return _values(value, like, shape), lse
 
     def _job(
         self,

@@ -1,4 +1,4 @@
-"""Positions and a table, as every op that rotates takes them. The counterpart of rope.cuh."""
+"""What every op that rotates shares: positions, a table, and the choice of kernel. The counterpart of rope.cuh."""
 
 from __future__ import annotations
 
@@ -9,7 +9,7 @@ from cuops._arrays import Array, Layout
 from cuops._dispatch import Input
 from cuops._ops import checks
 from cuops._reference.rotary import BAD_POSITION, Rotation
-from cuops._runtime.plan import Argument, Constants, indices
+from cuops._runtime.plan import Argument, Constants, Gpu, ceil_div, indices
 
 ROPE_INPUTS = (Input("position_ids", integers=True), Input("cos_sin_cache"), Input("cos_sin_cache[1]", optional=True))
 
@@ -86,3 +86,14 @@ class Rope(NamedTuple):
 
     def arguments(self) -> tuple[Argument, ...]:
         return *indices(self.positions), self.cos, self.sin, self.cos.shape[0], BAD_POSITION
+
+
+def spread_heads(gpu: Gpu, tokens: int, heads: int, lanes: int, wave: int, long_heads: int) -> tuple[str, int]:
+    """Whether an op's "short" or "long" kernel runs, and on how many threads.
+
+    Each head gets `lanes` threads of its own while those fit in one wave, of `wave` threads per multiprocessor. Beyond
+    that, a thread takes `long_heads` heads, which share one read of the table.
+    """
+    if tokens * heads * lanes <= wave * gpu.multiprocessors:
+        return "short", tokens * heads * lanes
+    return "long", tokens * ceil_div(heads, long_heads) * lanes

@@ -10,15 +10,13 @@ from typing import Literal
 from cuops._arrays import Array, Layout
 from cuops._dispatch import Input, Job, Op, Options, on_host
 from cuops._ops import checks
-from cuops._ops.rope import ROPE_INPUTS, Rope, check_table, table_arrays
+from cuops._ops.rope import ROPE_INPUTS, Rope, check_table, spread_heads, table_arrays
 from cuops._reference.rotary import Rotation, fused_rotary
 from cuops._runtime.plan import Gpu, Plan, ceil_div, plan_launch
 
 _THREADS = 128
-_LONG_HEADS = 4
-"""Heads per thread for many tokens."""
-_SHORT_THREADS = 2048
-"""Up to this many threads per multiprocessor, which is one wave, each head gets threads of its own."""
+_WAVE, _LONG_HEADS = 2048, 4
+"""See `spread_heads`."""
 
 
 @dataclass(frozen=True)
@@ -167,8 +165,7 @@ def _plan(
     tokens, heads, offset = batch * length, query_heads + key.shape[2], rope.rotation.offset
     vec = math.gcd(query.width, key.width, rope.pairs, offset, head_size if targets else 0)
     lanes = max(rope.pairs // vec, 1)
-    short = tokens * heads * lanes <= _SHORT_THREADS * gpu.multiprocessors
-    threads = tokens * ceil_div(heads, 1 if short else _LONG_HEADS) * lanes
+    kind, threads = spread_heads(gpu, tokens, heads, lanes, _WAVE, _LONG_HEADS)
     constants = {
         **rope.constants(query.dtype),
         "QUERY_HEADS": query_heads,
@@ -182,5 +179,4 @@ def _plan(
     }
     arguments = (query, key, *(targets or (query, key)), *rope.arguments(), tokens, length)
     blocks = ceil_div(threads, _THREADS) if rope.pairs or targets else 0
-    kernel = "rotary_short" if short else "rotary_long"
-    return plan_launch(gpu, "rotary.cu", kernel, constants, arguments, blocks=blocks, threads=_THREADS)
+    return plan_launch(gpu, "rotary.cu", f"rotary_{kind}", constants, arguments, blocks=blocks, threads=_THREADS)

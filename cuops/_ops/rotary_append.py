@@ -10,16 +10,14 @@ from cuops._arrays import Array, Layout
 from cuops._dispatch import Input, Job, Op, Options, on_host
 from cuops._ops import checks
 from cuops._ops.cache import CACHE_INPUTS, Append, check_skip_slot, first_rows, with_scales
-from cuops._ops.rope import ROPE_INPUTS, Rope, table_arrays
+from cuops._ops.rope import ROPE_INPUTS, Rope, spread_heads, table_arrays
 from cuops._ops.rotary import FusedRotary
 from cuops._reference.cache import rotary_append
 from cuops._runtime.plan import Gpu, Plan, ceil_div, plan_launch, power_of_two_above
 
 _THREADS = 128
-_LONG_HEADS = 2
-"""Heads per thread for many tokens."""
-_SHORT_THREADS = 1024
-"""Up to this many threads per multiprocessor, which is one wave, each head gets threads of its own."""
+_WAVE, _LONG_HEADS = 1024, 2
+"""See `spread_heads`."""
 
 
 @dataclass(frozen=True)
@@ -168,7 +166,7 @@ def _plan(
     heads, weights = query_heads + append.key.shape[1], [weight for weight in (query_weight, key_weight) if weight]
     vec, value_vec = append.vec(query.width, rope.pairs, rope.rotation.offset)
     lanes = min(power_of_two_above(ceil_div(head_size, 2 * vec)), 32)
-    short = tokens * heads * lanes <= _SHORT_THREADS * gpu.multiprocessors
+    kind, threads = spread_heads(gpu, tokens, heads, lanes, _WAVE, _LONG_HEADS)
     constants = {
         **rope.constants(query.dtype),
         **append.constants(vec, value_vec),
@@ -183,6 +181,5 @@ def _plan(
     }
     arrays = (query, append.key, append.value, query_weight or 0, key_weight or 0)
     arguments = (*arrays, *rope.arguments(), *append.arguments(), tokens, epsilon)
-    blocks = ceil_div(tokens * ceil_div(heads, 1 if short else _LONG_HEADS) * lanes, _THREADS)
-    kernel = "rotary_append_short" if short else "rotary_append_long"
+    kernel, blocks = f"rotary_append_{kind}", ceil_div(threads, _THREADS)
     return plan_launch(gpu, "rotary_append.cu", kernel, constants, arguments, blocks=blocks, threads=_THREADS)

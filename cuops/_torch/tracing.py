@@ -15,9 +15,8 @@ from torch.fx.experimental.symbolic_shapes import guard_scalar
 
 from cuops._arrays import Array
 from cuops._dispatch import Input, Op, Options, last_value
+from cuops._dispatch.intake import LISTS
 from cuops._torch import operators
-
-_LISTS = (list, tuple, range)
 
 _run_outside_graph = torch.compiler.disable(Op._run_eagerly, reason="cuops compiles calls on PyTorch tensors only")
 _read_outside_graph = torch.compiler.disable(last_value, reason="cuops compiles calls on PyTorch tensors only")
@@ -44,7 +43,7 @@ def run(op: Op, arrays: tuple[Array, ...], options: Options) -> Sequence[Array]:
 def last_offset(inputs: Sequence[Input], arrays: Sequence[Array], purpose: str, limit: int) -> int | None:
     """`last_value` in a graph, where it is a symbol that is known to be from 0 to `limit`."""
     offsets = arrays[-1]
-    if isinstance(offsets, _LISTS) and len(offsets) and _is_integer(offsets[-1]):
+    if isinstance(offsets, LISTS) and len(offsets) and _is_integer(offsets[-1]):
         return offsets[-1]
     if not isinstance(offsets, torch.Tensor):
         return _read_outside_graph(inputs, arrays, purpose)  # type: ignore[no-any-return]
@@ -65,7 +64,7 @@ def _as_tensors(op: Op, arrays: tuple[Array, ...]) -> tuple[Array, ...] | None:
     devices = [array.device for array in arrays if isinstance(array, torch.Tensor)]
     tensors = []
     for argument, array in zip(op._INPUTS, arrays, strict=True):
-        if devices and argument.integers and isinstance(array, _LISTS):
+        if devices and argument.integers and isinstance(array, LISTS):
             # The dtype is inferred so that the op refuses floats, which a cast would truncate.
             tensors.append(torch.tensor(list(array), dtype=None if len(array) else torch.int64, device=devices[0]))
         elif isinstance(array, torch.Tensor):
