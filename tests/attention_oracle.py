@@ -43,14 +43,14 @@ def attend(query, key, value, *, scale=None, softcap=None, sinks=None, shown=Non
     return out, lse
 
 
-def assert_close(actual, expected, dtype):
+def assert_close(actual, expected, dtype, lse_tolerance=2e-4):
     """Row by row, so that no wrong row hides among right ones. NaN fails."""
     (out, lse), (wanted, wanted_lse) = actual, expected
     assert (out.dtype, out.shape, lse.dtype, lse.shape) == (dtype, wanted.shape, np.float32, wanted_lse.shape)
     error, norm = (np.linalg.norm(array, axis=-1) for array in (out.astype(np.float64) - wanted, wanted))
     wrong = np.argwhere(~(error <= TOLERANCES[np.dtype(dtype).name] * norm))
     assert not len(wrong), f"{len(wrong)} rows are wrong; {wrong[0]} by {error[tuple(wrong[0])]}"
-    np.testing.assert_allclose(lse, wanted_lse, rtol=1e-5, atol=2e-4)
+    np.testing.assert_allclose(lse, wanted_lse, rtol=1e-5, atol=lse_tolerance)
 
 
 @dataclasses.dataclass

@@ -16,6 +16,7 @@ from cuops._ops import checks
 from cuops._ops.mask.attn_mask_q import AttnMaskQOfSlots
 from cuops._ops.merge.state_variants import MergeWithOptions
 from cuops.compat import flash_attn
+from cuops.compat import flash_mla as flash_mla
 from cuops.compat import paddle as paddle
 from cuops.compat.deep_gemm import fp8_einsum
 from cuops.compat.fastdeploy import fused_rotary_position_encoding, merge_prefill_decode_output

@@ -3,8 +3,8 @@
 // Compiled in:
 //   QUERY_OFFSETS, KEY_OFFSETS   whether sequences are packed, or else are the entries of a batch axis
 //   LENGTHS, LEFT_PADS           whether arrays say where a sequence's keys end, and where they start
-//   PAGE_SIZE                    of a paged cache; 0 for packed or batched keys
-//   QueryOffset, KeyOffset, Length, LeftPad, Page   the types of the index arrays
+//   EXTRA, EXTRA_LENGTHS         whether a second list of keys follows the first, and whether an array says its length
+//   QueryOffset, KeyOffset, Length, LeftPad, ExtraLength   the types of the index arrays
 #pragma once
 #include "include/offsets.cuh"
 
@@ -20,8 +20,16 @@ template <bool EARLY = false> struct Batch {
   PackedOffsets<TypedIndices<KeyOffset, 1, EARLY>> key_offsets;
   TypedIndices<Length, 1, EARLY> lengths;
   TypedIndices<LeftPad, 1, EARLY> left_pads;
-  i64 added;  // to each length
-  Fault bad_length, bad_left_pad;
+  TypedIndices<ExtraLength, 1, EARLY> extra_lengths;
+  i64 added;       // to each length
+  i64 extra_keys;  // the most that the second list holds
+  Fault bad_length, bad_left_pad, bad_extra_length;
+
+  __device__ int extra_keys_of(int index) const {
+    if (!EXTRA_LENGTHS) return EXTRA ? extra_keys : 0;
+    const ExtraLength length = extra_lengths(u32(index));
+    return 0 <= length && length <= ExtraLength(extra_keys) ? length : 0;
+  }
 
   // Whatever the arrays hold, the result lies within the queries, the keys and the table.
   __device__ Sequence operator[](int index) const {
@@ -44,6 +52,7 @@ template <bool EARLY = false> struct Batch {
       sequence.first_key = 0 <= pad && pad <= sequence.keys - added ? pad : sequence.keys;
       sequence.keys -= sequence.first_key;
     }
+    if (EXTRA && real) sequence.keys += extra_keys_of(index);
     return sequence;
   }
 
@@ -57,6 +66,7 @@ template <bool EARLY = false> struct Batch {
       const i64 length = LENGTHS ? lengths(i) : keys - added;
       if (LENGTHS && (length < 0 || length > keys - added)) bad_length.report(i, length);
       else if (LEFT_PADS && !in_range(left_pads(i), length + 1)) bad_left_pad.report(i, left_pads(i));
+      if (EXTRA_LENGTHS && !in_range(extra_lengths(i), extra_keys + 1)) bad_extra_length.report(i, extra_lengths(i));
     }
   }
 };

@@ -1,11 +1,12 @@
 // Where results go: straight to `out`, or as pieces of an item to scratch memory, from where they are joined in order.
 //
 // Compiled in:
-//   KEY_HEADS, Sink
+//   KEY_HEADS, VALUE_SIZE, Data, Sink
+//   SLICE        the elements of a value that one team takes
 //   JOIN_WARPS   the warps that join pieces, for each team that makes them
 #pragma once
-#include "attention/keys.cuh"
 #include "attention/softmax.cuh"
+#include "attention/work.cuh"
 
 constexpr u32 SLICES = ceil_div(VALUE_SIZE, SLICE), LANES = KEY_HEADS * SLICES;
 

@@ -9,7 +9,7 @@ extern "C" __global__ void __launch_bounds__(THREADS) prepare(const __grid_const
     const bool needed = p.work.needs_shares();
     if (threadIdx.x == 0) *p.work.in_shares = needed;
   }
-  if (MASK_COLUMNS) p.flashmask.summarize(thread_index() / 32, p.work.batch.keys);
+  p.prepare();
 }
 
 extern "C" __global__ void __launch_bounds__(THREADS, ONE_BLOCK_ON_BLACKWELL)

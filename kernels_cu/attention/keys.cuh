@@ -2,28 +2,20 @@
 //
 // Compiled in:
 //   KeyStored, ValueStored   the element types: the query's, or Fp8
-//   HEAD_SIZE, VALUE_SIZE
-//   SLICE                    the elements of a value that one team takes
+//   HEAD_SIZE, VALUE_SIZE, Page
+//   PAGE_SIZE                of a paged cache; 0 for packed or batched keys
 //   HEAD_COPIES              1, unless the heads of a group have masks of their own, and so count as key heads
 #pragma once
 #include "attention/work.cuh"
-#include "include/numbers.cuh"
+#include "fp8/static_scale.cuh"
 
 constexpr u32 PAGE = greater(PAGE_SIZE, 1);
 
 template <class Stored> struct KeyArray {
-  View<const Stored, 3> rows;   // [page, slot, head], or [sequence, key, head]
-  View<const float, 1> scales;  // [head], or null
-  float scale_by_value;
-  Fault bad_scale;
+  View<const Stored, 3> rows;  // [page, slot, head], or [sequence, key, head]
+  StaticScale scales;
 
-  __device__ float scale(int head) const {
-    if (!is_same<Stored, Fp8>) return 1;
-    const float scale = scales.data ? *scales.row(head) : scale_by_value;
-    if (!(fabsf(scale) >= 0x1p-126f && fabsf(scale) < infinity()) && threadIdx.x % 32 == 0)
-      bad_scale.report(scales.stride[0] ? head : 0, bit_cast<u32>(scale));
-    return scale * FP8_GAIN;
-  }
+  __device__ float scale(int head) const { return is_same<Stored, Fp8> ? scales.checked(head) * FP8_GAIN : 1; }
 };
 
 struct Keys {

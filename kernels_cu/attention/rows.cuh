@@ -1,28 +1,26 @@
-// What both main loops do to a warp's rows of scores and sums, which mma and wgmma leave in the same layout.
+// What all main loops do to a warp's rows of scores and sums, which mma and wgmma leave in the same layout.
 //
 // Compiled in:
-//   TEAM_WARPS
+//   TEAM_WARPS  those that have different rows
 //   WARP_ROWS   8, 16 or 32. With 8, the lower half of each product is left idle
 #pragma once
 #include "attention/combine.cuh"
-#include "attention/flashmask.cuh"
 
-// The fields with which the Params of either loop start.
+// The fields with which the Params of every loop start.
 struct Problem {
   Work<> work;
-  Keys keys;
   Scoring scoring;
   Results results;
-  FlashMask flashmask;
   u32* taken;  // counts the items that teams have drawn, or is null
+
+  __device__ void prepare() const {}  // what all threads of the kernel before the loop have to do
 };
 
 using Words = Vec<u32, 4>;  // 8 elements of 16 bits
 
-// FP8 widens to float16, which holds it exactly and takes one instruction for two elements.
-template <class Stored> struct OperandOf { using Type = Data; };
-template <> struct OperandOf<Fp8> { using Type = Half; };
-using SumOperand = OperandOf<ValueStored>::Type;
+template <class Operand> __device__ void multiply_add(float (&sums)[4], const Words& a, u32 b0, u32 b1) {
+  mma_16x8x16<is_same<Operand, BFloat16>>(sums, a.element, {b0, b1});
+}
 
 // Products work on slabs of 16 rows. A lane has a part of every eighth row: its row r is half r % 2 of slab r / 2.
 constexpr int TEAM_THREADS = 32 * TEAM_WARPS, SLABS = ceil_div(WARP_ROWS, 16), LANE_ROWS = WARP_ROWS / 8;
@@ -51,7 +49,6 @@ template <int COLUMNS> struct Accumulators {
   }
 };
 using Scores = Accumulators<TILE>;
-using Sums = Accumulators<SLICE>;
 using PerRow = Vec<float, LANE_ROWS>;
 
 __device__ inline void apply_mask(const Mask& mask, const Item& item, int first_key, Scores& scores) {
@@ -68,20 +65,6 @@ __device__ inline void apply_mask(const Mask& mask, const Item& item, int first_
   }
 }
 
-__device__ inline HiddenBits hidden_bits(const FlashMask& mask, const Item& item, int head, int first_key) {
-  return HiddenBits(mask, item.sequence, head, first_key, item.query_of(top_row()));
-}
-
-__device__ inline void apply_mask(const HiddenBits& bits, const Item& item, Scores& scores) {
-#pragma unroll
-  for (int i = 0; i < Scores::LANE_COLUMNS; ++i) {
-    const u32 hidden = bits.of_key(i / 2 * 8, Scores::column(i % 2));
-#pragma unroll
-    for (int r = 0; r < LANE_ROWS; ++r)
-      if (hidden & 1u << (item.query_of(own_row(r)) - item.query_of(top_row()))) scores.at(r, i) = -infinity();
-  }
-}
-
 // Lets each row's softmax meet its new logits, which are `factor` > 0 times the scores. Returns the sums' factors.
 __device__ inline PerRow raise_peaks(RunningSoftmax (&softmax)[LANE_ROWS], Scores& scores, float factor = 1) {
   PerRow kept;
@@ -95,7 +78,7 @@ __device__ inline PerRow raise_peaks(RunningSoftmax (&softmax)[LANE_ROWS], Score
   return kept;
 }
 
-__device__ inline void rescale(Sums& sums, const PerRow& kept) {
+template <int COLUMNS> __device__ void rescale(Accumulators<COLUMNS>& sums, const PerRow& kept) {
   bool moved = false;
 #pragma unroll
   for (int r = 0; r < LANE_ROWS; ++r) moved |= kept[r] != 1;
@@ -103,5 +86,5 @@ __device__ inline void rescale(Sums& sums, const PerRow& kept) {
 #pragma unroll
     for (int r = 0; r < LANE_ROWS; ++r)
 #pragma unroll
-      for (int i = 0; i < Sums::LANE_COLUMNS; ++i) sums.at(r, i) *= kept[r];
+      for (int i = 0; i < COLUMNS / 4; ++i) sums.at(r, i) *= kept[r];
 }

@@ -3,6 +3,7 @@
 //
 // Compiled in:
 //   SOFTCAP
+//   SINK_IN_LSE   false for FlashMLA's LSE, which is that of the keys alone
 #pragma once
 #include "include/numbers.cuh"
 
@@ -59,7 +60,7 @@ struct Normalization {
     const float kept = peak == top ? 1 : fast_exp2(peak - top), sunk = sink == top ? 1 : fast_exp2(sink - top);
     const float total = mass * kept + sunk;  // with no key and no sink, 1 relative to a top of -inf
     factor = mass == 0 ? 0 : __fdividef(kept, total);
-    lse = top + __log2f(total);
+    lse = SINK_IN_LSE ? top + __log2f(total) : peak + __log2f(mass);
   }
 
   template <int N> __device__ Vec<float, N> apply(Vec<float, N> sums, float gain = 1) const {

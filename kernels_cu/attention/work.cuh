@@ -14,7 +14,8 @@
 //
 // Compiled in:
 //   GROUP, ROWS, TILE
-//   ITEM_COST   what the start of an item counts for, in tiles
+//   ITEM_COST    what the start of an item counts for, in tiles
+//   PIECE_COST   the tiles that a share may grow by to save a piece
 #pragma once
 #include "attention/mask.cuh"
 #include "include/search.cuh"
@@ -101,6 +102,14 @@ template <bool EARLY = false> struct Work {
     return {sequence, item, 0, item < items_of(sequence) ? tiles_per_item(sequence) : 0};
   }
 
+  // If the sequences are alike, shares whose ends meet those of the items make the fewest pieces, or none.
+  __device__ u32 aligned_size(u32 least) const {
+    if (PIECE_COST == 0) return least;
+    const u32 length = tiles_per_item(batch[0]), lane = threadIdx.x % 32, size = least + lane;
+    const u32 aligned = __ballot_sync(FULL_WARP, lane <= PIECE_COST && (size % length == 0 || length % size == 0));
+    return aligned ? least + __ffs(aligned) - 1 : least;
+  }
+
   // The share of a team, and in `size` the tiles of a whole share.
   __device__ Share equal_share(u32 team, u32& size) const {
     int index = 0, count = batch.count;
@@ -114,7 +123,7 @@ template <bool EARLY = false> struct Work {
       const u32 up_to_own = warp_running_sum(own);
       if (first_pass) {
         total = __shfl_sync(FULL_WARP, up_to_own, 31);
-        size = greater<u32>(ceil_div<u32>(total, teams), least_share);
+        size = aligned_size(greater<u32>(ceil_div<u32>(total, teams), least_share));
         skip = team * size;
       }
       const int passed = lesser(__popc(__ballot_sync(FULL_WARP, up_to_own <= skip)), 31);

@@ -1,4 +1,4 @@
-// A paged cache of keys or values, and the slots that tokens go to.
+// Paged caches of keys and values, as the appends write them.
 //
 // Compiled in:
 //   Data, KeyStored, ValueStored   the element types of the input and of the two caches; Fp8 from a float quantises
@@ -6,44 +6,24 @@
 //   KEY_SCALES, VALUE_SCALES       1, or the number of heads if each has its own scale
 //   VEC, VALUE_VEC                 elements per access, for keys and for values
 #pragma once
+#include "cache/slots.cuh"
 #include "fp8/static_scale.cuh"
 
 constexpr int VALUE_PIECES = VALUE_HEADS * VALUE_SIZE / VALUE_VEC;
 
-struct Slots {
-  Indices<1> mapping;
-  i64 count, capacity, skipped;
-  Fault bad_slot;
-
-  // Negative for padding.
-  __device__ i64 of(i64 token) const {
-    const i64 slot = token < count ? mapping(token) : -1;
-    return slot == skipped ? -1 : slot;
-  }
-
-  // Of a token's threads, the one that `reports` records a slot past the cache.
-  __device__ bool accepts(i64 slot, i64 token, bool reports) const {
-    if (slot >= capacity && reports) bad_slot.report(token, slot);
-    return slot < capacity;
-  }
-};
-
-template <class Stored, int SCALES> struct Cache {
-  View<Stored, 3> pages;                 // [page, slot within it, head]
-  View<const float, 1> scale_in_memory;  // its data may be null
-  float scale_by_value;
-  Fault bad_scale;
+template <class Stored, int SCALES> struct Cache : StaticScale {
+  View<Stored, 3> pages;  // [page, slot within it, head]
 
   // The scale that all heads share, or 1 if each has its own.
   __device__ float scale() const {
-    return !is_same<Stored, Data> && SCALES == 1 && scale_in_memory.data ? *scale_in_memory.data : scale_by_value;
+    return !is_same<Stored, Data> && SCALES == 1 && in_memory.data ? *in_memory.data : by_value;
   }
 
   // The host has checked a scale that came by value. Of a token's threads, the one that `reports` records a bad one.
   __device__ bool accepts(float scale, bool reports) const {
     if (SCALES > 1 && reports)
       for (int head = 0; head < SCALES; ++head)
-        if (const float own = *scale_in_memory.row(head); !is_usable(own)) bad_scale.report(head, bit_cast<u32>(own));
+        if (const float own = *in_memory.row(head); !is_usable(own)) bad_scale.report(head, bit_cast<u32>(own));
     const bool usable = is_same<Stored, Data> || is_usable(scale);
     if (!usable && reports) bad_scale.report(0, bit_cast<u32>(scale));
     return usable;
@@ -55,7 +35,7 @@ template <class Stored, int SCALES> struct Cache {
     Stored* to = pages.row(slot / PAGE_SIZE, slot % PAGE_SIZE, head) + element;
     if constexpr (is_same<Stored, T>) store(to, values);
     else if constexpr (SCALES == 1) store(to, quantize(values, scale));
-    else if (const float own = *scale_in_memory.row(head); is_usable(own)) store(to, quantize(values, own));
+    else if (const float own = *in_memory.row(head); is_usable(own)) store(to, quantize(values, own));
   }
 };
 

@@ -15,20 +15,22 @@ __device__ inline int column_of(int block, int i) {
 }
 
 // The largest finite magnitude. Infinities become NaN, which fmaxf skips and the conversion to FP8 keeps.
-__device__ inline float finite_max(Share<float>& values) {
+template <int N> __device__ float finite_max(Vec<float, N>& values) {
   const auto scan = [&] {
     float most = 0;
 #pragma unroll
-    for (int i = 0; i < 2 * LANE_RUN; ++i) most = fmaxf(most, fabsf(values[i]));
+    for (int i = 0; i < N; ++i) most = fmaxf(most, fabsf(values[i]));
     return most;
   };
   const float most = scan();
   if (most < infinity()) return most;
 #pragma unroll
-  for (int i = 0; i < 2 * LANE_RUN; ++i)
+  for (int i = 0; i < N; ++i)
     if (fabsf(values[i]) == infinity()) values[i] = not_a_number();
   return scan();
 }
+
+__device__ inline float reciprocal_of_power(float of_two) { return bit_cast<float>((254u << 23) - bit_cast<u32>(of_two)); }
 
 template <int LANES> __device__ float lanes_max(float value) {
   return reduce_lanes<LANES>(value, [](float a, float b) { return fmaxf(a, b); });
@@ -61,7 +63,7 @@ template <class Scale, bool EXACT, int COLUMNS, int VEC, int OUT_VEC> struct Qua
 
   __device__ static void store_share(Fp8* row, int block, Share<float> values, float scale) {
     // A power of two has an exact reciprocal. Any other scale needs a true division to match NumPy.
-    const float reciprocal = bit_cast<float>((254u << 23) - bit_cast<u32>(scale));
+    const float reciprocal = reciprocal_of_power(scale);
 #pragma unroll
     for (int i = 0; i < 2 * LANE_RUN; ++i) values[i] = EXACT ? __fdiv_rn(values[i], scale) : values[i] * reciprocal;
     const auto pieces = bit_cast<Vec<Vec<Fp8, OUT_VEC>, 2 * LANE_RUN / OUT_VEC>>(narrow<Fp8>(values));

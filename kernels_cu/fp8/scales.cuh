@@ -4,6 +4,10 @@
 
 constexpr int BLOCK = 128;  // the elements of a row that share a scale
 
+__device__ inline float decode_exponent(u32 exponent) {
+  return exponent == 255 ? not_a_number() : bit_cast<float>(exponent ? exponent << 23 : 1 << 22);
+}
+
 // The scales of one row's blocks.
 template <class Format> struct ScaleRow {
   const Format* data;
@@ -15,7 +19,7 @@ template <class Format> struct ScaleRow {
     } else {
       const u32 exponent =
           sizeof(Format) == 1 ? data[block * stride] : data[block / 4 * stride] >> block % 4 * 8 & 0xff;
-      return exponent == 255 ? not_a_number() : bit_cast<float>(exponent ? exponent << 23 : 1 << 22);
+      return decode_exponent(exponent);
     }
   }
 };

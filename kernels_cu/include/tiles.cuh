@@ -15,3 +15,16 @@ template <int ROWS, int ROW_BYTES> struct SwizzledTile {
     return bytes + (fixed / 128 * ROWS + first) * 128 + ((row * 128 + (own ^ permuted)) ^ fixed % 128);
   }
 };
+
+// Rows of 16-bit elements in panels of 64, which is how the TMA writes and wgmma reads them.
+template <int COUNT, int ELEMENTS> struct Panels {
+  static constexpr int PANELS = ceil_div(ELEMENTS, 64);
+  alignas(1024) uint4 chunks[PANELS][COUNT][8];
+
+  // The 8 elements from 64 * panel + 8 * chunk on, of row `first + row`. `first` is a multiple of 8. Where it and
+  // `panel` are constants, they cost no instruction.
+  __device__ uint4& at(u32 panel, u32 first, u32 row, u32 chunk) {
+    u8* own = reinterpret_cast<u8*>(chunks) + (row * 128 + (chunk ^ row % 8) * 16);
+    return *reinterpret_cast<uint4*>(own + (panel * COUNT + first) * 128);
+  }
+};

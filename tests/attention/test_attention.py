@@ -13,7 +13,7 @@ from hypothesis import strategies as st
 
 import cuops
 from cuops._core.op import _checked
-from cuops._ops.attention import plan
+from cuops._ops.attention import plan, schedule
 
 DECODES = [(1, keys) for keys in (0, 1, 15, 16, 17, 31, 33, 0, 150, 2, 64)]
 MIXED = [(1, 70), (0, 9), (37, 37), (3, 1), (9, 130), (2, 0), (70, 100), (4, 33)]
@@ -75,7 +75,7 @@ def cut_everything(monkeypatch):
 def test_whole_items(backend, pretend, monkeypatch, name):
     arch, case = VARIANTS[name]
     pretend(backend, arch, 1)
-    monkeypatch.setattr(plan, "_MOST_SCANNED", 0)
+    monkeypatch.setattr(schedule, "_MOST_SCANNED", 0)
     case.check(backend)
 
 

@@ -10,7 +10,7 @@ from backends import CuPy, run_python
 
 import cuops
 from cuops._core.specialise import forget_calls
-from cuops._ops.attention import plan
+from cuops._ops.attention import schedule
 from cuops._runtime.device import get_device
 
 pytestmark = pytest.mark.gpu
@@ -113,7 +113,7 @@ def exercise():
     get_device(0).gpu = samples.gpu(min(get_device(0).gpu.arch, 90), 4)
     lengths = [(1, 300), (0, 9), (37, 37), (3, 1), (70, 1100)]
     for scanned in (0, 100):
-        plan._MOST_SCANNED = scanned
+        schedule._MOST_SCANNED = scanned
         forget_calls()
         Case(lengths, (4, 2), (72, 40), page_size=3, fp8=(True, False), padding=2, sinks=True, tree=3).check(backend)
         Case(lengths, (2, 1), (128, 128)).check(backend)

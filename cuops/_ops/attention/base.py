@@ -16,22 +16,57 @@ from cuops._ops.attention.reference import attention
 RESULT_ARGUMENTS = (read("sinks", optional=True), written("out", optional=True), number("return_lse", bool))
 
 
+class AttentionOp(Op):
+    _WRITES_AND_RETURNS = True
+    _LSE_BY_HEAD: ClassVar[bool] = False
+    """Whether a new LSE has its last two axes swapped, as FlashAttention's has."""
+    _EMPTY_LSE: ClassVar[float] = float("-inf")
+    """That of a row without keys."""
+
+    @property
+    def _empty_lse(self) -> float:
+        return self._EMPTY_LSE
+
+    def _attend(self, *values: Any) -> Any:
+        """Runs a call whose last values are `out` and `return_lse`, and returns what that asks for."""
+        new = self._run(values)
+        out = new[0] if values[-2] is None else values[-2]
+        return (out, new[-1]) if values[-1] else out
+
+    def _results(
+        self, query: Layout, value_size: int, sinks: Layout | None, out: Layout | None, return_lse: bool
+    ) -> tuple[Layout, Layout | None, tuple[Layout, ...]]:
+        """The result, the LSE with the axes of the query, and the arrays to allocate."""
+        *tokens, heads, _ = query.shape
+        if sinks:
+            checks.dtype(sinks, checks.FLOATS)
+            checks.shape(sinks, heads)
+        result = out or Layout.new("result", query.dtype, (*tokens, heads, value_size))
+        checks.same_dtype(result, query)
+        checks.shape(result, *tokens, heads, value_size)
+        new, lse = [] if out else [result], None
+        if return_lse:
+            shape = (*tokens[:-1], heads, tokens[-1]) if self._LSE_BY_HEAD else (*tokens, heads)
+            new.append(lse := Layout.new("lse", "float32", shape))
+            lse = lse.permute(*range(lse.ndim - 2), lse.ndim - 1, lse.ndim - 2) if self._LSE_BY_HEAD else lse
+        return check_rows(result), lse, tuple(new)
+
+
+def by_sequence(array: Layout, query: Layout, batch: Batch) -> Layout:
+    """An array with the query's token axes, as one with an axis of sequences and one of tokens."""
+    return array if query.ndim == 4 else array.broadcast(int(bool(batch.table) and not batch.query_offsets))
+
+
 @dataclass(frozen=True, kw_only=True)
-class AttentionBase(Op):
+class AttentionBase(AttentionOp):
+    """Of the ops over separate keys and values."""
+
     scale: float | None = None
     causal: bool = True
     window: int | tuple[int, int] | None = None
     softcap: float | None = None
     batch_invariant: bool = False
     portable: bool = False
-
-    _WRITES_AND_RETURNS = True
-    _LSE_BY_HEAD: ClassVar[bool] = False
-    """Whether a new LSE has its last two axes swapped, as FlashAttention's has."""
-
-    @property
-    def _empty_lse(self) -> float:
-        return float("-inf")
 
     def __post_init__(self) -> None:
         self._set(
@@ -48,12 +83,6 @@ class AttentionBase(Op):
             self._set(window=tuple([checks.integer("a side of window", side, -1, 2**63 - 1) for side in sides]))
         elif self.window is not None:
             self._set(window=checks.integer("window", self.window, 1, 2**63 - 1))
-
-    def _attend(self, *values: Any) -> Any:
-        """Runs a call whose last values are `out` and `return_lse`, and returns what that asks for."""
-        new = self._run(values)
-        out = new[0] if values[-2] is None else values[-2]
-        return (out, new[-1]) if values[-1] else out
 
     def _scoring(self, head_size: int) -> Scoring:
         sides = (self.window - 1,) * 2 if isinstance(self.window, int) else self.window or (-1, -1)
@@ -75,31 +104,15 @@ class AttentionBase(Op):
         **extras: Any,
     ) -> Job:
         """`key` and `value` are as a `Problem` has them, and the rest as the caller gave them."""
-        *tokens, heads, head_size = query.shape
-        if sinks:
-            checks.dtype(sinks, checks.FLOATS)
-            checks.shape(sinks, heads)
-        result = out or Layout.new("result", query.dtype, (*tokens, heads, value.shape[3]))
-        checks.same_dtype(result, query)
-        checks.shape(result, *tokens, heads, value.shape[3])
-        new, lse = [] if out else [result], None
-        if return_lse:
-            shape = (*tokens[:-1], heads, tokens[-1]) if self._LSE_BY_HEAD else (*tokens, heads)
-            new.append(lse := Layout.new("lse", "float32", shape))
-            lse = lse.permute(*range(lse.ndim - 2), lse.ndim - 1, lse.ndim - 2) if self._LSE_BY_HEAD else lse
-
-        def by_sequence(array: Layout) -> Layout:
-            """With an axis of sequences, and one of tokens."""
-            return array if len(tokens) == 2 else array.broadcast(int(bool(batch.table) and not batch.query_offsets))
-
-        if tree := extras.pop("tree", None):
-            extras["tree"] = by_sequence(tree)
-        rows = by_sequence(check_rows(query)), key, value, by_sequence(check_rows(result)), lse and by_sequence(lse)
-        problem = Problem(batch, self._scoring(head_size), *rows, sinks, empty_lse=self._empty_lse, **extras)
+        result, lse, new = self._results(query, value.shape[3], sinks, out, return_lse)
+        arrays = {"query": check_rows(query), "out": result, "lse": lse, "tree": extras.pop("tree", None)}
+        extras |= {name: by_sequence(array, query, batch) for name, array in arrays.items() if array}
+        scoring = self._scoring(query.shape[-1])
+        problem = Problem(batch, scoring, key=key, value=value, sinks=sinks, empty_lse=self._empty_lse, **extras)
         return Job(
             on_host(attention, problem),
             lambda gpu: plan_attention(gpu, problem, most_queries, self.batch_invariant, self.portable),
-            tuple(new),
+            new,
             main="attend",
             alternatives=lambda gpu: plan_both_shapes(gpu, problem, self.batch_invariant, self.portable),
         )

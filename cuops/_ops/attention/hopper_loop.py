@@ -105,6 +105,7 @@ def hopper_loop(gpu: Gpu, problem: Problem) -> Loop | None:
         threads=128 * (shape.consumers + 1),
         shared_bytes=shape.shared_bytes(head_size, width),
         on_hopper=True,
+        draws=True,
     )
 
 

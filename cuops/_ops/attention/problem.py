@@ -23,6 +23,7 @@ BAD_SHARED_OFFSET = IndexRule("cu_seqlens_q", "entry", f"{_SORTED} key and value
 BAD_LENGTH = IndexRule("seq_lens", "sequence", "a length needs to be from 0 to what a row of block_table holds")
 BAD_LEFT_PAD = IndexRule("cache_leftpad", "sequence", "padding needs to be from 0 to the sequence's length")
 BAD_PAGE = IndexRule("block_table", "element", "a page that a query needs has to be one of the cache's")
+BAD_EXTRA_LENGTH = IndexRule("extra[2]", "query", "a length needs to be from 0 to the slots in a row of extra[1]")
 
 
 class Batch(NamedTuple):
@@ -44,6 +45,9 @@ class Batch(NamedTuple):
     """The keys that each sequence has beyond its entry of `lengths`."""
     left_pads: Any = None
     """The entries at the start of each sequence that count for its length, but are no keys."""
+    extra_keys: int | None = None
+    """With a second list of keys, the most that it gives a sequence."""
+    extra_lengths: Any = None
     bad_key_offset: IndexRule = BAD_KEY_OFFSET
     bad_length: IndexRule = BAD_LENGTH
     bad_page: IndexRule = BAD_PAGE
@@ -65,18 +69,24 @@ class Batch(NamedTuple):
         checks.index_vector(offsets, sequences + 1)
         return Batch(sequences, sequences + 1, tokens, keys, offsets, None, lengths, table, page_size)
 
+    @property
+    def most_keys(self) -> int:
+        return self.keys if self.extra_keys is None else self.keys + self.extra_keys
+
     def constants(self) -> Constants:
         arrays = {
             ("QUERY_OFFSETS", "QueryOffset"): self.query_offsets,
             ("KEY_OFFSETS", "KeyOffset"): self.key_offsets,
             ("LENGTHS", "Length"): self.lengths,
             ("LEFT_PADS", "LeftPad"): self.left_pads,
+            ("EXTRA_LENGTHS", "ExtraLength"): self.extra_lengths,
         }
         return {
             **{flag: array is not None for (flag, _), array in arrays.items()},
             **{kind: array.dtype if array else "int32" for (_, kind), array in arrays.items()},
             "Page": self.table.dtype if self.table else "int32",
             "PAGE_SIZE": self.page_size,
+            "EXTRA": self.extra_keys is not None,
         }
 
     def fields(self) -> Fields:
@@ -94,9 +104,12 @@ class Batch(NamedTuple):
             "key_offsets": offsets(self.key_offsets, self.keys, self.bad_key_offset),
             "lengths": (self.lengths or Layout.null("int32")).elements(),
             "left_pads": (self.left_pads or Layout.null("int32")).elements(),
+            "extra_lengths": (self.extra_lengths or Layout.null("int32")).elements(),
             "added": self.added,
+            "extra_keys": 0 if self.extra_keys is None else self.extra_keys,
             "bad_length": self.bad_length,
             "bad_left_pad": BAD_LEFT_PAD,
+            "bad_extra_length": BAD_EXTRA_LENGTH,
         }
 
 
@@ -111,6 +124,17 @@ class Scoring(NamedTuple):
     """`right` without the causal rule."""
 
 
+class KeyList(NamedTuple):
+    """Keys that each query names for itself."""
+
+    cache: Any
+    """A `LatentCache`."""
+    slots: Any
+    """`[sequence, query, entry]`."""
+    bad_slot: IndexRule | None
+    """None if a slot past the cache is just no key."""
+
+
 class Problem(NamedTuple):
     """Arrays of rows have the axes `[sequence, token, head]`. Packed ones have one entry, of stride 0."""
 
@@ -118,7 +142,7 @@ class Problem(NamedTuple):
     scoring: Scoring
     query: Any
     key: Any
-    """With pages, `[page, slot, head]`."""
+    """With pages, `[page, slot, head]`. A `LatentCache` is the values too, and `value` is then None."""
     value: Any
     out: Any
     lse: Any = None
@@ -131,11 +155,20 @@ class Problem(NamedTuple):
     flashmask: Any = None
     """`[sequence, head, key, column]`. The first axis may have one entry, and the second 1, Hk or H."""
     empty_lse: float = float("-inf")
+    sink_in_lse: bool = True
+    max_logits: Any = None
+    """Like `lse`."""
+    rotary_query: Any = None
+    """The rest of each query, if that comes as a pair."""
+    listed: KeyList | None = None
+    extra: KeyList | None = None
+    head_groups: int = 1
+    """Into how many key heads a plan has cut the one of a latent cache."""
 
     @property
     def key_heads(self) -> int:
         """As the kernels count them: heads with masks of their own share no rows, and so no key head."""
-        return operator.index(max(self.key.shape[2], self.flashmask.shape[1] if self.flashmask else 1))
+        return operator.index(max(self.key.shape[2], self.flashmask.shape[1] if self.flashmask else self.head_groups))
 
     @property
     def group(self) -> int:
@@ -147,13 +180,16 @@ class Problem(NamedTuple):
         return self.flashmask is not None and bool(self.flashmask.shape[3] == (2 if self.scoring.right == 0 else 4))
 
 
-def check_rows(array: Layout) -> Layout:
+def check_rows(array: Layout, most_elements: int = MAX_HEAD_SIZE) -> Layout:
     """An array `[..., H, D]` whose rows a kernel can copy in whole vectors."""
     head_size = array.shape[-1]
-    if array.shape[-2] == 0 or not 0 < head_size <= MAX_HEAD_SIZE or head_size % 8:
-        raise checks.wrong_shape(array, f"at least one head, of a multiple of 8 elements up to {MAX_HEAD_SIZE}")
+    if array.shape[-2] == 0 or not 0 < head_size <= most_elements or head_size % 8:
+        raise checks.wrong_shape(array, f"at least one head, of a multiple of 8 elements up to {most_elements}")
+    return aligned_rows(array, 8 if array.dtype in FP8_DTYPES else 16)
+
+
+def aligned_rows(array: Layout, alignment: int) -> Layout:
     array = checks.contiguous_rows(array)
-    alignment = 8 if array.dtype in FP8_DTYPES else 16
     # The stride of an axis of one entry is never used, and libraries choose it freely.
     strides = [stride if length > 1 else 0 for length, stride in zip(array.shape, array.strides, strict=True)]
     if array.size and (

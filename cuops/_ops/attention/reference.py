@@ -8,12 +8,12 @@ from typing import Any, NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
-from cuops._ops.attention.problem import BAD_LEFT_PAD, BAD_QUERY_OFFSET, Batch, Problem
+from cuops._ops.attention.problem import BAD_EXTRA_LENGTH, BAD_LEFT_PAD, BAD_QUERY_OFFSET, Batch, KeyList, Problem
 from cuops._ops.cache.reference import BAD_SCALES
 from cuops._ops.fp8.quant_reference import decode_fp8
 from cuops._ops.fp8.static_scale import check_scale_values
 from cuops._ops.offsets import checked_offsets
-from cuops._ops.pieces import pieces
+from cuops._ops.pieces import PIECE, pieces
 
 _KEYS = 256
 """Of a block."""
@@ -67,14 +67,36 @@ def attention(problem: Problem) -> None:
         return
     extents = _, queries, _, keys = extents_of(batch)
     if batch.table is not None:
-        check_pages(batch, np.maximum(keys - queries - problem.scoring.left, 0), keys * (queries > 0), len(problem.key))
+        check_pages(batch, np.maximum(keys - queries - problem.scoring.left, 0), keys * (queries > 0), problem.key.shape[0])
+    if batch.extra_lengths is not None:
+        extra_keys = batch.extra_lengths
+        BAD_EXTRA_LENGTH.enforce(extra_keys, (extra_keys < 0) | (extra_keys > batch.extra_keys))
+    for listed, lengths in _lists(problem):
+        _check_slots(listed, lengths)
     for rule, scale in zip(BAD_SCALES, (problem.key_scale, problem.value_scale), strict=True):
         if isinstance(scale, np.ndarray):
             check_scale_values(rule, scale)
 
     for sequence in _sequences(batch, extents):
-        for (rows,) in pieces([sequence.queries], problem.query.shape[2] * _KEYS // 2):
+        elements = PIECE if problem.listed else problem.query.shape[2] * _KEYS // 2  # with lists, a query at a time
+        for (rows,) in pieces([sequence.queries], elements):
             _attend(problem, sequence, rows.start, rows.stop)
+
+
+def _lists(problem: Problem) -> Iterator[tuple[KeyList, NDArray[Any]]]:
+    """Each with its length for each sequence."""
+    for listed, lengths in ((problem.listed, problem.batch.lengths), (problem.extra, problem.batch.extra_lengths)):
+        if listed:
+            yield listed, np.broadcast_to(listed.slots.shape[2], len(listed.slots)) if lengths is None else lengths
+
+
+def _check_slots(listed: KeyList, lengths: NDArray[Any]) -> None:
+    _, queries, width = listed.slots.shape
+    for (rows,) in pieces(lengths.shape, queries * width) if listed.bad_slot else ():
+        slots = listed.slots[rows]
+        bad = (slots >= listed.cache.capacity) & (np.arange(width) < lengths[rows, None, None])
+        if bad.any() and listed.bad_slot:
+            raise listed.bad_slot.error(rows.start * queries * width + int(bad.argmax()), int(slots.flat[bad.argmax()]))
 
 
 def _sequences(batch: Batch, extents: tuple[NDArray[np.int64], ...]) -> Iterator[_Sequence]:
@@ -87,8 +109,34 @@ def _sequences(batch: Batch, extents: tuple[NDArray[np.int64], ...]) -> Iterator
         yield _Sequence(entry, 0 if packed else entry, end, batch.queries - end, 0, 0)
 
 
-def _blocks(problem: Problem, sequence: _Sequence, top: int, bottom: int) -> Iterator[tuple[Any, NDArray[np.bool_]]]:
-    """For each block of keys that these queries may see: its index into the arrays, and which query sees which."""
+def _blocks(problem: Problem, sequence: _Sequence, top: int, bottom: int) -> Iterator[tuple[Any, Any, Any]]:
+    """For each block of keys that these queries may see: the keys, the values, and which query sees which."""
+    if problem.listed:
+        places = _listed_places(problem, sequence.entry, top)
+    else:
+        places = ((problem.key, *block) for block in _places(problem, sequence, top, bottom))
+    for source, place, visible in places:
+        if problem.value is None:
+            keys = _scaled(source.read(place), problem.key_scale)
+            yield keys, keys[..., : problem.out.shape[3]], visible
+        else:
+            yield _scaled(source[place], problem.key_scale), _scaled(problem.value[place], problem.value_scale), visible
+
+
+def _scaled(array: NDArray[Any], scale: Any) -> NDArray[Any]:
+    return decode_fp8(array) * np.reshape(scale, (-1, 1)) if array.itemsize == 1 else array
+
+
+def _listed_places(problem: Problem, entry: int, query: int) -> Iterator[tuple[Any, Any, Any]]:
+    for listed, lengths in _lists(problem):
+        for start in range(0, lengths[entry], _KEYS):
+            slots = listed.slots[entry, query, start : min(start + _KEYS, lengths[entry])].astype(np.int64)
+            if len(slots := slots[(slots >= 0) & (slots < listed.cache.capacity)]):
+                yield listed.cache, np.divmod(slots, listed.cache.shape[1]), True
+
+
+def _places(problem: Problem, sequence: _Sequence, top: int, bottom: int) -> Iterator[tuple[Any, NDArray[np.bool_]]]:
+    """Indices into the keys, each with which query sees which of them."""
     batch, scoring, past = problem.batch, problem.scoring, sequence.keys - sequence.queries
     has_tree = problem.tree is not None and sequence.queries <= problem.tree.shape[2]
     right = scoring.tree_right if has_tree else scoring.right
@@ -130,22 +178,22 @@ def _attend(problem: Problem, sequence: _Sequence, top: int, bottom: int) -> Non
     rows = sequence.entry, slice(sequence.first_query + top, sequence.first_query + bottom)
     key_heads, softcap = problem.key.shape[2], problem.scoring.softcap
 
-    def by_key_head(array: NDArray[Any], scale: Any) -> NDArray[Any]:
-        floats = decode_fp8(array) * np.reshape(scale, (-1, 1)) if array.itemsize == 1 else array
-        return floats.astype(real).swapaxes(0, 1)[:, None]
+    def by_key_head(array: NDArray[Any]) -> NDArray[Any]:
+        return array.astype(real).swapaxes(0, 1)[:, None]
 
-    query = problem.query[rows].astype(real).swapaxes(0, 1).reshape(key_heads, -1, bottom - top, problem.query.shape[3])
+    query = np.concatenate([part[rows] for part in (problem.query, problem.rotary_query) if part is not None], axis=2)
+    query = query.astype(real).swapaxes(0, 1).reshape(key_heads, -1, bottom - top, query.shape[2])
     peak, mass = np.full((*query.shape[:3], 1), -np.inf, real), np.zeros((*query.shape[:3], 1), real)
     sums = np.zeros((*query.shape[:3], problem.out.shape[3]), real)
-    for place, visible in _blocks(problem, sequence, top, bottom):
-        scores = query @ by_key_head(problem.key[place], problem.key_scale).swapaxes(2, 3) * real(problem.scoring.scale)
+    for keys, values, visible in _blocks(problem, sequence, top, bottom):
+        scores = query @ by_key_head(keys).swapaxes(2, 3) * real(problem.scoring.scale)
         if softcap is not None:
             scores = real(softcap) * np.tanh(scores / real(softcap))
         scores = np.where(visible, scores, -np.inf)
         old_peak, peak = peak, np.fmax(peak, np.fmax.reduce(scores, axis=3, keepdims=True))
         kept, weights = _relative(old_peak, peak), np.exp(scores - np.where(peak == -np.inf, 0, peak))
         mass = mass * kept + weights.sum(axis=3, keepdims=True)
-        sums = sums * kept + weights @ by_key_head(problem.value[place], problem.value_scale)
+        sums = sums * kept + weights @ by_key_head(values)
 
     sink = (
         np.full(1, -np.inf, real) if problem.sinks is None else problem.sinks.astype(real).reshape(key_heads, -1, 1, 1)
@@ -155,8 +203,10 @@ def _attend(problem: Problem, sequence: _Sequence, top: int, bottom: int) -> Non
     out = np.where(mass == 0, 0, sums * (_relative(peak, highest) / total))
     problem.out[rows] = out.reshape(-1, *out.shape[2:]).swapaxes(0, 1)
     if problem.lse is not None:
-        lse = (highest + np.log(total)).reshape(-1, bottom - top).T
+        lse = (highest + np.log(total) if problem.sink_in_lse else peak + np.log(mass)).reshape(-1, bottom - top).T
         problem.lse[rows] = np.where(lse == -np.inf, problem.empty_lse, lse)
+    if problem.max_logits is not None:
+        problem.max_logits[rows] = peak.reshape(-1, bottom - top).T
 
 
 def _relative(logit: NDArray[Any], peak: NDArray[Any]) -> NDArray[Any]:

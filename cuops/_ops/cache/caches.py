@@ -12,7 +12,7 @@ from cuops._core import Inputs, index, read, written
 from cuops._ops import checks
 from cuops._ops.cache.reference import BAD_SCALES, BAD_SLOT
 from cuops._ops.fp8 import formats
-from cuops._ops.fp8.static_scale import SMALLEST_SCALE
+from cuops._ops.fp8.static_scale import SMALLEST_SCALE, static_scale_fields
 from cuops._runtime.faults import IndexRule
 from cuops._runtime.fields import Fields, indices
 from cuops._runtime.plan import Constants
@@ -127,24 +127,21 @@ class Append(NamedTuple):
 
     def fields(self) -> Fields:
         """The `Caches` struct."""
-        slots: Fields = {
-            "mapping": indices(self.slots),
-            "count": self.slots.size,
-            "capacity": self.key_cache.shape[0] * self.key_cache.shape[1],
-            "skipped": self.skipped,
-            "bad_slot": BAD_SLOT,
-        }
         keys = _cache_fields(self.key_cache, self.key_scale, BAD_SCALES[0])
         return {
             "keys": keys,
             "values": _cache_fields(self.value_cache, self.value_scale, BAD_SCALES[1]),
-            "slots": slots,
+            "slots": slot_fields(self.slots, self.key_cache.shape[0] * self.key_cache.shape[1], self.skipped),
         }
 
 
+def slot_fields(slots: Layout, capacity: int, skipped: int) -> Fields:
+    """The `Slots` struct."""
+    return {"mapping": indices(slots), "count": slots.size, "capacity": capacity, "skipped": skipped, "bad_slot": BAD_SLOT}
+
+
 def _cache_fields(cache: Layout, scale: Layout | float, rule: IndexRule) -> Fields:
-    in_memory, by_value = (scale, 1.0) if isinstance(scale, Layout) else (Layout.null("float32"), scale)
-    return {"pages": cache, "scale_in_memory": in_memory.elements(), "scale_by_value": by_value, "bad_scale": rule}
+    return {**static_scale_fields(scale, rule), "pages": cache}
 
 
 def first_rows(array: Layout, tokens: int, head_size: int, cache: Layout | None = None) -> Layout:

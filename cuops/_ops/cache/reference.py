@@ -16,9 +16,9 @@ BAD_SLOT = IndexRule("slot_mapping", "token", "a slot needs to be less than the 
 BAD_SCALES = [scale_rule("k_scale"), scale_rule("v_scale")]
 
 
-def _check(slots: NDArray[Any], cache: NDArray[Any], scales: tuple[Any, Any], skipped: int) -> None:
+def check_append(slots: NDArray[Any], cache: Any, scales: tuple[Any, ...], skipped: int) -> None:
     BAD_SLOT.enforce(slots, (slots != skipped) & (slots >= cache.shape[0] * cache.shape[1]))
-    for rule, scale in zip(BAD_SCALES, scales, strict=True):
+    for rule, scale in zip(BAD_SCALES, scales, strict=False):
         if isinstance(scale, np.ndarray):
             check_scale_values(rule, scale)
 
@@ -34,7 +34,7 @@ def cache_append(
     skipped: int,
 ) -> None:
     if len(key):
-        _check(slots, key_cache, (key_scale, value_scale), skipped)
+        check_append(slots, key_cache, (key_scale, value_scale), skipped)
     for heads, cache, scale in ((key, key_cache, key_scale), (value, value_cache, value_scale)):
         for piece in pieces(slots.shape, cache.shape[2] * cache.shape[3]):
             stored = (slots[piece] >= 0) & (slots[piece] != skipped)
@@ -66,7 +66,7 @@ def rotary_append(
     key, _, key_cache, _, slots, key_scale, value_scale, skipped = append
     check_positions(positions, cos)
     if len(key):
-        _check(slots, key_cache, (key_scale, value_scale), skipped)
+        check_append(slots, key_cache, (key_scale, value_scale), skipped)
     for heads, weight in ((query, query_weight), (key, key_weight)):
         for (tokens,) in pieces(heads.shape[:1], heads.shape[1] * heads.shape[2]):
             if weight is not None:

@@ -38,14 +38,14 @@ constexpr int CONSUMER_REGISTERS = FIRST_REGISTERS + (FIRST_REGISTERS - PRODUCER
 extern "C" __global__ void __launch_bounds__(THREADS, 1) attend(const __grid_constant__ Params p) {
   Shared& shared = dynamic_shared<Shared>();
   if (threadIdx.x == 0) {
-    shared.query_ring.initialize(1);
-    shared.key_ring.initialize(KeyFetch::ARRIVALS);
-    shared.value_ring.initialize(ValueFetch::ARRIVALS);
+    shared.query_ring.initialize(1, TEAM_THREADS);
+    shared.key_ring.initialize(KeyFetch::ARRIVALS, TEAM_THREADS);
+    shared.value_ring.initialize(ValueFetch::ARRIVALS, TEAM_THREADS);
     publish_barriers();
     p.query_map.prefetch_map();
     if (BOX_KEYS) p.key_map.prefetch_map(), p.value_map.prefetch_map();
   }
-  prefetch_parameters(static_cast<const Problem&>(p));
+  prefetch_parameters(static_cast<const KeyValueProblem&>(p));
   __syncthreads();
   const u32 warp = uniform_warp();
   if (warp == 0 && p.pdl.enabled) prefetch_first_step(p);

@@ -3,12 +3,8 @@
 // Compiled in:
 //   PLAIN_SCALE   whether a logit is just a positive multiple of its score
 #pragma once
-#include "attention/hopper/store.cuh"
-
-// N of a matrix's registers, as wgmma takes them.
-template <int N, int COLUMNS> __device__ auto& registers_of(Accumulators<COLUMNS>& matrix, int first = 0) {
-  return *reinterpret_cast<float(*)[N]>(&matrix.slabs[0][first / 4][0]);
-}
+#include "attention/hopper/pipeline.cuh"
+#include "attention/weights.cuh"
 
 struct Consumer {
   const Params& p;
@@ -17,9 +13,9 @@ struct Consumer {
   u32 tasks = 0;  // that have been closed
 
   Scores scores;
-  Words weights[TILE / 16];  // of the previous step
+  Weights weights;  // of the previous step
   Sums sums;
-  RunningSoftmax softmax[LANE_ROWS];
+  Softmax softmax;
   bool settled = false;  // whether each row of the warp has a peak, and none that is huge
 
   __device__ void take_turn() const { meet_at(TURN_OF + group, 256); }
@@ -48,28 +44,11 @@ struct Consumer {
   }
 
   __device__ void start_scores(u32 n) {
-    const KeyTile& keys = shared.keys[n % STAGES];
-    const QueryTile& rows = shared.queries[tasks % QUERY_STAGES];
-    auto& d = registers_of<TILE / 2>(scores);
-    wgmma_fence();
-    wgmma<Data, false>(d, rows.describe(64 * group, 0), keys.describe(0, 0));
-#pragma unroll
-    for (int k = 16; k < DEPTH; k += 16) wgmma<Data, true>(d, rows.describe(64 * group, k), keys.describe(0, k));
-    wgmma_commit();
+    ::start_scores(scores, shared.queries[tasks % QUERY_STAGES], 64 * group, shared.keys[n % STAGES]);
   }
 
   __device__ void start_sums(u32 n, u32 flags) {
-    constexpr int WIDTH = SLICE <= 128 ? SLICE : SLICE % 128 ? 64 : 128;
-    const ValueTile& values = shared.values[n % STAGES];
-    pin_registers(registers_of<SLICE / 2>(sums));
-    wgmma_fence();
-#pragma unroll
-    for (int key = 0; key < TILE; key += 16)
-#pragma unroll
-      for (int column = 0; column < SLICE; column += WIDTH)
-        wgmma_transposed<SumOperand>(registers_of<WIDTH / 2>(sums, column / 2), weights[key / 16],
-                                     values.describe(key, column), key > 0 || !(flags & OPENS));
-    wgmma_commit();
+    ::start_sums<SumOperand>(sums, weights, shared.values[n % STAGES], 0, !(flags & OPENS));
   }
 
   // Waits for the scores, behind which PENDING products may run, and masks them. Returns what makes logits of them.
@@ -79,8 +58,7 @@ struct Consumer {
     if (MASK_COLUMNS && flags & PARTLY_HIDDEN)
       bits = hidden_bits(p.flashmask, step.task.item, step.task.head, step.first_key);
     const float factor = step.task.factor;
-    wgmma_wait<PENDING>();
-    pin_registers(registers_of<TILE / 2>(scores));
+    wait_for<PENDING>(scores);
     shared.key_ring.release(n);
     if (flags & CLOSES) shared.query_ring.release(tasks);
     tasks += flags / CLOSES % 2;
@@ -97,52 +75,21 @@ struct Consumer {
   __device__ __forceinline__ PerRow meet_scores(u32 flags, float factor) {
     const PerRow kept = raise_peaks(softmax, scores, factor);
     if (!(flags & OPENS)) rescale(sums, kept);
-    // One fma scales a score and subtracts the peak, unless that is so large that its rounding error would matter.
-    const auto is_plain = [&](int r) { return fabsf(softmax[r].peak) <= 0x1p16f; };
-    settled = !__ballot_sync(FULL_WARP, !is_plain(0) || !is_plain(1));
+    settled = are_settled(softmax);
     if (PLAIN_SCALE && !settled)
 #pragma unroll
       for (int i = 0; i < TILE / 2; ++i)
-        scores.at(i % 2, i / 2) = multiply(scores.at(i % 2, i / 2), is_plain(i % 2) ? 1 : factor);
-    return {is_plain(0) ? factor : 1, is_plain(1) ? factor : 1};
+        scores.at(i % 2, i / 2) = multiply(scores.at(i % 2, i / 2), is_plain(softmax[i % 2]) ? 1 : factor);
+    return {is_plain(softmax[0]) ? factor : 1, is_plain(softmax[1]) ? factor : 1};
   }
-
-  __device__ float weight_of(int r, int i, float factor) {
-    return fast_exp2(fmaf(scores.at(r, i), factor, -softmax[r].base()));
-  }
-
-  // Makes the weights of scores times factors, and returns this lane's sums of them.
-  __device__ __forceinline__ PerRow weigh(PerRow factors) {
-    PerRow mass;
-#pragma unroll
-    for (int word = 0; word < TILE / 4; ++word) {
-      const int r = word % 2, i = word / 2 * 2;
-      const float low = weight_of(r, i, factors[r]), high = weight_of(r, i + 1, factors[r]);
-      mass[r] = i == 0 ? low + high : mass[r] + (low + high);
-      weights[word / 4][word % 4] = bit_cast<u32>(narrow<SumOperand>(low, high));
-    }
-    return mass;
-  }
-
-  __device__ void add_mass(PerRow mass) { softmax[0].own_mass += mass[0], softmax[1].own_mass += mass[1]; }
 
   __device__ __forceinline__ void meet_and_weigh(u32 flags, float factor) {
-    add_mass(weigh(meet_scores(flags, factor)));
+    add_mass(softmax, make_weights<SumOperand>(softmax, scores, meet_scores(flags, factor), weights));
   }
 
   __device__ void wait_for_sums(u32 n) {
-    wgmma_wait<0>();
-    pin_registers(registers_of<SLICE / 2>(sums));
+    wait_for<0>(sums);
     shared.value_ring.release(n);
-  }
-
-  // After an item's first tile, a peak hardly ever moves, so this spares the search for the largest score. It returns
-  // false if the weights come out so large that one may have to. Otherwise they are what meet_and_weigh would give.
-  __device__ __forceinline__ bool weigh_by_old_peaks(float factor) {
-    constexpr float MOST_MASS = 0.98f * (1 << int(RunningSoftmax::SLACK));
-    const PerRow mass = weigh({factor, factor});
-    if (__ballot_sync(FULL_WARP, fmaxf(mass[0], mass[1]) > MOST_MASS)) return false;
-    return add_mass(mass), true;
   }
 
   // After step n, which closed its task.
@@ -170,7 +117,8 @@ struct Consumer {
       const float factor = finish_scores<1>(n, flags);
       wait_for_sums(n - 1);
       if (flags & OPENS) store_and_clear(n - 1, previous_flags);
-      if (flags & OPENS || !settled || !weigh_by_old_peaks(factor)) meet_and_weigh(flags, factor);
+      if (flags & OPENS || !settled || !weigh_by_old_peaks<SumOperand>(softmax, scores, factor, weights))
+        meet_and_weigh(flags, factor);
       previous_flags = flags, flags = wait_for_keys(n + 1);
     }
 

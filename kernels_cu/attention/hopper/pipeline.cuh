@@ -7,11 +7,12 @@
 //   PRODUCER_WARPS         those of the last warpgroup that have work: 1, or all 4 if a tile takes many copies
 //   SHARED_BYTES, THREADS
 #pragma once
-#include "attention/rows.cuh"
+#include "attention/hopper/rings.cuh"
+#include "attention/key_value.cuh"
+#include "attention/store.cuh"
 #include "include/sm90/tma.cuh"
-#include "include/sm90/wgmma.cuh"
 
-struct Params : Problem {
+struct Params : KeyValueProblem {
   TensorMap<5> query_map;           // [sequence, token, key head, head of its group, element]
   TensorMap<4> key_map, value_map;  // as the rows of a KeyArray
   i64 section_heads;                // the key heads whose items are handed out together
@@ -25,35 +26,9 @@ static_assert(WARP_ROWS == 16 && THREADS == TEAM_THREADS + 128 && SLICE >= VALUE
 
 enum NamedBarrier { PRODUCERS_MEET = 1, TURN_OF, WARPGROUP_MEETS = TURN_OF + CONSUMERS };
 
-// Rows in panels of 64 elements, which is how the TMA writes and wgmma reads them. Chunk i of row r is at i ^ r % 8.
-template <int COUNT, int ELEMENTS> struct Panels {
-  static constexpr int PANELS = ceil_div(ELEMENTS, 64), PANEL_BYTES = COUNT * 128;
-  alignas(1024) uint4 chunks[PANELS][COUNT][8];
-
-  // For wgmma, from a row and an element on.
-  __device__ u64 describe(u32 row, int element) const {
-    return describe_rows(this, PANEL_BYTES, element / 64 * PANEL_BYTES + row * 128 + element % 64 * 2);
-  }
-};
 using QueryTile = Panels<64 * CONSUMERS, DEPTH>;
 using KeyTile = Panels<TILE, DEPTH>;
 using ValueTile = Panels<TILE, SLICE>;
-
-// The barriers of a ring of buffers. Use n, counted from the start of the kernel, is of buffer n % SIZE.
-template <u32 SIZE> struct Ring {
-  Barrier filled[SIZE], emptied[SIZE];
-
-  __device__ void initialize(int fillers) {
-    for (u32 i = 0; i < SIZE; ++i) filled[i].initialize(fillers), emptied[i].initialize(TEAM_THREADS);
-  }
-
-  // For the producer. Returns the barrier on which to announce the new contents.
-  __device__ Barrier& wait_until_empty(u32 n) { return emptied[n % SIZE].wait(n / SIZE % 2 ^ 1), filled[n % SIZE]; }
-
-  // For each thread of the consumers. One arrival for each warp would be no faster, and racecheck could not follow it.
-  __device__ void wait_until_filled(u32 n) { filled[n % SIZE].wait(n / SIZE % 2); }
-  __device__ void release(u32 n) { emptied[n % SIZE].arrive(); }
-};
 
 enum StepFlag : u32 {
   OPENS = 1,          // it is the first that this block does for its item
@@ -65,13 +40,9 @@ enum StepFlag : u32 {
   FINISHED = 64,      // it is no step: the block has nothing left to do
 };
 
-// An item, or the piece of it that this block has.
-struct Task {
-  Item item;
-  Range seen;  // the keys that any query of the sequence may see
-  u32 team, head;
-  bool first_piece;
-  float factor, value_scale;
+struct Task : Piece {
+  Range seen;    // the keys that any query of the sequence may see
+  float factor;  // of its scores
 };
 
 // A task and one tile of its keys. It arrives with those keys.

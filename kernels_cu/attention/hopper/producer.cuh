@@ -77,7 +77,7 @@ template <class Tile, class Stored, class Operand, int SIZE> struct RowFetch {
 
   __device__ void finish(Tile& tile, Barrier& filled) const {
     for_each_chunk([&](int i, int panel, const Stored* chunk, bool wanted) {
-      uint4& target = tile.chunks[panel][top + i][own ^ (top + i) % 8];
+      uint4& target = tile.at(panel, 0, top + i, own);
       if constexpr (is_same<Stored, Fp8>) {
         const Vec<uint2, 2> halves{fp8x4_to_half4(codes[i][panel].x), fp8x4_to_half4(codes[i][panel].y)};
         if constexpr (is_same<Operand, Half>) target = bit_cast<uint4>(halves);
@@ -171,7 +171,7 @@ struct Producer {
     const Range unmasked = mask.keys_of_all(sequence, item.query_of(0), item.query_of(ROWS));
     const Range seen = mask.keys_of(sequence, 0, sequence.queries - 1);
     const float factor = p.scoring.factor(p.keys.keys.scale(team.head)), value_scale = p.keys.values.scale(team.head);
-    Step step{OPENS, 0, {item, seen, team.number, u32(team.head), first == 0, factor, value_scale}};
+    Step step{OPENS, 0, {{item, team.number, u32(team.head), first == 0, value_scale}, seen, factor}};
     // With one buffer, the queries have to wait for the end of the previous item, and the keys should not wait as well.
     if (QUERY_STAGES > 1) load_queries(step.task);
 

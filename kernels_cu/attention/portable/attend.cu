@@ -16,7 +16,7 @@
 //   SHARED_BYTES, BLOCKS the shared memory of a block, and how many blocks a multiprocessor is to hold
 #include "attention/portable/formats.cuh"
 
-struct Params : Problem {
+struct Params : KeyValueProblem {
   View<const Data, 3> query;  // [sequence, token, head]
   Pdl pdl;
 };

@@ -12,10 +12,6 @@
 
 using ScoreOperand = OperandOf<KeyStored>::Type;
 
-template <class Operand> __device__ void multiply_add(float (&sums)[4], const Words& a, u32 b0, u32 b1) {
-  mma_16x8x16<is_same<Operand, BFloat16>>(sums, a.element, {b0, b1});
-}
-
 // A lane's part of one query.
 struct QueryPart {
   Words words[DEPTH / 32];

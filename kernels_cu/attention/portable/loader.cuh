@@ -4,7 +4,7 @@
 //   COPY_BYTES   16, or 8 for FP8 rows that are aligned to no more
 //   READ_ONCE    whether keys should leave the L2 cache first, since no other team will read them
 #pragma once
-#include "attention/rows.cuh"
+#include "attention/key_value.cuh"
 #include "include/tiles.cuh"
 
 constexpr int DEPTH = ceil_div(HEAD_SIZE, 32) * 32;  // the head size as the products see it, padded with zeros

@@ -1,0 +1,1 @@
+"""DeepSeek's attention, whose cache holds one row for both key and value."""

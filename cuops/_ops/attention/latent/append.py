@@ -1,0 +1,120 @@
+"""LatentAppend."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Iterator
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from cuops._arrays import Array, Layout
+from cuops._core import Example, Inputs, Job, Op, index, on_host, read, written
+from cuops._ops import checks
+from cuops._ops.attention.latent.cache import V4_BYTES, V32_BYTES, LatentCache, halves_of, joined_size
+from cuops._ops.cache.caches import check_skip_slot, slot_fields
+from cuops._ops.cache.reference import BAD_SCALES, check_append
+from cuops._ops.fp8.formats import FP8
+from cuops._ops.fp8.static_scale import static_scale_fields
+from cuops._ops.pieces import pieces
+from cuops._runtime.fields import Fields
+from cuops._runtime.plan import Gpu, Plan, ceil_div, plan_launch
+
+_THREADS = 128
+
+
+@dataclass(frozen=True, kw_only=True)
+class LatentAppend(Op):
+    """Writes each token's row to its slot of a latent cache, in the format that the cache's shape names.
+
+    Args:
+        skip_slot: A slot that stands for padding, as negative ones always do.
+
+    Example:
+        >>> import numpy as np
+        >>> cache = np.zeros((2, 2, 584), np.uint8)  # two pages in DeepSeek-V4's format
+        >>> LatentAppend()(np.full((1, 512), 448, "bfloat16"), cache, [0])
+        >>> int(cache[0, 0, 0]), cache[0].ravel()[2 * 576 :][:8].tolist()  # the code of 448, and scales of 1
+        (126, [127, 127, 127, 127, 127, 127, 127, 0])
+    """
+
+    skip_slot: int | None = None
+
+    _ARGUMENTS = (
+        read("rows"),
+        read("rows[1]", optional=True),
+        written("cache"),
+        index("slot_mapping"),
+        read("k_scale", optional=True, or_number=True),
+    )
+
+    def __post_init__(self) -> None:
+        self._set(skip_slot=check_skip_slot(self.skip_slot))
+
+    def __call__(
+        self,
+        rows: Array | tuple[Array, Array],
+        cache: Array,
+        slot_mapping: Array,
+        *,
+        k_scale: Array | float | None = None,
+    ) -> None:
+        """Token t goes to row `slot % page_size` of page `slot // page_size`, for the slot `slot_mapping[t]`.
+
+        Args:
+            rows: `[T, D]`, or a pair (latent part, rotary part). Rows past `slot_mapping` are ignored.
+            cache: `[pages, page_size, D]` of the rows' dtype or of FP8; or FP8 with rows of 656 bytes (DeepSeek-V3.2,
+                for D = 576) or 584 (V4, for D = 512), which take bfloat16.
+            slot_mapping: `[T]`.
+            k_scale: Plain FP8 stores `rows / k_scale`, saturated. A float, or float32 with one element.
+        """
+        self._run((*halves_of("rows", rows), cache, slot_mapping, k_scale))
+
+    def _prepare(
+        self, latent: Layout, rotary: Layout | None, stored: Layout, slots: Layout, k_scale: Layout | float | None
+    ) -> Job:
+        checks.dtype(latent, checks.FLOATS)
+        checks.shape(latent, "T", "D")
+        cache = LatentCache.checked(stored, latent, joined_size(latent, rotary))
+        checks.index_vector(slots, "T")
+        if latent.shape[0] < slots.size:
+            raise checks.wrong_shape(latent, f"at least {slots.size} rows, one for each entry of slot_mapping")
+        parts = [checks.contiguous_rows(part).narrow(0, 0, slots.size) for part in (latent, rotary) if part]
+        scale, skipped = cache.checked_scale(k_scale), -1 if self.skip_slot is None else self.skip_slot
+
+        def plans(gpu: Gpu) -> list[Plan]:
+            widths = {"VEC": math.gcd(8, *[part.width for part in parts]), "OUT_VEC": math.gcd(8, cache.first.width)}
+            fields: Fields = {
+                "rows": {"latent": parts[0], "rotary": parts[-1]},
+                **cache.fields(),
+                "slots": slot_fields(slots, cache.capacity, skipped),
+                "scale": static_scale_fields(scale, BAD_SCALES[0]),
+            }
+            file, constants = "attention/latent/append.cu", {**cache.constants(latent), **widths}
+            count = ceil_div(slots.size * 8 * ceil_div(cache.head_size, 128), _THREADS)
+            return [plan_launch(gpu, file, "latent_append", constants, fields, thread_blocks=count, threads=_THREADS)]
+
+        return Job(on_host(_append, cache, slots, scale, skipped, *parts), plans)
+
+    @staticmethod
+    def _examples(inputs: Inputs) -> Iterator[Example]:
+        pages = inputs.tokens // 4 + 2
+        slots = {"slot_mapping": inputs.rng.permutation(4 * pages)[: inputs.tokens]}
+        options: dict[str, Any] = {"written": ("cache",), "bad": ("slot_mapping", 1, 4 * pages)}
+        rows = inputs.normal(inputs.tokens, 96, dtype="float16")
+        arguments = {"rows": rows, "cache": np.ones((pages, 4, 96), FP8), **slots, "k_scale": 0.01}
+        yield Example("latent_append_fp8", LatentAppend(), arguments, **options)
+        for name, size, head_size in (("latent_append_v32", V32_BYTES, 576), ("latent_append_v4", V4_BYTES, 512)):
+            rows, cache = inputs.normal(inputs.tokens, head_size), np.ones((pages, 4, size), np.uint8)
+            yield Example(name, LatentAppend(), {"rows": rows, "cache": cache, **slots}, aligned=("cache",), **options)
+
+
+def _append(cache: LatentCache, slots: NDArray[Any], scale: Any, skipped: int, *parts: NDArray[Any]) -> None:
+    if len(slots):
+        check_append(slots, cache, (scale,), skipped)
+    for piece in pieces(slots.shape, cache.head_size):
+        if (stored := (slots[piece] >= 0) & (slots[piece] != skipped)).any():
+            rows = np.concatenate([part[piece][stored] for part in parts], axis=1)
+            cache.write(np.divmod(slots[piece][stored].astype(np.int64), cache.shape[1]), rows, scale)

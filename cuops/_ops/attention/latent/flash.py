@@ -1,0 +1,137 @@
+"""The latent ops with the shapes and conventions of FlashMLA and of FlashAttention-3's `q_v`, for `cuops.compat`."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+from typing import Any
+
+from cuops._arrays import Layout
+from cuops._core import Job, index, number, read, written
+from cuops._ops import checks
+from cuops._ops.attention.flash import refuse_fp8
+from cuops._ops.attention.latent.cache import LatentCache
+from cuops._ops.attention.latent.dense import LatentAttention
+from cuops._ops.attention.latent.sparse import SparseAttention
+from cuops._ops.attention.problem import LIMIT, Batch, aligned_rows
+
+_INFINITY = float("inf")
+
+
+def _one_head(array: Layout, *axes: int | str) -> Layout:
+    """Without its axis of key heads, which is the last but one."""
+    checks.shape(array, *axes[:-1], 1, axes[-1])
+    return array.select(array.ndim - 2)
+
+
+@dataclass(frozen=True, kw_only=True)
+class MlaDense(LatentAttention):
+    """Each sequence has the same number of queries."""
+
+    _LSE_BY_HEAD, _EMPTY_LSE = True, _INFINITY
+    _ARGUMENTS = (read("q"), read("k_cache"), index("block_table"), index("cache_seqlens"), written("out", optional=True))
+
+    def _prepare(self, query: Layout, stored: Layout, table: Layout, lengths: Layout, out: Layout | None) -> Job:  # type: ignore[override]
+        refuse_fp8(query)
+        checks.shape(query, "B", "S", "H", "D")
+        query, _, head_size = self._queries(query, None)
+        cache = self._cache(_one_head(stored, "pages", "page_size", "row"), query, head_size)
+        checks.shape(table, query.shape[0], "max_pages")
+        batch = Batch.paged(table, lengths, None, cache.shape[1], query.shape[0])
+        batch = batch._replace(queries=query.shape[1])
+        return self._paged_job(batch, query, None, cache, None, None, out, True)
+
+
+@dataclass(frozen=True)
+class MlaSparseDecode(SparseAttention):
+    """The queries of a sequence share its lengths."""
+
+    _LSE_BY_HEAD, _EMPTY_LSE = True, _INFINITY
+    _ARGUMENTS = (
+        read("q"),
+        read("k_cache"),
+        index("indices"),
+        index("topk_length", optional=True),
+        read("extra_k_cache", optional=True),
+        index("extra_indices_in_kvcache", optional=True),
+        index("extra_topk_length", optional=True),
+        read("attn_sink", optional=True),
+        written("out", optional=True),
+    )
+
+    def _prepare(self, query: Layout, *others: Any) -> Job:  # type: ignore[override]
+        *keys, sinks, out = others
+        refuse_fp8(query)
+        checks.shape(query, "B", "S", "H", "D")
+        query, _, head_size = self._queries(query, None)
+        result, lse, new = self._results(query, self.value_size, sinks, out, True)
+        if (keys[3] is None) != (keys[4] is None) or (keys[3] is None and keys[5]):
+            raise ValueError("extra_k_cache and extra_indices_in_kvcache need each other, and extra_topk_length both")
+        for slots in filter(None, keys[1::3]):
+            checks.shape(slots, *query.shape[:2], "topk")
+        keys[0::3] = [cache and _one_head(cache, "pages", "page_size", "row") for cache in keys[0::3]]
+        rest = {"out": result, "lse": lse, "sinks": sinks, "sink_in_lse": False}
+        return self._job(self._listed_problem(head_size, keys, None, query, **rest), new)
+
+
+@dataclass(frozen=True)
+class MlaSparsePrefill(SparseAttention):
+    """Its last result holds the largest logits and the LSEs, since a call that writes can return only one array."""
+
+    _EMPTY_LSE = _INFINITY
+    _ARGUMENTS = (
+        read("q"),
+        read("kv"),
+        index("indices"),
+        index("topk_length", optional=True),
+        read("attn_sink", optional=True),
+        written("out", optional=True),
+    )
+
+    def _prepare(self, query: Layout, rows: Layout, slots: Layout, *others: Any) -> Job:  # type: ignore[override]
+        lengths, sinks, out = others
+        checks.shape(query, "T", "H", "D")
+        query, _, head_size = self._queries(query, None)
+        checks.same_dtype(rows, query)
+        checks.shape(rows, "rows", 1, head_size)  # as pages of one row
+        checks.shape(slots, query.shape[0], 1, "topk")
+        result, _, new = self._results(query, self.value_size, sinks, out, False)
+        both = Layout.new("max_logits and lse", "float32", (2, *query.shape[:2]))
+        arrays = {"query": query, "out": result, "max_logits": both.select(0), "lse": both.select(0, 1)}
+        rest: dict[str, Any] = {name: array.broadcast(1) for name, array in arrays.items()}
+        keys = [rows, slots, lengths, None, None, None]
+        problem = self._listed_problem(head_size, keys, None, reports=False, sinks=sinks, sink_in_lse=False, **rest)
+        return self._job(problem, (*new, both))
+
+
+@dataclass(frozen=True, kw_only=True)
+class FlashLatent(LatentAttention):
+    """A score is `q . k + q_v . v`, so a row of the cache is v and then k."""
+
+    _LSE_BY_HEAD = True
+    _ARGUMENTS = (
+        read("q_v"),
+        read("q"),
+        read("v"),
+        read("k"),
+        index("block_table"),
+        index("seqused_k"),
+        index("cu_seqlens_q"),
+        number("max_seqlen_q", int, optional=True),
+        written("out", optional=True),
+        number("return_softmax_lse", bool),
+    )
+
+    def _prepare(self, latent: Layout, rotary: Layout, values: Layout, keys: Layout, *others: Any) -> Job:  # type: ignore[override]
+        table, lengths, offsets, *rest = others
+        refuse_fp8(rotary)
+        checks.shape(latent, "T", "H", self.value_size)
+        query, query_rest, head_size = self._queries(latent, rotary)
+        first = _one_head(values, "pages", "page_size", self.value_size)
+        second = _one_head(keys, *first.shape[:2], rotary.shape[2])
+        checks.token_count(first, first.shape[0])
+        page_size = checks.within("the page size of v", first.shape[1], 1, LIMIT)
+        for part in (first, second):
+            checks.same_dtype(part, query)
+        cache = LatentCache(aligned_rows(first, 16), aligned_rows(second, 16) if query_rest else None, head_size)
+        batch = Batch.paged(table, lengths, offsets, page_size, query.shape[0])
+        return self._paged_job(batch, query, query_rest, cache, None, *rest)

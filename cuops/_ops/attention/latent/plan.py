@@ -1,0 +1,59 @@
+"""Which latent loop runs, and whether in shares."""
+
+from __future__ import annotations
+
+import operator
+
+from cuops._ops.attention.latent.loops import WIDE, Shape, latent_loop, portable_shape
+from cuops._ops.attention.problem import Problem
+from cuops._ops.attention.schedule import Schedule, check_dtype
+from cuops._runtime.plan import Gpu, Plan, ceil_div
+
+_LEAST_SHARE = {16: 64, 32: 64, 64: 128}
+"""Keys, by the rows of a shape. A piece is as large as twice its rows in keys."""
+
+
+def _shape(gpu: Gpu, problem: Problem, rows: int, portable: bool) -> Shape:
+    """For sequences of so many rows."""
+    if rows > 16 and gpu.arch == 90 and not portable and problem.out.shape[3] % 128 == 0:
+        return WIDE
+    return portable_shape(gpu, problem.key.head_size, 32 if rows > 16 else 16)
+
+
+def _schedule(gpu: Gpu, problem: Problem, shape: Shape) -> Schedule:
+    check_dtype(gpu, problem.query)
+    heads = operator.index(problem.query.shape[2])
+    fewest = ceil_div(heads, shape.rows)
+    groups = next(count for count in range(fewest, heads + 1) if heads % count == 0)
+    # Without lists, heads that do not divide well can just as well be several items.
+    problem = problem._replace(head_groups=groups if problem.listed or groups == fewest else 1)
+    return Schedule(gpu, problem, latent_loop(gpu, problem, shape))
+
+
+def plan_latent(gpu: Gpu, problem: Problem, most_queries: int | None, invariant: bool, portable: bool) -> list[Plan]:
+    """`most_queries` is what the longest sequence is expected to have. Either loop takes any sequence."""
+    batch, queries = problem.batch, problem.batch.queries
+    if invariant or problem.listed:
+        queries = 1
+    elif batch.query_offsets:
+        queries = ceil_div(queries, max(batch.sequences, 1)) if most_queries is None else most_queries
+    shape = _shape(gpu, problem, problem.query.shape[2] * queries, portable)
+    schedule = _schedule(gpu, problem, shape)
+    least_share = ceil_div(_LEAST_SHARE[shape.rows], shape.tile)
+    if invariant or problem.max_logits or batch.most_keys <= least_share * shape.tile:
+        return schedule.plans(0)
+    items, room = ceil_div(schedule.rows, schedule.loop.rows) * schedule.lanes, schedule.room
+    if problem.listed:  # lists are mostly full, so whole items are even
+        is_filled = items >= 4 * room or 8 * items >= 7 * room * ceil_div(items, room)
+        return schedule.plans(0 if is_filled else schedule.shares(), least_share)
+    # The items of a prefill are best taken whole, since neighbours then read the same keys.
+    is_prefill = items >= 2 * room and schedule.rows >= 2 * batch.entries * schedule.loop.rows
+    shares = 0 if is_prefill and batch.sequences == 1 else schedule.shares()
+    return schedule.plans(shares, least_share, chooses=bool(shares) and is_prefill)
+
+
+def plan_every_shape(gpu: Gpu, problem: Problem, invariant: bool, portable: bool) -> list[Plan]:
+    heads = operator.index(problem.query.shape[2])
+    counts = (heads,) if invariant or problem.listed else (heads, heads + 16)
+    shapes = dict.fromkeys(_shape(gpu, problem, rows, portable) for rows in counts)
+    return [plan for shape in shapes for plan in _schedule(gpu, problem, shape).plans(0)]

@@ -1,0 +1,133 @@
+"""SparseAttention."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+
+from cuops._arrays import Array, Layout
+from cuops._core import Example, Inputs, Job, index, read
+from cuops._ops import checks
+from cuops._ops.attention.base import RESULT_ARGUMENTS
+from cuops._ops.attention.latent.base import QUERY_ARGUMENTS, LatentBase
+from cuops._ops.attention.latent.cache import V4_BYTES, LatentCache, example_cache, halves_of
+from cuops._ops.attention.problem import LIMIT, Batch, KeyList, Problem
+from cuops._runtime.faults import IndexRule
+
+_IN_CACHE = "a slot needs to be less than its cache's pages times their page size"
+BAD_SLOTS = IndexRule("slots", "element", _IN_CACHE), IndexRule("extra[1]", "element", _IN_CACHE)
+BAD_LIST_LENGTH = IndexRule("lengths", "query", "a length needs to be from 0 to the slots in a row")
+
+
+@dataclass(frozen=True)
+class SparseAttention(LatentBase):
+    """Latent attention in which each query has a list of keys of its own (DeepSeek-V3.2 and V4).
+
+    The settings are `LatentAttention`'s. Choosing the keys is up to the caller, and so is the causal rule.
+
+    Example:
+        >>> import numpy as np
+        >>> cache = np.arange(8.0).repeat(64).reshape(2, 4, 64)  # slot j holds j
+        >>> SparseAttention(0.1, value_size=64)(np.zeros((1, 8, 64)), cache, [[1, -1, 6]])[0, 0, 0].item()
+        3.5
+    """
+
+    _ARGUMENTS = (
+        *QUERY_ARGUMENTS,
+        read("cache"),
+        index("slots"),
+        index("lengths", optional=True),
+        read("extra[0]", optional=True),
+        index("extra[1]", optional=True),
+        index("extra[2]", optional=True),
+        read("k_scale", optional=True, or_number=True),
+        *RESULT_ARGUMENTS,
+    )
+
+    def __call__(
+        self,
+        query: Array | tuple[Array, Array],
+        cache: Array,
+        slots: Array,
+        lengths: Array | None = None,
+        *,
+        extra: tuple[Array, ...] | None = None,
+        sinks: Array | None = None,
+        k_scale: Array | float | None = None,
+        out: Array | None = None,
+        return_lse: bool = False,
+    ) -> Any:
+        """Returns `[T, H, value_size]`, or with `return_lse`, that and float32 `[T, H]`.
+
+        Args:
+            query: `[T, H, D]`, or a pair (latent part, rotary part). D is a multiple of 32, up to 576.
+            cache: In any of `LatentAppend`'s formats.
+            slots: `[T, K]`, each `page * page_size + row`. A negative slot is no key, and a repeated one counts again.
+            lengths: `[T]`: how many of a row's slots are read.
+            extra: `(cache, slots)` or `(cache, slots, lengths)`: more keys, from a second cache of the same format.
+            sinks: `[H]`: a further logit for each head, whose value is zero.
+            k_scale: Plain FP8 means `stored * k_scale`, in both caches. A float, or float32 with one element.
+        """
+        keys = (cache, slots, lengths, *_three_of(extra), k_scale)
+        return self._attend(*halves_of("query", query), *keys, sinks, out, return_lse)
+
+    def _prepare(self, query: Layout, rotary: Layout | None, *others: Any) -> Job:
+        *keys, k_scale, sinks, out, return_lse = others
+        checks.shape(query, "T", "H", "D")
+        query, rotary, head_size = self._queries(query, rotary)
+        result, lse, new = self._results(query, self.value_size, sinks, out, return_lse)
+        for slots in filter(None, keys[1::3]):
+            checks.shape(slots, query.shape[0], "K")
+        keys[1::3] = [slots and slots.broadcast(1) for slots in keys[1::3]]
+        arrays = {"query": query, "rotary_query": rotary, "out": result, "lse": lse}
+        rows = {name: array.broadcast(1) for name, array in arrays.items() if array}
+        return self._job(self._listed_problem(head_size, keys, k_scale, sinks=sinks, **rows), new)
+
+    def _listed_problem(
+        self, head_size: int, keys: list[Any], k_scale: Any, query: Layout, *, reports: bool = True, **rest: Any
+    ) -> Problem:
+        """`keys` has the cache, slots and lengths of either list. Slots and rows start with `[sequence, query]`."""
+        lists: list[KeyList] = []
+        for (stored, slots, lengths), rule in zip((keys[:3], keys[3:]), BAD_SLOTS, strict=True):
+            if stored:
+                checks.dtype(slots, checks.INTEGERS)
+                checks.token_count(slots, slots.size)
+                checks.within(f"the number of {slots.name} for a query", slots.shape[2], 0, LIMIT // 2)
+                lists.append(KeyList(self._cache(stored, query, head_size), slots, rule if reports else None))
+            if lengths:
+                checks.index_vector(lengths, query.shape[0])
+        listed, extra = lists[0], lists[1] if len(lists) > 1 else None
+        cache: LatentCache = listed.cache
+        if extra and extra.cache.codes != cache.codes:
+            raise ValueError(
+                f"{keys[3].name} has rows of {keys[3].shape[2]} {keys[3].dtype}, but needs the format of {keys[0].name}"
+            )
+        sequences, queries = query.shape[:2]
+        batch = Batch(sequences, sequences, queries, listed.slots.shape[2], lengths=keys[2], bad_length=BAD_LIST_LENGTH)
+        batch = batch._replace(extra_keys=extra.slots.shape[2], extra_lengths=keys[5]) if extra else batch
+        rest |= {"key_scale": cache.checked_scale(k_scale), "empty_lse": self._empty_lse}
+        return Problem(batch, self._scoring(False), query, cache, None, listed=listed, extra=extra, **rest)
+
+    @staticmethod
+    def _examples(inputs: Inputs) -> Iterator[Example]:
+        tokens, rng = inputs.tokens, inputs.rng
+        options: dict[str, Any] = {"aligned": ("query", "cache", "out"), "bad": ("slots", 0, 48), "tolerance": 1e-2}
+        query, slots = inputs.normal(tokens, 17, 128, dtype="float16"), rng.integers(-1, 48, (tokens, 9), np.int32)
+        arguments = {"query": query, "cache": inputs.normal(3, 16, 128, dtype="float16"), "slots": slots}
+        arguments |= {"lengths": rng.integers(1, 10, tokens), "out": np.ones_like(query), "return_lse": True}
+        yield Example("sparse_many_heads", SparseAttention(0.1, value_size=128), arguments, written=("out",), **options)
+
+        arguments = {"query": inputs.normal(tokens, 2, 512), "cache": example_cache(inputs, 3, 16, V4_BYTES)}
+        arguments |= {"slots": slots, "sinks": inputs.normal(2, dtype="float32")}
+        yield Example("sparse_v4", SparseAttention(0.05, value_size=64), arguments, **options)
+
+
+def _three_of(extra: Any) -> tuple[Any, Any, Any]:
+    if extra is None:
+        return None, None, None
+    if not isinstance(extra, (tuple, list)) or len(extra) not in (2, 3) or extra[0] is None or extra[1] is None:
+        raise TypeError("extra needs to be (cache, slots) or (cache, slots, lengths)")
+    return extra[0], extra[1], extra[2] if len(extra) == 3 else None
