@@ -5,6 +5,7 @@ or DLPack), and the same maths in NumPy on arrays in host memory.
 """
 
 from cuops import compat
+from cuops._integrations.patching import patch, unpatch
 from cuops._ops.attention.masked import MaskedAttention
 from cuops._ops.attention.packed import Attention
 from cuops._ops.attention.paged import PagedAttention
@@ -15,6 +16,8 @@ from cuops._ops.fp8.block_quant import BlockQuant
 from cuops._ops.fp8.einsum import Fp8Einsum
 from cuops._ops.fp8.inverse_rope_quant import InverseRopeQuant
 from cuops._ops.fp8.projection import OutputProjection
+from cuops._ops.layer.gated_activation import GatedActivation
+from cuops._ops.layer.rms_norm import RmsNorm
 from cuops._ops.mask.attn_mask_q import AttnMaskQ
 from cuops._ops.mask.dense import mask_to_dense
 from cuops._ops.mask.flex import mask_to_flex
@@ -36,12 +39,14 @@ __all__ = [
     "CacheAppend",
     "Fp8Einsum",
     "FusedRotary",
+    "GatedActivation",
     "InverseRopeQuant",
     "MaskedAttention",
     "MergePrefillDecode",
     "MergeStates",
     "OutputProjection",
     "PagedAttention",
+    "RmsNorm",
     "RopeSpec",
     "RotaryAppend",
     "check_faults",
@@ -49,8 +54,10 @@ __all__ = [
     "mask_to_dense",
     "mask_to_flex",
     "paged_slots",
+    "patch",
     "set_pdl",
     "synchronize",
+    "unpatch",
 ]
 
 _settle_names({name: globals()[name] for name in __all__})

@@ -77,6 +77,9 @@ def calls(tokens=5):
         "flashinfer.merge_state_in_place": (query, lse, other, other_lse, positions % 2 == 0),
         "flashinfer.merge_states": (inputs.normal(t, 3, 2, 128), inputs.normal(t, 3, 2, dtype="float16")),
         "vllm.rotary_embedding": (positions, query, None, 128, table, True),
+        "vllm.rms_norm": (np.zeros_like(query), query, inputs.normal(128), 1e-5),
+        "vllm.fused_add_rms_norm": (query, other, inputs.normal(128), 1e-5),
+        "vllm.silu_and_mul": (np.zeros_like(query), inputs.normal(t, 2, 256)),
         "vllm.fused_qk_norm_rope": (
             *(inputs.normal(t, 8 * 128), 4, 2, 2, 128, 1e-5),
             *(inputs.normal(128), inputs.normal(128), table, True, positions),

@@ -9,17 +9,22 @@ from cuops._ops.attention.flash import FlashPacked, FlashPaged
 from cuops._ops.cache.append import CacheAppend, CacheCopy
 from cuops._ops.cache.norm_rotary import NormRotary
 from cuops._ops.fp8.inverse_rope_by_group import InverseRopeByGroup
+from cuops._ops.layer.gated_activation import GatedActivation
+from cuops._ops.layer.rms_norm import RmsNorm
 from cuops._ops.merge.state_variants import MergeWithOptions
 from cuops._ops.rotary.fused import FusedRotary
 from cuops.compat._shared import _flash_settings, _hint, _op, _refuse, _require
 
 __all__ = [
     "flash_attn_varlen_func",
+    "fused_add_rms_norm",
     "fused_inv_rope_fp8_quant",
     "fused_qk_norm_rope",
     "merge_attn_states",
     "reshape_and_cache_flash",
+    "rms_norm",
     "rotary_embedding",
+    "silu_and_mul",
 ]
 
 
@@ -36,6 +41,24 @@ def rotary_embedding(
     """`FusedRotary` in place."""
     rotary = _op(FusedRotary, head_size=head_size, is_neox=is_neox, rotary_offset=rope_dim_offset, inverse=inverse)
     rotary(query, key, positions, cos_sin_cache)
+
+
+def rms_norm(out: Array, input: Array, weight: Array | None, epsilon: float) -> None:
+    """`RmsNorm` into `out`."""
+    _require(out=out)
+    _op(RmsNorm, eps=epsilon)(input, weight, out=out)
+
+
+def fused_add_rms_norm(input: Array, residual: Array, weight: Array | None, epsilon: float) -> None:
+    """`RmsNorm` in place: `residual` becomes the sum of the two, and `input` the norm of that."""
+    _require(residual=residual)
+    _op(RmsNorm, eps=epsilon)(input, weight, residual=residual, out=input)
+
+
+def silu_and_mul(out: Array, x: Array) -> None:
+    """`GatedActivation` of the two halves of `x`, into `out`."""
+    _require(out=out)
+    _op(GatedActivation)(x, out=out)
 
 
 def fused_qk_norm_rope(

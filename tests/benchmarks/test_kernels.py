@@ -6,11 +6,12 @@ pytest.importorskip("torch")
 
 import attention_cases
 import cases
+import layer_cases
 from timing import CLOCK, REPLAYS, capture, input_sets
 
 import cuops
 
-CASES = [*attention_cases.CASES, *cases.CASES]
+CASES = [*attention_cases.CASES, *cases.CASES, *layer_cases.CASES]
 pytestmark = [pytest.mark.gpu, pytest.mark.benchmark(timer=CLOCK)]
 
 

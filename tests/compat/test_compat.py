@@ -43,6 +43,9 @@ SIGNATURES = {
     "inverse=False",
     "vllm.fused_qk_norm_rope": "qkv, num_heads_q, num_heads_k, num_heads_v, head_dim, eps, q_weight, k_weight, "
     "cos_sin_cache, is_neox, position_ids, forced_token_heads_per_warp=-1",
+    "vllm.rms_norm": "out, input, weight, epsilon",
+    "vllm.fused_add_rms_norm": "input, residual, weight, epsilon",
+    "vllm.silu_and_mul": "out, x",
     "vllm.merge_attn_states": "output, prefix_output, prefix_lse, suffix_output, suffix_lse, output_lse=None, "
     "prefill_tokens_with_context=None, output_scale=None",
     "vllm.reshape_and_cache_flash": "key, value, key_cache, value_cache, slot_mapping, kv_cache_dtype, "

@@ -248,6 +248,8 @@ def test_written_array_may_not_start_where_another_does(name):
         for other in [other for other in sample.arrays if other != key]:
             if (key, other) in (("value_a", "value_b"), ("lse_a", "lse_b")):
                 continue  # MergeStates may write over either side
+            if key == "out" and other in ("x", "gate", "up"):
+                continue  # RmsNorm and GatedActivation may work in place
             memory = np.zeros(sample.arrays[key].nbytes + sample.arrays[other].nbytes, np.uint8)
             shared = {k: np.ndarray(sample.arrays[k].shape, sample.arrays[k].dtype, memory) for k in (key, other)}
             assert_refused(sample, ValueError, f"{naming(key)}.*same address|same address.*{naming(key)}", **shared)
@@ -260,6 +262,7 @@ def test_wrong_kind_of_object(name, thing):
     sample = samples.make(name)
     optional = ("out", "attn_mask_kv", "k_scale", "q_norm_weight", "k_norm_weight", "sinks")
     optional += ("cu_seqlens_q",) * name.startswith(("attention", "paged"))
+    optional += ("weight", "residual", "up") * name.startswith(("rms_norm", "gated"))
     for key in sample.arrays:
         allowed = key in optional or (key == "key" and isinstance(sample.op, cuops.FusedRotary))
         if not ((thing is None and allowed) or (thing == 1.5 and key == "k_scale")):
@@ -281,7 +284,7 @@ def test_wrong_number_of_axes(name):
     for key, array in sample.arrays.items():
         if key != "k_scale":  # which may have any shape with one element
             assert_refused(sample, ValueError, naming(key), **{key: np.zeros((), array.dtype)})
-        if key != "x" and (name, key) != ("dequantize", "values"):  # which may have any leading axes
+        if key not in ("x", "gate") and (name, key) != ("dequantize", "values"):  # which may have any leading axes
             assert_refused(sample, ValueError, naming(key), **{key: np.zeros((2, 2, 2, *array.shape), array.dtype)})
 
 

@@ -1,0 +1,1 @@
+"""The rest of a layer: its norms and its gated activation."""
