@@ -163,8 +163,8 @@ _OWNERS, _PROBES = {example.name: op for op, example in _LISTED}, {example.name:
 
 KERNEL_NAMES = tuple(_PROBES)
 """Calls that between them reach every .cu file."""
-NAMES = tuple(name for name in KERNEL_NAMES if name not in ("flex_blocks", "kvcache_append"))
-"""Less the private ops behind mask_to_flex and flash_attn_with_kvcache, which follow other rules."""
+NAMES = tuple(name for name in KERNEL_NAMES if name not in ("flex_blocks", "kvcache_append", "rotary_by_token"))
+"""Less the private ops behind mask_to_flex, flash_attn_with_kvcache and patch, which follow other rules."""
 
 
 def make(name, tokens=5, seed=0):
