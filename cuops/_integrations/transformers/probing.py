@@ -1,0 +1,68 @@
+"""Runs a module's own code on small random inputs, to learn what it computes.
+
+That happens on the CPU and on a stand-in, so the model's weights, device and hooks play no part.
+"""
+
+from __future__ import annotations
+
+import contextlib
+import inspect
+import warnings
+from collections.abc import Callable, Iterator
+from typing import Any
+
+import torch
+
+
+class Unsuited(Exception):
+    """Says why a module is left as it is."""
+
+
+@contextlib.contextmanager
+def probing() -> Iterator[None]:
+    """The same inputs every time, and no trace in the caller's random numbers."""
+    with torch.random.fork_rng([]), torch.device("cpu"), torch.no_grad(), warnings.catch_warnings():
+        warnings.simplefilter("ignore")
+        torch.default_generator.manual_seed(0)
+        with torch.autocast("cpu", enabled=False):
+            yield
+
+
+def normal(*shape: int) -> torch.Tensor:
+    return torch.randn(shape, dtype=torch.float32)
+
+
+def stand_in(module: Any, *, training: bool = False, **members: Any) -> Any:
+    """A module of the same class and settings, without hooks, and with only these parameters and children."""
+    other = object.__new__(type(module))
+    vars(other).update({name: value for name, value in vars(module).items() if name != "forward"})
+    torch.nn.Module.__init__(other)
+    absent = [name for held in (module._parameters, module._modules) for name, value in held.items() if value is None]
+    vars(other).update(dict.fromkeys(absent), training=training, **members)
+    return other
+
+
+def numbers_of(module: Any) -> dict[str, float]:
+    """The settings that might be an epsilon or a limit."""
+    numbers = {name: value for name, value in vars(module).items() if type(value) in (int, float)}
+    return {name: value for name, value in numbers.items() if 0 <= value < 1e30}
+
+
+def takes_one_input(method: Callable[..., Any]) -> bool:
+    parameters = list(inspect.signature(method).parameters.values())
+    return len(parameters) == 2 and parameters[1].kind is inspect.Parameter.POSITIONAL_OR_KEYWORD
+
+
+def outcome(function: Callable[..., Any], *arguments: Any, **options: Any) -> Any:
+    """None if the call fails, as one of code that expects something else well may."""
+    try:
+        return function(*[each.clone() if torch.is_tensor(each) else each for each in arguments], **options)
+    except Exception:
+        return None
+
+
+def agree(own: Any, ours: torch.Tensor, tolerance: float = 1e-5) -> bool:
+    """Up to a few roundings of float32, relative to the largest element of each row."""
+    if not isinstance(own, torch.Tensor) or (own.shape, own.dtype) != (ours.shape, ours.dtype):
+        return False
+    return bool(((own - ours).abs() <= tolerance * ours.abs().amax(-1, keepdim=True)).all())
