@@ -6,6 +6,9 @@ or DLPack), and the same maths in NumPy on arrays in host memory.
 
 from cuops import compat
 from cuops._integrations.patching import patch, unpatch
+from cuops._ops.attention.latent.append import LatentAppend
+from cuops._ops.attention.latent.dense import LatentAttention
+from cuops._ops.attention.latent.sparse import SparseAttention
 from cuops._ops.attention.masked import MaskedAttention
 from cuops._ops.attention.packed import Attention
 from cuops._ops.attention.paged import PagedAttention
@@ -41,6 +44,8 @@ __all__ = [
     "FusedRotary",
     "GatedActivation",
     "InverseRopeQuant",
+    "LatentAppend",
+    "LatentAttention",
     "MaskedAttention",
     "MergePrefillDecode",
     "MergeStates",
@@ -49,6 +54,7 @@ __all__ = [
     "RmsNorm",
     "RopeSpec",
     "RotaryAppend",
+    "SparseAttention",
     "check_faults",
     "compat",
     "mask_to_dense",

@@ -7,7 +7,7 @@ import numpy as np
 from backends import FP8, assert_same_bits
 
 from cuops._core import Inputs
-from cuops.compat import deep_gemm, fastdeploy, flash_attn, flashinfer, paddle, vllm
+from cuops.compat import deep_gemm, fastdeploy, flash_attn, flash_mla, flashinfer, paddle, vllm
 
 
 @dataclasses.dataclass
@@ -49,7 +49,22 @@ def calls(tokens=5):
     unrotate = (inputs.normal(t, 4, 512), positions, table, 2, 2, 448, 64, 128)
     qkv, pages = inputs.normal(t, 3, 2, 32), inputs.normal(2, 2, t + 2, 2, 32)
     q, k, v = (np.ascontiguousarray(qkv[:, i]) for i in range(3))
+    latent, rows, slots = inputs.normal(t, 2, 96), inputs.normal(t, 2, 1, 96), np.arange(2 * t, dtype=np.int32)
     listed = {
+        "flash_mla.flash_mla_with_kvcache": (latent[None], rows, slots[None, :2], ones[:1] + 2, 64, None),
+        "flash_mla.flash_mla_with_kvcache sparse": (
+            *(latent[None], rows, None, None, 64, None, None, 0.1, False, True),
+            *(slots.reshape(1, t, 2), lse[0].copy()),
+        ),
+        "flash_mla.flash_mla_sparse_fwd": (latent, rows.reshape(-1, 1, 96), slots.reshape(t, 1, 2), 0.1, 64),
+        "vllm.concat_and_cache_mla": (
+            *(inputs.normal(t, 64), inputs.normal(t, 32), np.zeros((t, 2, 96), FP8)),
+            *(2 * np.arange(t), "fp8", scales[:1]),
+        ),
+        "vllm.flash_attn_varlen_func q_v": (
+            *(q, rows[..., 64:].copy(), rows[..., :64].copy(), t, offsets, t, None, np.int32([2, 1])),
+            *(latent[..., :64].copy(), 0.0, None, True, None, 0.0, None, False, False, np.int32([[1], [0]])),
+        ),
         "flash_attn.flash_attn_func": (q[None], k[None], v[None], 0.0, None, True, (2, -1), 0.0, None, False, True),
         "flash_attn.flash_attn_qkvpacked_func": (qkv[None],),
         "flash_attn.flash_attn_kvpacked_func": (q[None], qkv[None, :, 1:].copy()),
@@ -102,8 +117,9 @@ def calls(tokens=5):
 
 FUNCTIONS = {
     f"{module.__name__.rpartition('.')[2]}.{name}": getattr(module, name)
-    for module in (deep_gemm, fastdeploy, flash_attn, flashinfer, paddle, vllm)
+    for module in (deep_gemm, fastdeploy, flash_attn, flash_mla, flashinfer, paddle, vllm)
     for name in module.__all__
+    if name not in ("FlashMLASchedMeta", "get_mla_metadata")  # which take no arrays
 }
 NAMES = tuple(calls())
 ALLOCATING = tuple(

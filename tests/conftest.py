@@ -3,11 +3,13 @@ import functools
 import os
 
 import pytest
-from backends import BACKENDS, GPU_BACKENDS, gpu_problem
+import samples
+from backends import BACKENDS, GPU_BACKENDS, Emulator, gpu_problem
 from hypothesis import HealthCheck, settings
 
 import cuops
 from cuops._core.specialise import forget_calls
+from cuops._runtime.device import get_device
 
 os.environ.setdefault("XLA_PYTHON_CLIENT_PREALLOCATE", "false")  # JAX would take most of the GPU
 os.environ.setdefault("OPENBLAS_NUM_THREADS", "1")  # for xdist workers, whose pools would fight over the cores
@@ -84,3 +86,29 @@ def plant(monkeypatch):
         forget_calls()
 
     return plant
+
+
+@pytest.fixture
+def pretend(monkeypatch):
+    """Has a backend's plans made for another GPU. With few multiprocessors, short inputs get long shares."""
+
+    def pretend(backend, arch=80, multiprocessors=3):
+        if not backend.on_device:
+            return
+        if isinstance(backend, Emulator):
+            from emulator import EMULATOR as device
+        else:
+            device = get_device(0)
+            if device.gpu.shared_bytes < samples.gpu(arch).shared_bytes or device.gpu.arch < min(arch, 90):
+                pytest.skip(f"this GPU cannot stand in for sm_{arch}")
+        monkeypatch.setattr(device, "gpu", samples.gpu(arch, multiprocessors))
+        forget_calls()
+
+    return pretend
+
+
+@pytest.fixture
+def emulate_hopper(backend, pretend):
+    """Else the emulator stands for sm_75, which has neither bfloat16 nor wgmma."""
+    if isinstance(backend, Emulator):
+        pretend(backend, 90)

@@ -45,7 +45,8 @@ class Cache:
     def write(self, slot, row, exact=False):
         page, place = divmod(slot, self.page_size)
         if self.kind not in ROW_BYTES:
-            self.array[page, place] = np.clip(row.astype(np.float32) / np.float32(self.scale), -448, 448)
+            scaled = np.clip(row.astype(np.float32) / np.float32(self.scale), -448, 448)
+            self.array[page, place] = scaled if self.kind == "fp8" else row
             self.values[slot] = self.array[page, place].astype(np.float64) * self.scale
             return
         data, scales, self.values[slot] = encode_row(self.kind, row, exact)
@@ -168,7 +169,9 @@ class Sparse(Latent):
             self.lists.append((self.filled(pages, page_size, used), slots, lengths))
 
     def rows_of(self, token):
-        return np.concatenate([cache.values[[s for s in slots[token] if 0 <= s < 2**30]] for cache, slots, _ in self.lists])
+        return np.concatenate(
+            [cache.values[[s for s in slots[token] if 0 <= s < 2**30]] for cache, slots, _ in self.lists]
+        )
 
     @functools.cached_property
     def expected(self):

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import operator
 from typing import Any, TypeVar
 
 from cuops._core import Op, is_traced
@@ -50,6 +51,12 @@ def _require(**outputs: object) -> None:
 def _hint(max_seqlen_q: object) -> int | None:
     """It only helps to choose kernels, so one in a tensor is not worth a wait."""
     return max_seqlen_q if isinstance(max_seqlen_q, int) else None
+
+
+def _last_length(array: Any) -> int:
+    """For a default that follows from a head size. If there is none, the op says what is wrong with the array."""
+    shape: Any = getattr(array, "shape", ())
+    return max(operator.index(shape[-1]), 1) if len(shape) else 64
 
 
 def _flash_settings(

@@ -9,7 +9,7 @@ from typing import Any
 
 from cuops._arrays import Array
 from cuops._ops.attention.latent.flash import MlaDense, MlaSparseDecode, MlaSparsePrefill
-from cuops.compat._shared import _op
+from cuops.compat._shared import _last_length, _op
 
 __all__ = ["FlashMLASchedMeta", "flash_mla_sparse_fwd", "flash_mla_with_kvcache", "get_mla_metadata"]
 
@@ -51,7 +51,7 @@ def flash_mla_with_kvcache(
     `q` is `[B, S, H, D]` and a cache `[pages, page_size, 1, row]`, whose shape and dtype name its format. Returns
     `[B, S, H, head_dim_v]` and the LSE `[B, H, S]`.
     """
-    scale = _default_scale(q) if softmax_scale is None else softmax_scale
+    scale = _last_length(q) ** -0.5 if softmax_scale is None else softmax_scale
     settings = {"scale": scale, "value_size": head_dim_v, "batch_invariant": enable_batch_invariant}
     sparse = (indices, topk_length, extra_k_cache, extra_indices_in_kvcache, extra_topk_length, attn_sink)
     if indices is not None:
@@ -81,8 +81,3 @@ def flash_mla_sparse_fwd(
     """
     new = _op(MlaSparsePrefill, scale=sm_scale, value_size=d_v)._run((q, kv, indices, topk_length, attn_sink, out))
     return new[0] if out is None else out, new[-1][0], new[-1][1]
-
-
-def _default_scale(q: Array) -> float:
-    shape = getattr(q, "shape", ())
-    return int(shape[-1]) ** -0.5 if len(shape) and shape[-1] else 1.0  # the op then says what is wrong with q

@@ -6,6 +6,7 @@ from typing import Any
 
 from cuops._arrays import Array
 from cuops._ops.attention.flash import FlashPacked, FlashPaged
+from cuops._ops.attention.latent.flash import MLA_CACHE_DTYPES, FlashLatent, NamedAppend
 from cuops._ops.cache.append import CacheAppend, CacheCopy
 from cuops._ops.cache.norm_rotary import NormRotary
 from cuops._ops.fp8.inverse_rope_by_group import InverseRopeByGroup
@@ -13,9 +14,10 @@ from cuops._ops.layer.gated_activation import GatedActivation
 from cuops._ops.layer.rms_norm import RmsNorm
 from cuops._ops.merge.state_variants import MergeWithOptions
 from cuops._ops.rotary.fused import FusedRotary
-from cuops.compat._shared import _flash_settings, _hint, _op, _refuse, _require
+from cuops.compat._shared import _flash_settings, _hint, _last_length, _op, _refuse, _require
 
 __all__ = [
+    "concat_and_cache_mla",
     "flash_attn_varlen_func",
     "fused_add_rms_norm",
     "fused_inv_rope_fp8_quant",
@@ -130,6 +132,20 @@ def reshape_and_cache_flash(
     _op(CacheAppend)(key, value, key_cache, value_cache, slot_mapping, k_scale=k_scale, v_scale=v_scale)
 
 
+def concat_and_cache_mla(
+    kv_c: Array, k_pe: Array, kv_cache: Array, slot_mapping: Array, kv_cache_dtype: str, scale: Array
+) -> None:
+    """`LatentAppend` of the pair. `scale` counts only if `kv_cache_dtype` is "fp8" or "fp8_e4m3"."""
+    if kv_cache_dtype not in MLA_CACHE_DTYPES:
+        raise NotImplementedError(
+            f"kv_cache_dtype is {kv_cache_dtype!r}, but cuops has only {', '.join(MLA_CACHE_DTYPES)}"
+        )
+    is_scaled = kv_cache_dtype in ("fp8", "fp8_e4m3")
+    _op(NamedAppend, kv_cache_dtype=kv_cache_dtype)._run(
+        (kv_c, k_pe, kv_cache, slot_mapping, scale if is_scaled else None)
+    )
+
+
 def fused_inv_rope_fp8_quant(
     o: Array,
     positions: Array,
@@ -206,13 +222,14 @@ def flash_attn_varlen_func(
 
     `fa_version` only decides the LSE of a row without keys: +inf for 2, and -inf for 3 and 4. `num_splits=1`, which
     vLLM passes for batch invariance, gives that. The descales count only for an FP8 cache.
+
+    With `q_v` it is `LatentAttention`, which has pages, one key head, and no window, softcap or sinks.
     """
     if fa_version not in (2, 3, 4):
         raise ValueError(f"fa_version is {fa_version!r}, but needs to be 2, 3 or 4")
     if cp_world_size != 1:
         raise NotImplementedError(f"cp_world_size is {cp_world_size}, but cuops has no interleaved context parallelism")
     _refuse(
-        q_v=q_v,
         output_scale=output_scale,
         mask_mod=mask_mod,
         block_sparse_tensors=block_sparse_tensors,
@@ -224,6 +241,13 @@ def flash_attn_varlen_func(
     if (cu_seqlens_k is None) == (seqused_k is None) or (seqused_k is None) != (block_table is None):
         raise ValueError("the keys need either cu_seqlens_k, or both seqused_k and block_table")
     settings = _flash_settings(dropout_p, softmax_scale, causal, window_size, softcap, alibi_slopes)
+    if q_v is not None:
+        _refuse(s_aux=s_aux, cu_seqlens_k=cu_seqlens_k, softcap=settings["softcap"])
+        _refuse(window_size=None if settings["window"] == (-1, -1) else settings["window"])
+        scale = (_last_length(q) + _last_length(q_v)) ** -0.5 if softmax_scale is None else softmax_scale
+        options = {"value_size": _last_length(q_v), "causal": causal, "batch_invariant": num_splits == 1}
+        pages = v, k, block_table, seqused_k, cu_seqlens_q, _hint(max_seqlen_q)
+        return _op(FlashLatent, scale=scale, **options)._attend(q_v, q, *pages, out, return_softmax_lse)
     kind = FlashPacked if block_table is None else FlashPaged
     op = _op(kind, version=fa_version, batch_invariant=num_splits == 1, **settings)
     if block_table is None:

@@ -1,9 +1,10 @@
 // Where results go: straight to `out`, or as pieces of an item to scratch memory, from where they are joined in order.
 //
 // Compiled in:
-//   KEY_HEADS, VALUE_SIZE, Data, Sink
+//   VALUE_SIZE, Data, Sink
 //   SLICE        the elements of a value that one team takes
 //   JOIN_WARPS   the warps that join pieces, for each team that makes them
+//   JOIN_RUNS    the runs of four sums that a lane joins at once, from evenly spaced columns of one row
 #pragma once
 #include "attention/softmax.cuh"
 #include "attention/work.cuh"
@@ -46,18 +47,23 @@ struct Results {
   }
 };
 
+using Runs = Vec<Vec<float, 4>, JOIN_RUNS>;
+
 // The weighted mean of pieces, by their LSEs.
 struct Joiner {
   float peak = -infinity(), mass = 0;
-  Vec<float, 4> sums = {};
+  Runs sums = {};
+
+  __device__ float& sum(int i) { return sums[i / 4][i % 4]; }
 
   __device__ void raise_peak(float higher) {
     const float kept = higher == peak ? 1 : fast_exp2(peak - higher);
-    for (int i = 0; i < 4; ++i) sums[i] *= kept;
+#pragma unroll
+    for (int i = 0; i < 4 * JOIN_RUNS; ++i) sum(i) *= kept;
     mass *= kept, peak = higher;
   }
 
-  template <int N> __device__ void add(const float (&lses)[N], const Vec<float, 4> (&values)[N]) {
+  template <int N> __device__ void add(const float (&lses)[N], const Runs (&values)[N]) {
     float highest = peak;
 #pragma unroll
     for (int n = 0; n < N; ++n) highest = fmaxf(highest, lses[n]);
@@ -65,7 +71,8 @@ struct Joiner {
 #pragma unroll
     for (int n = 0; n < N; ++n) {
       const float weight = lses[n] == -infinity() ? 0 : fast_exp2(lses[n] - peak);
-      for (int i = 0; i < 4; ++i) sums[i] += weight * values[n][i];
+#pragma unroll
+      for (int i = 0; i < 4 * JOIN_RUNS; ++i) sum(i) += weight * values[n][i / 4][i % 4];
       mass += weight;
     }
   }
@@ -78,7 +85,8 @@ struct Joiner {
     raise_peak(highest);
 #pragma unroll
     for (int d = 16; d >= 1 && d >= apart; d /= 2) {
-      for (int i = 0; i < 4; ++i) sums[i] += __shfl_xor_sync(FULL_WARP, sums[i], d);
+#pragma unroll
+      for (int i = 0; i < 4 * JOIN_RUNS; ++i) sum(i) += __shfl_xor_sync(FULL_WARP, sum(i), d);
       mass += __shfl_xor_sync(FULL_WARP, mass, d);
     }
   }
@@ -104,8 +112,8 @@ __device__ inline CutItem item_cut_by(const Work<>& work, u32 team) {
 // Each cut has JOIN_WARPS warps, and those of all the cuts in an item join it together. So however the lengths fall,
 // each has about two pieces' worth to read.
 __device__ inline void join_pieces(const Work<>& work, const Results& results) {
-  constexpr u32 ROW_VECTORS = SLICE / 4, IN_FLIGHT = 5,
-                BLOCKS_PER_CUT = ceil_div(32 * JOIN_WARPS * LANES, u32(THREADS));
+  constexpr u32 SPACING = SLICE / JOIN_RUNS, ROW_VECTORS = SPACING / 4, IN_FLIGHT = JOIN_RUNS > 1 ? 8 / JOIN_RUNS : 5;
+  constexpr u32 BLOCKS_PER_CUT = ceil_div(32 * JOIN_WARPS * LANES, u32(THREADS));
   const u32 warp = blockIdx.x % BLOCKS_PER_CUT * (THREADS / 32) + uniform_warp(), lane = threadIdx.x % 32;
   const Team team(1 + blockIdx.x / BLOCKS_PER_CUT, warp / JOIN_WARPS);
 
@@ -120,7 +128,7 @@ __device__ inline void join_pieces(const Work<>& work, const Results& results) {
   const Item item = found.item;
   const u32 first = found.first, cuts = found.cuts;
 
-  // If there are lanes to spare, several take turns at the pieces of one vector of four sums.
+  // If there are lanes to spare, several take turns at the pieces of one vector of runs.
   const u32 warps = cuts * JOIN_WARPS, vectors = cuts && team.head < KEY_HEADS ? item.rows * ROW_VECTORS : 0;
   u32 width = 32, turns = 1;
   while (vectors && width > 1 && warps * (width / 2) >= vectors) width /= 2, turns *= 2;
@@ -134,19 +142,24 @@ __device__ inline void join_pieces(const Work<>& work, const Results& results) {
 #pragma unroll 1
     for (u32 batch = turn; batch <= cuts; batch += IN_FLIGHT * turns) {
       float lses[IN_FLIGHT];
-      Vec<float, 4> values[IN_FLIGHT];
+      Runs values[IN_FLIGHT];
 #pragma unroll
       for (u32 n = 0; n < IN_FLIGHT; ++n) {
         const u32 piece = batch + n * turns, from = results.piece_row(team, first + piece, piece == 0, row);
         lses[n] = piece <= cuts ? results.piece_lse(from) : -infinity();
-        values[n] = piece <= cuts ? load<4>(results.piece_values(from) + column) : Vec<float, 4>{};
+#pragma unroll
+        for (u32 run = 0; run < JOIN_RUNS; ++run)
+          values[n][run] = piece <= cuts ? load<4>(results.piece_values(from) + column + run * SPACING) : Vec<float, 4>{};
       }
       joiner.add(lses, values);
     }
     joiner.join_lanes(width);
     if (turn > 0 || base + lane >= vectors) continue;
     const Normalization last(joiner.peak, joiner.mass, results.sink(item.head_of(row, team.head)));
-    results.store_values(item.row_in(results.out, row, team.head), team, column, last.apply(joiner.sums));
+    Data* out = item.row_in(results.out, row, team.head);
+#pragma unroll
+    for (u32 run = 0; run < JOIN_RUNS; ++run)
+      results.store_values(out, team, column + run * SPACING, last.apply(joiner.sums[run]));
     if (column == 0) results.store_lse(item, row, team, last.lse);
   }
 }

@@ -12,7 +12,7 @@ extern "C" __global__ void __launch_bounds__(THREADS) prepare(const __grid_const
   p.prepare();
 }
 
-extern "C" __global__ void __launch_bounds__(THREADS, ONE_BLOCK_ON_BLACKWELL)
+extern "C" __global__ void __launch_bounds__(THREADS, JOIN_RUNS > 1 ? 1024 / THREADS : ONE_BLOCK_ON_BLACKWELL)
     combine(const __grid_constant__ Params p) {
   p.pdl.release_next_kernel();
   prefetch_parameters(p);

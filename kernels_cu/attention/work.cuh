@@ -13,9 +13,10 @@
 // lengths can tell which way is better, both are launched, and a kernel before them chooses the one that is to work.
 //
 // Compiled in:
-//   GROUP, ROWS, TILE
+//   KEY_HEADS, GROUP, ROWS, TILE
 //   ITEM_COST    what the start of an item counts for, in tiles
-//   PIECE_COST   the tiles that a share may grow by to save a piece
+//   PIECE_COST   the most tiles that a share grows by to save a piece, or 0 if pieces are small
+//   PIECE_RATE   the pieces that the whole GPU writes and joins while a team takes one tile
 #pragma once
 #include "attention/mask.cuh"
 #include "include/search.cuh"
@@ -102,11 +103,16 @@ template <bool EARLY = false> struct Work {
     return {sequence, item, 0, item < items_of(sequence) ? tiles_per_item(sequence) : 0};
   }
 
-  // If the sequences are alike, shares whose ends meet those of the items make the fewest pieces, or none.
-  __device__ u32 aligned_size(u32 least) const {
+  // Of a share. Where pieces are large, it pays to make fewer of them.
+  __device__ u32 size_for(u32 total) const {
+    u32 least = greater<u32>(ceil_div<u32>(total, teams), least_share);
     if (PIECE_COST == 0) return least;
+    // The teams work side by side, but their pieces go through one L2 cache, which takes a while.
+    least = greater<u32>(least, sqrtf(total * (float(KEY_HEADS) / PIECE_RATE)) + 0.5f);
+    // If the sequences are alike, shares whose ends meet those of the items make the fewest pieces, or none.
     const u32 length = tiles_per_item(batch[0]), lane = threadIdx.x % 32, size = least + lane;
-    const u32 aligned = __ballot_sync(FULL_WARP, lane <= PIECE_COST && (size % length == 0 || length % size == 0));
+    const bool may_grow = lane <= lesser<u32>(PIECE_COST, least / 2);
+    const u32 aligned = __ballot_sync(FULL_WARP, may_grow && (size % length == 0 || length % size == 0));
     return aligned ? least + __ffs(aligned) - 1 : least;
   }
 
@@ -123,7 +129,7 @@ template <bool EARLY = false> struct Work {
       const u32 up_to_own = warp_running_sum(own);
       if (first_pass) {
         total = __shfl_sync(FULL_WARP, up_to_own, 31);
-        size = aligned_size(greater<u32>(ceil_div<u32>(total, teams), least_share));
+        size = size_for(total);
         skip = team * size;
       }
       const int passed = lesser(__popc(__ballot_sync(FULL_WARP, up_to_own <= skip)), 31);

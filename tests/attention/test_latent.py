@@ -45,7 +45,7 @@ def variant(name):
 
 @pytest.fixture
 def cut_everything(monkeypatch):
-    monkeypatch.setattr(plan, "_LEAST_SHARE", dict.fromkeys(plan._LEAST_SHARE, 1))
+    monkeypatch.setattr(plan, "_SHORT", 0)
 
 
 @pytest.mark.parametrize("name", VARIANTS)
@@ -105,7 +105,10 @@ def test_batch_invariance_of_pages(backend, pretend, cut_everything, name):
     arch, case = variant(name)
     pretend(backend, arch, 7)
     case = dataclasses.replace(case, lengths=[(2, 150), (1, 70), (9, 9)], settings={"batch_invariant": True})
-    together, arrays = case.run(backend), {"block_table": case.table[:1, :-1], "seq_lens": [150], "cu_seqlens_q": [0, 2]}
+    together, arrays = (
+        case.run(backend),
+        {"block_table": case.table[:1, :-1], "seq_lens": [150], "cu_seqlens_q": [0, 2]},
+    )
     alone = case.run(backend, max_query_len=1, **{name: backend.put(np.int32(a)) for name, a in arrays.items()})
     for a, b in zip(together, alone, strict=True):
         assert_same_bits(a[:2], b[:2])

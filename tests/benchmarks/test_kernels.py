@@ -6,12 +6,13 @@ pytest.importorskip("torch")
 
 import attention_cases
 import cases
+import latent_cases
 import layer_cases
 from timing import CLOCK, REPLAYS, capture, input_sets
 
 import cuops
 
-CASES = [*attention_cases.CASES, *cases.CASES, *layer_cases.CASES]
+CASES = [*attention_cases.CASES, *latent_cases.CASES, *cases.CASES, *layer_cases.CASES]
 pytestmark = [pytest.mark.gpu, pytest.mark.benchmark(timer=CLOCK)]
 
 

@@ -43,6 +43,12 @@ SIGNATURES = {
     "inverse=False",
     "vllm.fused_qk_norm_rope": "qkv, num_heads_q, num_heads_k, num_heads_v, head_dim, eps, q_weight, k_weight, "
     "cos_sin_cache, is_neox, position_ids, forced_token_heads_per_warp=-1",
+    "flash_mla.flash_mla_with_kvcache": "q, k_cache, block_table, cache_seqlens, head_dim_v, tile_scheduler_metadata, "
+    "num_splits=None, softmax_scale=None, causal=False, is_fp8_kvcache=False, indices=None, attn_sink=None, "
+    "extra_k_cache=None, extra_indices_in_kvcache=None, topk_length=None, extra_topk_length=None, out=None, "
+    "enable_batch_invariant=False",
+    "flash_mla.flash_mla_sparse_fwd": "q, kv, indices, sm_scale, d_v=512, attn_sink=None, topk_length=None, out=None",
+    "vllm.concat_and_cache_mla": "kv_c, k_pe, kv_cache, slot_mapping, kv_cache_dtype, scale",
     "vllm.rms_norm": "out, input, weight, epsilon",
     "vllm.fused_add_rms_norm": "input, residual, weight, epsilon",
     "vllm.silu_and_mul": "out, x",

@@ -270,7 +270,7 @@ def test_vllm_with_an_fp8_cache_sinks_and_a_window():
         vllm_call(case, NumPy(), k_descale=k_descale.copy(), **options)
 
 
-@pytest.mark.parametrize("name", ["cp_world_size", "dropout_p", "alibi_slopes", "mask_mod", "output_scale", "q_v"])
+@pytest.mark.parametrize("name", ["cp_world_size", "dropout_p", "alibi_slopes", "mask_mod", "output_scale"])
 def test_vllm_refusals(name):
     with pytest.raises(NotImplementedError, match=name):
         vllm_call(Case([(1, 1)]), NumPy(), **{name: 2})

@@ -25,6 +25,7 @@ def with_keys(loop: Loop, problem: Problem) -> Loop:
         "MASK_COLUMNS": mask.shape[3] if mask else 0,
         "MASK_ENDS": problem.mask_has_ends,
         "PIECE_COST": 0,
+        "PIECE_RATE": 1,
     }
     summaries = Layout.null("int32", 4)
     if mask:

@@ -32,5 +32,6 @@ class Loop(NamedTuple):
     """Whether it can take those from a counter."""
     summaries: Layout | None = None
     """Scratch that a kernel before the loop fills, with a warp for each row."""
-    joined: int = 256
-    """The sums of a piece for each warp that joins pieces. This is two vectors to a lane."""
+    join_warps: int = 0
+    """For each share. By default, as many as give a lane 8 sums of a piece."""
+    join_runs: int = 1

@@ -188,7 +188,7 @@ def check_rows(array: Layout, most_elements: int = MAX_HEAD_SIZE) -> Layout:
     return aligned_rows(array, 8 if array.dtype in FP8_DTYPES else 16)
 
 
-def aligned_rows(array: Layout, alignment: int) -> Layout:
+def aligned_rows(array: Layout, alignment: int, unit: str = "row") -> Layout:
     array = checks.contiguous_rows(array)
     # The stride of an axis of one entry is never used, and libraries choose it freely.
     strides = [stride if length > 1 else 0 for length, stride in zip(array.shape, array.strides, strict=True)]
@@ -197,9 +197,8 @@ def aligned_rows(array: Layout, alignment: int) -> Layout:
     ):
         start = f"starts {array.address % alignment} bytes past a multiple of {alignment}"
         problem = start if array.address % alignment else f"has strides {array.strides}"
-        raise ValueError(
-            f"{array.name} {problem}, but needs each row aligned to {alignment} bytes, as a contiguous copy has"
-        )
+        advice = ", as a contiguous copy has" if unit == "row" else ""
+        raise ValueError(f"{array.name} {problem}, but needs each {unit} aligned to {alignment} bytes{advice}")
     return array.view(array.shape, (*strides[:-1], 1))
 
 

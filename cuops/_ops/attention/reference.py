@@ -67,7 +67,9 @@ def attention(problem: Problem) -> None:
         return
     extents = _, queries, _, keys = extents_of(batch)
     if batch.table is not None:
-        check_pages(batch, np.maximum(keys - queries - problem.scoring.left, 0), keys * (queries > 0), problem.key.shape[0])
+        check_pages(
+            batch, np.maximum(keys - queries - problem.scoring.left, 0), keys * (queries > 0), problem.key.shape[0]
+        )
     if batch.extra_lengths is not None:
         extra_keys = batch.extra_lengths
         BAD_EXTRA_LENGTH.enforce(extra_keys, (extra_keys < 0) | (extra_keys > batch.extra_keys))

@@ -60,7 +60,7 @@ class Schedule:
         pieces = Layout.new("pieces", "float32", (room * self._piece_floats,)) if shares else Layout.null("float32")
         taken = Layout.new("taken", "int32", (1,)) if draws else nothing
         in_shares = Layout.new("in_shares", "int32", (1,)) if chooses else nothing
-        join_warps = ceil_div(loop.rows * loop.slice, loop.joined)
+        join_warps = loop.join_warps or ceil_div(loop.rows * loop.slice, 32 * 8)
 
         def launch(kernel: str, blocks: int, shares: int, taken: Layout = nothing, **options: Any) -> Plan:
             work: Fields = {
@@ -74,7 +74,7 @@ class Schedule:
                 gpu,
                 loop.file,
                 kernel,
-                {**self._constants(), **loop.constants, "JOIN_WARPS": join_warps},
+                {**self._constants(), **loop.constants, "JOIN_WARPS": join_warps, "JOIN_RUNS": loop.join_runs},
                 {**self._fields(work, pieces), "taken": taken, **loop.fields},
                 thread_blocks=blocks if self.rows else 0,
                 threads=loop.threads,

@@ -137,7 +137,13 @@ class Append(NamedTuple):
 
 def slot_fields(slots: Layout, capacity: int, skipped: int) -> Fields:
     """The `Slots` struct."""
-    return {"mapping": indices(slots), "count": slots.size, "capacity": capacity, "skipped": skipped, "bad_slot": BAD_SLOT}
+    return {
+        "mapping": indices(slots),
+        "count": slots.size,
+        "capacity": capacity,
+        "skipped": skipped,
+        "bad_slot": BAD_SLOT,
+    }
 
 
 def _cache_fields(cache: Layout, scale: Layout | float, rule: IndexRule) -> Fields:

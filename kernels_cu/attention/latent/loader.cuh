@@ -1,9 +1,8 @@
 // From the rows of a cache, in any format, to a tile of 16-bit elements in shared memory.
 //
 // Eight threads share a row, and copy it asynchronously. What is no key becomes zeros, since a weight of 0 does not
-// cancel a NaN. FP8 is scaled and widened once for both products, in place: a thread copies 16 codes into one of the
-// two chunks that they will fill, and their scales into the other. So no register waits for memory, and no thread for
-// another.
+// cancel a NaN. FP8 is scaled and widened once for both products, in place: 128 codes land in the first of the two
+// panels that they will fill, and a row's scales in panel 1. So no register waits for memory, and no warp for another.
 //
 // Compiled in:
 //   LOADERS      the threads that take part
@@ -40,12 +39,6 @@ struct Presence {
   }
 };
 
-// Has the L2 cache fetch a part of a row. Parts 0 to 7 cover it, unless it is plain.
-__device__ inline void prefetch_part(const Row& row, u32 part) {
-  if (row.is_key && part * 128 < FIRST_BYTES + 127) prefetch(row.first + lesser<u32>(part * 128, FIRST_BYTES - 1));
-  if (row.is_key && SCALE_BLOCK == 64 && part == 7) prefetch(row.second);
-}
-
 __device__ inline uint4 widen_codes(u32 low, u32 high, float scale) {
   const Vec<uint2, 2> halves{fp8x4_to_half4(low), fp8x4_to_half4(high)};
   if (is_same<Data, Half>) return bit_cast<uint4>(halves);
@@ -58,7 +51,7 @@ __device__ inline uint4 widen_codes(u32 low, u32 high, float scale) {
 // Takes the tiles of an item in turn. It loads a row's index two tiles ahead, and finds its address one ahead.
 struct Loader {
   static constexpr int STRIDE = LOADERS / 8, OWN_ROWS = TILE / STRIDE;
-  static constexpr int RUNS = ceil_div(greater(CODES, 1), 128);  // of 16 codes, for a thread in a row
+  static constexpr int CODE_PANELS = ceil_div(greater(CODES, 1), 64);
   static constexpr int SCALE_BYTES = SCALE_BLOCK == 128 ? 16 : 8;
 
   const KeysOfItem<> keys;
@@ -66,20 +59,13 @@ struct Loader {
   AnyIndex indices[OWN_ROWS];
   Row rows[OWN_ROWS];
 
-  // Eight neighbouring threads are served together, and have to use different banks. With FP8 each takes every other
-  // chunk, so four of them have one row and four the next, whose swizzle swaps odd and even.
-  __device__ static u32 own_row(int i) {
-    const u32 thread = threadIdx.x % LOADERS;
-    return i * STRIDE + (IS_PLAIN ? thread / 8 : thread / 16 * 2 + thread / 4 % 2);
-  }
-  __device__ static u32 part() { return IS_PLAIN ? threadIdx.x % 8 : threadIdx.x % 4 + threadIdx.x / 8 % 2 * 4; }
-
-  __device__ static bool has_run(int run) { return 128 * run + 16 * int(part()) < (SCALE_BLOCK ? CODES : DEPTH); }
-  __device__ static uint4& chunk(KeyTile& tile, int i, int run, int half) {
-    return tile.at(2 * run + part() / 4, i * STRIDE, own_row(0), part() % 4 * 2 + half);
+  __device__ static u32 top() { return threadIdx.x % LOADERS / 8; }
+  __device__ static u32 part() { return threadIdx.x % 8; }
+  __device__ static uint4& chunk(KeyTile& tile, int i, u32 panel, u32 chunk) {
+    return tile.at(panel, i * STRIDE, top(), chunk);
   }
 
-  __device__ explicit Loader(const KeysOfItem<>& keys) : keys(keys), next(keys.wanted.first + own_row(0)) {
+  __device__ explicit Loader(const KeysOfItem<>& keys) : keys(keys), next(keys.wanted.first + top()) {
     AnyIndex first[OWN_ROWS];
 #pragma unroll
     for (int i = 0; i < OWN_ROWS; ++i) first[i] = keys.look_up(next + i * STRIDE);
@@ -99,51 +85,49 @@ struct Loader {
     for (int i = 0; i < OWN_ROWS; ++i) indices[i] = keys.look_up(next + i * STRIDE);
   }
 
-  __device__ void prefetch_rows() const {
-#pragma unroll
-    for (int i = 0; i < OWN_ROWS; ++i) prefetch_part(rows[i], part());
-  }
-
+  // The 128 bytes of eight threads stay together. If they did not, each thread's 16 would be a request to the L2 cache.
   __device__ void copy_row(KeyTile& target, Presence& presence, int i) const {
     KeyTile& tile = READ_ONCE ? as_lane_varying(target) : target;
     const Row& row = rows[i];
     const u8* own = row.first + 16 * part();
-    if (LISTED && part() == 0) presence.note(own_row(i), row.is_key);
+    if (LISTED && part() == 0) presence.note(i * STRIDE + top(), row.is_key);
     if constexpr (IS_PLAIN) {
 #pragma unroll
       for (int left = 0; left < DEPTH; left += 64) {
         const u8* source = left < FIRST_SIZE ? own + 2 * left : row.second + 16 * part() + 2 * (left - FIRST_SIZE);
         const bool exists = row.is_key && (left + 64 <= HEAD_SIZE || left + 8 * part() < HEAD_SIZE);
-        copy_async<16, READ_ONCE>(&tile.at(left / 64, i * STRIDE, own_row(0), part()), source, exists);
+        copy_async<16, READ_ONCE>(&chunk(tile, i, left / 64, part()), source, exists);
       }
     } else {
 #pragma unroll
-      for (int run = 0; run < RUNS; ++run)
+      for (int left = 0; left < CODES; left += 128)
 #pragma unroll
-        for (int byte = 0; byte < 16 && has_run(run); byte += CODE_WIDTH)
-          copy_async<CODE_WIDTH, READ_ONCE>(&chunk(tile, i, run, 0).x + byte / 4, own + 128 * run + byte,
-                                            row.is_key && 128 * run + 16 * int(part()) < CODES);
+        for (int byte = 0; byte < 16; byte += CODE_WIDTH)
+          copy_async<CODE_WIDTH, READ_ONCE>(&chunk(tile, i, left / 64, part()).x + byte / 4, own + left + byte,
+                                            row.is_key && (left + 128 <= CODES || left + 16 * int(part()) < CODES));
       if (SCALE_BLOCK == 0) return;
-      copy_async<SCALE_BYTES, false>(&chunk(tile, i, 0, 1), row.second, row.is_key);
-      copy_async<16, READ_ONCE>(&tile.at(KeyTile::PANELS - 1, i * STRIDE, own_row(0), part()), own + TAIL_OFFSET, row.is_key);
+      if (part() == 0) copy_async<SCALE_BYTES, false>(&chunk(tile, i, 1, 0), row.second, row.is_key);
+      copy_async<16, READ_ONCE>(&chunk(tile, i, CODE_PANELS, part()), own + TAIL_OFFSET, row.is_key);
     }
   }
 
-  // Once this thread's copies of the row have landed.
+  // Once this thread's copies of the row have landed. The whole warp has to call it.
   __device__ static void widen_row(KeyTile& tile, int i) {
-    Words codes[RUNS];
-    const auto scales = load<SCALE_BYTES / 4>(&chunk(tile, i, 0, SCALE_BLOCK > 0).x);
+    // Two rows are read together, and so that they use different banks, odd ones take each two panels in reverse.
+    const auto swap = [](int n) { return (n | 1) < CODE_PANELS ? top() % 2 : 0; };
+    __syncwarp();
+    const auto scales = SCALE_BLOCK ? load<SCALE_BYTES / 4>(&chunk(tile, i, 1, 0).x) : Vec<u32, SCALE_BYTES / 4>{};
+    Vec<u32, 2> codes[CODE_PANELS];
 #pragma unroll
-    for (int run = 0; run < RUNS; ++run)
-      if (has_run(run)) codes[run] = load<4>(&chunk(tile, i, run, 0).x);
+    for (int n = 0; n < CODE_PANELS; ++n)
+      codes[n] = load<2>(&chunk(tile, i, n / 2 * 2, (n % 2 ^ swap(n)) * 4 + part() / 2).x + part() % 2 * 2);
+    __syncwarp();
 #pragma unroll
-    for (int run = 0; run < RUNS; ++run) {
-      float scale = SCALE_BLOCK == 128 ? bit_cast<float>(scales[run % (SCALE_BYTES / 4)])
-                                       : decode_exponent(scales[run / 2 % 2] >> 8 * (run % 2 * 2 + part() / 4) & 0xff);
+    for (int n = 0; n < CODE_PANELS; ++n) {
+      const u32 half = n % 2 ^ swap(n), word = scales[n / (SCALE_BLOCK == 128 ? 2 : 4) % (SCALE_BYTES / 4)];
+      float scale = SCALE_BLOCK == 128 ? bit_cast<float>(word) : decode_exponent(word >> 8 * (n & 2 | half) & 0xff);
       if (FP8_GAIN != 1) scale = multiply_subnormal(scale, FP8_GAIN);
-#pragma unroll
-      for (int half = 0; half < 2 && has_run(run); ++half)
-        chunk(tile, i, run, half) = widen_codes(codes[run][2 * half], codes[run][2 * half + 1], scale);
+      chunk(tile, i, n / 2 * 2 + half, part()) = widen_codes(codes[n][0], codes[n][1], scale);
     }
   }
 };

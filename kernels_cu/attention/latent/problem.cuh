@@ -58,7 +58,9 @@ __device__ inline void prefetch_first_task(const Params& p) {
   const KeysOfItem<true> keys(p.keys, work.batch, item, wanted);
   const u32 key = wanted.first + threadIdx.x;
   const Row row = keys.locate(keys.look_up(key), key);
-  for (int part = 0; part < (IS_PLAIN ? 10 : 8); ++part) prefetch_part(row, part);
+  if (!row.is_key) return;
+  for (int byte = 0; byte < FIRST_BYTES + 127; byte += 128) prefetch(row.first + lesser(byte, FIRST_BYTES - 1));
+  if (SCALE_BLOCK == 64) prefetch(row.second);
 }
 
 // The softmax of a warp's 16 rows over the tiles of a task.

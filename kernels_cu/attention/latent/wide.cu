@@ -73,8 +73,7 @@ __device__ __forceinline__ void produce(const Params& p, Shared& shared) {
       for (int i = 0; i < Loader::OWN_ROWS; ++i) loader.copy_row(tile, shared.presence[tiles % STAGES], i), commit_copies();
       if (IS_PLAIN) filled.arrive_after_copies();
       loader.advance();
-      // Widening takes half of a buffer's free time, and leaves too little to wait for device memory.
-      if (!IS_PLAIN) loader.prefetch_rows(), widen_rows(tile);
+      if (!IS_PLAIN) widen_rows(tile);
       filled.arrive();  // for the ordinary stores
       // Later queries have to wait for the previous task's last scores, and the first tile should not wait as well.
       if (tasks > 0 && key == task.keys.first) load_queries(p, task, shared, tasks);

@@ -9,7 +9,6 @@ import numpy as np
 from numpy.typing import NDArray
 
 from cuops._arrays import Array, Layout
-from cuops._core import Inputs
 from cuops._ops import checks
 from cuops._ops.attention.problem import LIMIT, aligned_rows
 from cuops._ops.cache.caches import check_scale
@@ -57,7 +56,7 @@ class LatentCache(NamedTuple):
         if page_size > 1 and cache.strides[1] != size and cache.size:
             raise ValueError(f"{cache.name} has strides {cache.strides}, but needs each page contiguous")
         pages = cache.as_bytes()
-        pages = aligned_rows(pages.view((pages.shape[0], page_size * size), (pages.strides[0], 1)), 16)
+        pages = aligned_rows(pages.view((pages.shape[0], page_size * size), (pages.strides[0], 1)), 16, "page")
         if size == V32_BYTES:
             whole = pages.split(1, page_size, size)
             return LatentCache(whole, whole.narrow(2, 512, 16), head_size, 512, 128)
@@ -120,7 +119,9 @@ class LatentCache(NamedTuple):
 
 
 def halves_of(name: str, rows: Array | tuple[Array, Array]) -> tuple[Array, Array | None]:
-    return checks.array_pair(name, rows, "latent part, rotary part") if isinstance(rows, (tuple, list)) else (rows, None)
+    return (
+        checks.array_pair(name, rows, "latent part, rotary part") if isinstance(rows, (tuple, list)) else (rows, None)
+    )
 
 
 def joined_size(latent: Layout, rotary: Layout | None) -> int:
@@ -135,13 +136,3 @@ def joined_size(latent: Layout, rotary: Layout | None) -> int:
             latent, f"a multiple of 8 elements, and with {rotary.name} {needed}" if rotary else needed
         )
     return size
-
-
-def example_cache(inputs: Inputs, pages: int, page_size: int, size: int) -> NDArray[np.uint8]:
-    """Of rows with scales."""
-    cache, head_size = np.zeros((pages, page_size, size), np.uint8), 576 if size == V32_BYTES else 512
-    parts = LatentCache.checked(Layout.new("", "uint8", cache.shape), Layout.null("bfloat16"), head_size)
-    first, second = (np.ndarray(part.shape, np.uint8, cache, part.offset, part.strides) for part in parts[:2])
-    rows = inputs.normal(pages * page_size, head_size)
-    parts._replace(first=first, second=second).write(np.divmod(np.arange(len(rows)), page_size), rows, 1.0)
-    return cache

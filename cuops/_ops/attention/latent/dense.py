@@ -4,12 +4,12 @@ from __future__ import annotations
 
 from collections.abc import Iterator
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, ClassVar
 
 import numpy as np
 
 from cuops._arrays import Array, Layout
-from cuops._core import Example, Inputs, Job, index, number, read, written
+from cuops._core import Argument, Example, Inputs, Job, index, number, read, written
 from cuops._ops import checks
 from cuops._ops.attention.base import by_sequence
 from cuops._ops.attention.latent.base import QUERY_ARGUMENTS, LatentBase
@@ -40,7 +40,7 @@ class LatentAttention(LatentBase):
 
     causal: bool = True
 
-    _ARGUMENTS = (
+    _ARGUMENTS: ClassVar[tuple[Argument, ...]] = (
         *QUERY_ARGUMENTS,
         read("cache"),
         index("block_table"),

@@ -1,4 +1,4 @@
-"""The latent ops with the shapes and conventions of FlashMLA and of FlashAttention-3's `q_v`, for `cuops.compat`."""
+"""The latent ops with the shapes and conventions of FlashMLA and vLLM, for `cuops.compat`."""
 
 from __future__ import annotations
 
@@ -9,12 +9,14 @@ from cuops._arrays import Layout
 from cuops._core import Job, index, number, read, written
 from cuops._ops import checks
 from cuops._ops.attention.flash import refuse_fp8
-from cuops._ops.attention.latent.cache import LatentCache
+from cuops._ops.attention.latent.append import LatentAppend
+from cuops._ops.attention.latent.cache import LatentCache, joined_size
 from cuops._ops.attention.latent.dense import LatentAttention
 from cuops._ops.attention.latent.sparse import SparseAttention
 from cuops._ops.attention.problem import LIMIT, Batch, aligned_rows
 
 _INFINITY = float("inf")
+MLA_CACHE_DTYPES = ("auto", "float16", "bfloat16", "fp8", "fp8_e4m3", "fp8_ds_mla")
 
 
 def _one_head(array: Layout, *axes: int | str) -> Layout:
@@ -28,7 +30,13 @@ class MlaDense(LatentAttention):
     """Each sequence has the same number of queries."""
 
     _LSE_BY_HEAD, _EMPTY_LSE = True, _INFINITY
-    _ARGUMENTS = (read("q"), read("k_cache"), index("block_table"), index("cache_seqlens"), written("out", optional=True))
+    _ARGUMENTS = (
+        read("q"),
+        read("k_cache"),
+        index("block_table"),
+        index("cache_seqlens"),
+        written("out", optional=True),
+    )
 
     def _prepare(self, query: Layout, stored: Layout, table: Layout, lengths: Layout, out: Layout | None) -> Job:  # type: ignore[override]
         refuse_fp8(query)
@@ -58,7 +66,7 @@ class MlaSparseDecode(SparseAttention):
         written("out", optional=True),
     )
 
-    def _prepare(self, query: Layout, *others: Any) -> Job:  # type: ignore[override]
+    def _prepare(self, query: Layout, *others: Any) -> Job:
         *keys, sinks, out = others
         refuse_fp8(query)
         checks.shape(query, "B", "S", "H", "D")
@@ -135,3 +143,28 @@ class FlashLatent(LatentAttention):
         cache = LatentCache(aligned_rows(first, 16), aligned_rows(second, 16) if query_rest else None, head_size)
         batch = Batch.paged(table, lengths, offsets, page_size, query.shape[0])
         return self._paged_job(batch, query, query_rest, cache, None, *rest)
+
+
+@dataclass(frozen=True, kw_only=True)
+class NamedAppend(LatentAppend):
+    """For a caller who names the format too, which then has to be the cache's."""
+
+    kv_cache_dtype: str = "auto"
+
+    _ARGUMENTS = (
+        read("kv_c"),
+        read("k_pe"),
+        written("kv_cache"),
+        index("slot_mapping"),
+        read("scale", optional=True, or_number=True),
+    )
+
+    def _prepare(self, latent: Layout, rotary: Layout | None, stored: Layout, *others: Any) -> Job:
+        job = super()._prepare(latent, rotary, stored, *others)
+        cache = LatentCache.checked(stored, latent, joined_size(latent, rotary))
+        is_fp8, has_scales = self.kv_cache_dtype.startswith("fp8"), self.kv_cache_dtype == "fp8_ds_mla"
+        if (is_fp8, has_scales) != (cache.codes > 0, cache.scale_block > 0):
+            raise ValueError(
+                f"kv_cache_dtype is {self.kv_cache_dtype!r}, but kv_cache has rows of {stored.shape[2]} {stored.dtype}"
+            )
+        return job

@@ -18,9 +18,8 @@ _SMALL_BYTES = 1024
 """For barriers, and for which rows are keys."""
 _PREFETCHED = 128
 """Keys, for each multiprocessor."""
-_JOINED = 512
-_PIECE_KEYS = 128
-"""Writing a piece and joining it takes about as long as so many keys."""
+_PIECE_KEYS = 7
+"""For each row of a piece: the keys that take about as long as writing and joining it."""
 
 
 class Shape(NamedTuple):
@@ -31,6 +30,8 @@ class Shape(NamedTuple):
     stages: int
     blocks: int
     """On a multiprocessor."""
+    parts: int = 4
+    """The warps that share 16 rows, in the portable loop."""
 
     @property
     def is_wide(self) -> bool:
@@ -47,18 +48,19 @@ WIDE = Shape(64, 64, 2, 1)
 
 
 @functools.cache
-def portable_shape(gpu: Gpu, head_size: int, rows: int) -> Shape:
+def portable_shape(gpu: Gpu, head_size: int, rows: int, memory_bound: bool) -> Shape:
     """With up to so many rows. Registers hold two slabs of 16, in one block or in two."""
-    stages = (3, 2)
-    shapes = [Shape(32, 32, count, 1) for count in stages if rows > 16]
-    shapes += [Shape(16, tile, count, blocks) for tile in (32, 16) for blocks in (2, 1) for count in stages]
+    shapes = [Shape(32, 32, stages, 1) for stages in (3, 2) if rows > 16]
+    # One slab keeps up with device memory, and makes half as many pieces.
+    shapes += [Shape(16, 32, stages, 1) for stages in (5, 4) if memory_bound]
+    shapes += [Shape(16, tile, stages, blocks) for tile in (32, 16) for blocks in (2, 1) for stages in (3, 2)]
     # Each block takes 1 KiB more than it asks for.
     return next(s for s in shapes if s.blocks * (s.shared_bytes(head_size) + 1024) <= gpu.shared_bytes + 1024)
 
 
 def latent_loop(gpu: Gpu, problem: Problem, shape: Shape) -> Loop:
     cache, batch, extra = problem.key, problem.batch, problem.extra
-    loaders = 128 if shape.is_wide else 8 * shape.rows
+    threads = 3 * 128 if shape.is_wide else 2 * shape.parts * shape.rows
     main = problem.listed or KeyList(cache, batch.table.broadcast(1), batch.bad_page)
     caches = [cache, extra.cache] if extra else [cache]
     constants: Constants = {
@@ -73,13 +75,14 @@ def latent_loop(gpu: Gpu, problem: Problem, shape: Shape) -> Loop:
         "TEAM_WARPS": shape.rows // 16,
         "STAGES": shape.stages,
         "BLOCKS": shape.blocks,
-        "LOADERS": loaders,
+        "LOADERS": 128 if shape.is_wide else threads,
         "CODE_WIDTH": min(each.first.width for each in caches) if cache.codes else 16,
-        # Lists overlap, as those of neighbouring tokens do, and several queries of a sequence may be several items.
-        "READ_ONCE": problem.listed is None and problem.key_heads == 1 and not shape.is_wide,
+        # Keys that are read again are those of several items, and those of a prefill's lists, whose cache is plain.
+        "READ_ONCE": problem.key_heads == 1 and not shape.is_wide and not (problem.listed and cache.codes == 0),
         "PREFETCH": _PREFETCHED // shape.blocks,
         "ITEM_COST": 0,
-        "PIECE_COST": _PIECE_KEYS // shape.tile,
+        "PIECE_COST": _PIECE_KEYS * shape.rows // shape.tile,
+        "PIECE_RATE": 48 if cache.codes and not shape.is_wide else 24,
     }
     nothing = KeyList(LatentCache(Layout.null("uint8", 3), None, 0), Layout.null(main.slots.dtype, 3), None)
     fields: Fields = {
@@ -100,11 +103,12 @@ def latent_loop(gpu: Gpu, problem: Problem, shape: Shape) -> Loop:
         rows=problem.group if problem.listed else shape.rows,  # with lists, an item is one query
         tile=shape.tile,
         slice=problem.out.shape[3],
-        threads=3 * 128 if shape.is_wide else loaders,
+        threads=threads,
         shared_bytes=shared_bytes,
         blocks=shape.blocks,
         on_hopper=shape.is_wide,
-        joined=_JOINED,
+        join_warps=2 * threads // 32,  # two blocks for each share, so that all of them run at once
+        join_runs=4,
     )
 
 

@@ -9,15 +9,16 @@ from cuops._ops.attention.problem import Problem
 from cuops._ops.attention.schedule import Schedule, check_dtype
 from cuops._runtime.plan import Gpu, Plan, ceil_div
 
-_LEAST_SHARE = {16: 64, 32: 64, 64: 128}
-"""Keys, by the rows of a shape. A piece is as large as twice its rows in keys."""
+_SHORT = 128
+"""Keys. Items that are no longer than this gain less from being cut than the second kernel costs."""
 
 
 def _shape(gpu: Gpu, problem: Problem, rows: int, portable: bool) -> Shape:
     """For sequences of so many rows."""
     if rows > 16 and gpu.arch == 90 and not portable and problem.out.shape[3] % 128 == 0:
         return WIDE
-    return portable_shape(gpu, problem.key.head_size, 32 if rows > 16 else 16)
+    memory_bound = problem.key.codes == 0 and not problem.listed
+    return portable_shape(gpu, problem.key.head_size, 32 if rows > 16 else 16, memory_bound)
 
 
 def _schedule(gpu: Gpu, problem: Problem, shape: Shape) -> Schedule:
@@ -39,17 +40,16 @@ def plan_latent(gpu: Gpu, problem: Problem, most_queries: int | None, invariant:
         queries = ceil_div(queries, max(batch.sequences, 1)) if most_queries is None else most_queries
     shape = _shape(gpu, problem, problem.query.shape[2] * queries, portable)
     schedule = _schedule(gpu, problem, shape)
-    least_share = ceil_div(_LEAST_SHARE[shape.rows], shape.tile)
-    if invariant or problem.max_logits or batch.most_keys <= least_share * shape.tile:
+    if invariant or problem.max_logits or batch.most_keys <= _SHORT:
         return schedule.plans(0)
     items, room = ceil_div(schedule.rows, schedule.loop.rows) * schedule.lanes, schedule.room
     if problem.listed:  # lists are mostly full, so whole items are even
         is_filled = items >= 4 * room or 8 * items >= 7 * room * ceil_div(items, room)
-        return schedule.plans(0 if is_filled else schedule.shares(), least_share)
+        return schedule.plans(0 if is_filled else schedule.shares())
     # The items of a prefill are best taken whole, since neighbours then read the same keys.
     is_prefill = items >= 2 * room and schedule.rows >= 2 * batch.entries * schedule.loop.rows
     shares = 0 if is_prefill and batch.sequences == 1 else schedule.shares()
-    return schedule.plans(shares, least_share, chooses=bool(shares) and is_prefill)
+    return schedule.plans(shares, chooses=bool(shares) and is_prefill)
 
 
 def plan_every_shape(gpu: Gpu, problem: Problem, invariant: bool, portable: bool) -> list[Plan]:

@@ -4,17 +4,18 @@ from __future__ import annotations
 
 from collections.abc import Iterator
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, ClassVar
 
 import numpy as np
 
 from cuops._arrays import Array, Layout
-from cuops._core import Example, Inputs, Job, index, read
+from cuops._core import Argument, Example, Inputs, Job, index, read
 from cuops._ops import checks
 from cuops._ops.attention.base import RESULT_ARGUMENTS
 from cuops._ops.attention.latent.base import QUERY_ARGUMENTS, LatentBase
-from cuops._ops.attention.latent.cache import V4_BYTES, LatentCache, example_cache, halves_of
+from cuops._ops.attention.latent.cache import LatentCache, halves_of
 from cuops._ops.attention.problem import LIMIT, Batch, KeyList, Problem
+from cuops._ops.fp8.formats import FP8
 from cuops._runtime.faults import IndexRule
 
 _IN_CACHE = "a slot needs to be less than its cache's pages times their page size"
@@ -35,7 +36,7 @@ class SparseAttention(LatentBase):
         3.5
     """
 
-    _ARGUMENTS = (
+    _ARGUMENTS: ClassVar[tuple[Argument, ...]] = (
         *QUERY_ARGUMENTS,
         read("cache"),
         index("slots"),
@@ -83,7 +84,7 @@ class SparseAttention(LatentBase):
             checks.shape(slots, query.shape[0], "K")
         keys[1::3] = [slots and slots.broadcast(1) for slots in keys[1::3]]
         arrays = {"query": query, "rotary_query": rotary, "out": result, "lse": lse}
-        rows = {name: array.broadcast(1) for name, array in arrays.items() if array}
+        rows: dict[str, Any] = {name: array.broadcast(1) for name, array in arrays.items() if array}
         return self._job(self._listed_problem(head_size, keys, k_scale, sinks=sinks, **rows), new)
 
     def _listed_problem(
@@ -114,15 +115,15 @@ class SparseAttention(LatentBase):
     @staticmethod
     def _examples(inputs: Inputs) -> Iterator[Example]:
         tokens, rng = inputs.tokens, inputs.rng
-        options: dict[str, Any] = {"aligned": ("query", "cache", "out"), "bad": ("slots", 0, 48), "tolerance": 1e-2}
+        options: dict[str, Any] = {"aligned": ("query", "cache", "out"), "bad": ("slots", 0, 48), "tolerance": 2e-3}
         query, slots = inputs.normal(tokens, 17, 128, dtype="float16"), rng.integers(-1, 48, (tokens, 9), np.int32)
-        arguments = {"query": query, "cache": inputs.normal(3, 16, 128, dtype="float16"), "slots": slots}
-        arguments |= {"lengths": rng.integers(1, 10, tokens), "out": np.ones_like(query), "return_lse": True}
+        arrays = {"query": query, "cache": inputs.normal(3, 16, 128, dtype="float16"), "slots": slots}
+        arguments = {**arrays, "lengths": rng.integers(1, 10, tokens), "out": np.ones_like(query), "return_lse": True}
         yield Example("sparse_many_heads", SparseAttention(0.1, value_size=128), arguments, written=("out",), **options)
 
-        arguments = {"query": inputs.normal(tokens, 2, 512), "cache": example_cache(inputs, 3, 16, V4_BYTES)}
-        arguments |= {"slots": slots, "sinks": inputs.normal(2, dtype="float32")}
-        yield Example("sparse_v4", SparseAttention(0.05, value_size=64), arguments, **options)
+        arrays = {"query": inputs.normal(tokens, 2, 96, dtype="float16"), "cache": inputs.normal(3, 16, 96, dtype=FP8)}
+        arguments = {**arrays, "slots": slots, "k_scale": 0.5, "sinks": inputs.normal(2, dtype="float32")}
+        yield Example("sparse_fp8", SparseAttention(0.1, value_size=64), arguments, **options)
 
 
 def _three_of(extra: Any) -> tuple[Any, Any, Any]:
