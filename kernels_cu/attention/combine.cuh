@@ -149,7 +149,8 @@ __device__ inline void join_pieces(const Work<>& work, const Results& results) {
         lses[n] = piece <= cuts ? results.piece_lse(from) : -infinity();
 #pragma unroll
         for (u32 run = 0; run < JOIN_RUNS; ++run)
-          values[n][run] = piece <= cuts ? load<4>(results.piece_values(from) + column + run * SPACING) : Vec<float, 4>{};
+          values[n][run] =
+              piece <= cuts ? load<4>(results.piece_values(from) + column + run * SPACING) : Vec<float, 4>{};
       }
       joiner.add(lses, values);
     }

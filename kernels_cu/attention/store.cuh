@@ -11,14 +11,14 @@ struct Piece {
 };
 
 // A row's four lanes each have two elements of every 8. From N such words, this gives each lane 2 N neighbours instead.
-template <class Word, int N> __device__ void transpose_among_lanes(Vec<Word, N>& words) {
+template <int N> __device__ void transpose_among_lanes(Vec<u32, N>& words) {
 #pragma unroll
   for (int bit = 1; bit < N; bit *= 2)
 #pragma unroll
     for (int low = 0; low < N; ++low) {
       if (low & bit) continue;
       const bool upper = threadIdx.x & bit;
-      const Word received = __shfl_xor_sync(FULL_WARP, upper ? words[low] : words[low + bit], bit);
+      const u32 received = __shfl_xor_sync(FULL_WARP, upper ? words[low] : words[low + bit], bit);
       words[low] = upper ? received : words[low];
       words[low + bit] = upper ? words[low + bit] : received;
     }
@@ -86,16 +86,11 @@ __device__ __forceinline__ void store_rows(const Results& results, const Piece p
   }
 #pragma unroll
   for (int r = 0; r < LANE_ROWS; ++r) {
-    const bool exists = own_row(r) < piece.item.rows;
+    if (own_row(r) >= piece.item.rows) break;
     const u32 row = results.piece_row(team, team.number, piece.is_first, own_row(r));
 #pragma unroll
-    for (int i = 0; i < COLUMNS / 4; i += 4) {
-      Vec<u64, 2> pairs;
-      for (int n = 0; n < 2; ++n) pairs[n] = bit_cast<u64>(scaled_pair<float>(sums, r, i + 2 * n, factors[r]));
-      transpose_among_lanes(pairs);
-      float* to = results.piece_values(row) + left + 4 * i + threadIdx.x % 2 * 8 + threadIdx.x % 4 / 2 * 4;
-      if (exists) store<4, true>(to, bit_cast<Vec<float, 4>>(pairs));
-    }
-    if (exists && keeps_lse) results.piece_lse(row) = lses[r];
+    for (int i = 0; i < COLUMNS / 4; i += 2)
+      store<2, true>(results.piece_values(row) + left + sums.column(i), scaled_pair<float>(sums, r, i, factors[r]));
+    if (keeps_lse) results.piece_lse(row) = lses[r];
   }
 }

@@ -30,7 +30,9 @@ template <int N> __device__ float finite_max(Vec<float, N>& values) {
   return scan();
 }
 
-__device__ inline float reciprocal_of_power(float of_two) { return bit_cast<float>((254u << 23) - bit_cast<u32>(of_two)); }
+__device__ inline float reciprocal_of_power(float of_two) {
+  return bit_cast<float>((254u << 23) - bit_cast<u32>(of_two));
+}
 
 template <int LANES> __device__ float lanes_max(float value) {
   return reduce_lanes<LANES>(value, [](float a, float b) { return fmaxf(a, b); });

@@ -38,10 +38,13 @@ __device__ inline void store_scaled(u8* first, u8* second, int block, const Run 
     const int column = column_of(block, half * LANE_RUN);
     for (int i = 0; i < LANE_RUN; ++i) values[half][i] *= reciprocal_of_power(scales[half]);
     if (column < CODES) store<8, true>(reinterpret_cast<Fp8*>(first) + column, narrow<Fp8>(values[half]));
-    else if (column < HEAD_SIZE) store<8, true>(reinterpret_cast<Data*>(first + TAIL_OFFSET) + (column - CODES), runs[half]);
+    else if (column < HEAD_SIZE)
+      store<8, true>(reinterpret_cast<Data*>(first + TAIL_OFFSET) + (column - CODES), runs[half]);
   }
   if (threadIdx.x % BLOCK_LANES > 0 || block * BLOCK >= CODES) return;
-  const auto exponent = [&](int half) { return block * BLOCK + half * 64 < CODES ? bit_cast<u32>(scales[half]) >> 23 : 0; };
+  const auto exponent = [&](int half) {
+    return block * BLOCK + half * 64 < CODES ? bit_cast<u32>(scales[half]) >> 23 : 0;
+  };
   if (SCALE_BLOCK == 64) reinterpret_cast<u16*>(second)[block] = exponent(0) | exponent(1) << 8;
   else reinterpret_cast<float*>(second)[block] = scales[0];
 }

@@ -1,13 +1,14 @@
 // Latent attention on mma.sync: for every GPU from sm_75 on, and on Hopper for few heads.
 //
-// The sums of 16 rows and 512 columns would take 256 registers of each lane, and their queries 144 more. So four or
-// eight warps share those rows, and divide the two products in different ways:
+// The sums of 16 rows and 512 columns would take 256 registers of each lane, and their queries 144 more. So four warps
+// share those rows, and divide the two products in different ways:
 //
-//   scores = Q K^T      a warp has half of each query, and a part of the tile's keys
-//   (the warps exchange their scores through shared memory, and each does the whole softmax)
-//   sums += weights V   a warp has a part of the columns
+//   scores = Q K^T      a warp has half of each query, and half of the tile's keys
+//   (the warps exchange those quarters through shared memory, and each does the whole softmax)
+//   sums += weights V   a warp has a quarter of the columns
 //
-// That way a tile is read from shared memory once for each product, and the queries never are.
+// That way a tile is read from shared memory once for each product, and the queries never are. Eight warps to
+// those rows would be no faster.
 //
 // Compiled in, beside the constants of the headers:
 //   TEAM_WARPS             the slabs of 16 rows in a block, which share its tiles
@@ -17,8 +18,8 @@
 
 #include "attention/companions.cuh"
 
-constexpr int PARTS = THREADS / TEAM_THREADS, COLUMNS = VALUE_SIZE / PARTS, OWN_KEYS = TILE / (PARTS / 2);
-static_assert(WARP_ROWS == 16 && COLUMNS % 16 == 0 && OWN_KEYS % 8 == 0 && LOADERS == THREADS);
+constexpr int COLUMNS = VALUE_SIZE / 4, OWN_KEYS = TILE / 2;
+static_assert(WARP_ROWS == 16 && THREADS == 4 * TEAM_THREADS && LOADERS == THREADS);
 
 struct Shared {
   KeyTile tiles[STAGES];
@@ -96,9 +97,9 @@ __device__ inline void multiply_values(const Weights& weights, KeyTile& tile, u3
     }
 }
 
-__device__ __forceinline__ void attend_to(const Params& p, const Task& task, u32 slab, u32 part) {
+__device__ __forceinline__ void attend_to(const Params& p, const Task& task, u32 slab, u32 quarter) {
   Shared& shared = dynamic_shared<Shared>();
-  HalfQueries queries(p, task, part % 2);
+  HalfQueries queries(p, task, quarter % 2);
   Loader loader(task.key_rows(p));
   const auto copy_tile = [&](int first_key, int stage) {
     if (first_key < task.keys.end) {
@@ -124,17 +125,17 @@ __device__ __forceinline__ void attend_to(const Params& p, const Task& task, u32
     // Past this barrier, this tile is there for all threads, and all are done with the one before and its scores.
     __syncthreads();
     copy_tile(key + (STAGES - 1) * TILE, free);
-    queries.multiply(shared.tiles[stage], part / 2 * OWN_KEYS, shared.partial_scores[slab][part % 2]);
+    queries.multiply(shared.tiles[stage], quarter / 2 * OWN_KEYS, shared.partial_scores[slab][quarter % 2]);
     __syncthreads();
 
     Scores scores;
     Weights weights;
     gather_scores(shared.partial_scores[slab], scores);
     rescale(sums, weigher.weigh(scores, key, shared.presence[stage].own(), weights));
-    multiply_values(weights, shared.tiles[stage], part * COLUMNS, sums);
+    multiply_values(weights, shared.tiles[stage], quarter * COLUMNS, sums);
   }
-  store_rows(p.results, task, task.whole, weigher.softmax, sums, part * COLUMNS);
-  if (part == 0) weigher.store_largest();
+  store_rows(p.results, task, task.whole, weigher.softmax, sums, quarter * COLUMNS);
+  if (quarter == 0) weigher.store_largest();
 }
 
 extern "C" __global__ void __launch_bounds__(THREADS, BLOCKS) attend(const __grid_constant__ Params p) {

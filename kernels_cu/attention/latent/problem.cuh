@@ -80,7 +80,8 @@ struct Weigher {
     if (is_full && settled && weigh_by_old_peaks<Data>(softmax, scores, factor, weights)) return {1, 1};
 #pragma unroll
     for (int i = 0; i < TILE / 2; ++i) scores.at(i % 2, i / 2) = p.scoring.logit(scores.at(i % 2, i / 2), factor);
-    if (!is_full) LISTED ? Presence::hide_absent(presence, scores) : apply_mask(p.work.mask, task.item, first_key, scores);
+    if (!is_full)
+      LISTED ? Presence::hide_absent(presence, scores) : apply_mask(p.work.mask, task.item, first_key, scores);
 #pragma unroll
     for (int i = 0; MAX_LOGITS && i < TILE / 2; ++i) largest[i % 2] = fmaxf(largest[i % 2], scores.at(i % 2, i / 2));
     const PerRow kept = raise_peaks(softmax, scores);

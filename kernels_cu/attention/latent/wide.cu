@@ -70,7 +70,8 @@ __device__ __forceinline__ void produce(const Params& p, Shared& shared) {
       Barrier& filled = shared.tile_ring.wait_until_empty(tiles);
       KeyTile& tile = shared.tiles[tiles % STAGES];
 #pragma unroll
-      for (int i = 0; i < Loader::OWN_ROWS; ++i) loader.copy_row(tile, shared.presence[tiles % STAGES], i), commit_copies();
+      for (int i = 0; i < Loader::OWN_ROWS; ++i)
+        loader.copy_row(tile, shared.presence[tiles % STAGES], i), commit_copies();
       if (IS_PLAIN) filled.arrive_after_copies();
       loader.advance();
       if (!IS_PLAIN) widen_rows(tile);

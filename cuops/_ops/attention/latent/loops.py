@@ -30,8 +30,6 @@ class Shape(NamedTuple):
     stages: int
     blocks: int
     """On a multiprocessor."""
-    parts: int = 4
-    """The warps that share 16 rows, in the portable loop."""
 
     @property
     def is_wide(self) -> bool:
@@ -60,7 +58,7 @@ def portable_shape(gpu: Gpu, head_size: int, rows: int, memory_bound: bool) -> S
 
 def latent_loop(gpu: Gpu, problem: Problem, shape: Shape) -> Loop:
     cache, batch, extra = problem.key, problem.batch, problem.extra
-    threads = 3 * 128 if shape.is_wide else 2 * shape.parts * shape.rows
+    threads = 3 * 128 if shape.is_wide else 8 * shape.rows
     main = problem.listed or KeyList(cache, batch.table.broadcast(1), batch.bad_page)
     caches = [cache, extra.cache] if extra else [cache]
     constants: Constants = {
@@ -107,7 +105,7 @@ def latent_loop(gpu: Gpu, problem: Problem, shape: Shape) -> Loop:
         shared_bytes=shared_bytes,
         blocks=shape.blocks,
         on_hopper=shape.is_wide,
-        join_warps=2 * threads // 32,  # two blocks for each share, so that all of them run at once
+        join_warps=24 if shape.rows > 16 else 12,  # as many as can all run at once
         join_runs=4,
     )
 

@@ -45,7 +45,10 @@ def plan_latent(gpu: Gpu, problem: Problem, most_queries: int | None, invariant:
     items, room = ceil_div(schedule.rows, schedule.loop.rows) * schedule.lanes, schedule.room
     if problem.listed:  # lists are mostly full, so whole items are even
         is_filled = items >= 4 * room or 8 * items >= 7 * room * ceil_div(items, room)
-        return schedule.plans(0 if is_filled else schedule.shares())
+        shares = 0 if is_filled else schedule.shares()
+        if items * ceil_div(batch.most_keys, shape.tile) <= 4 * gpu.multiprocessors:  # further teams would stay idle
+            shares = min(shares, max(gpu.multiprocessors // schedule.lanes, 2))
+        return schedule.plans(shares)
     # The items of a prefill are best taken whole, since neighbours then read the same keys.
     is_prefill = items >= 2 * room and schedule.rows >= 2 * batch.entries * schedule.loop.rows
     shares = 0 if is_prefill and batch.sequences == 1 else schedule.shares()
