@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import sys
 from typing import Any
 
 import torch
@@ -84,10 +85,19 @@ def _asks_for_implementation(kind: type) -> bool:
 
 
 @torch.compiler.assume_constant_result  # type: ignore[untyped-decorator]
+def _place_of_eager(kind: Any) -> tuple[str, str] | None:
+    """A module's name and a name in it. A function would not do as a constant of torch.compile."""
+    for base in kind.__mro__:
+        for name in globals_of(vars(base).get("forward")):
+            if "eager_attention" in name and hasattr(sys.modules.get(base.__module__), name):
+                return base.__module__, name
+    return None
+
+
 def eager_of(kind: Any) -> Any:
     """The attention function that a class of modules has for `attn_implementation="eager"`, or None."""
-    found = [globals_of(vars(base)["forward"]) for base in kind.__mro__ if "forward" in vars(base)]
-    return next((value for used in found for name, value in used.items() if "eager_attention" in name), None)
+    place = _place_of_eager(kind)
+    return None if place is None else getattr(sys.modules[place[0]], place[1])
 
 
 def _fall_back(

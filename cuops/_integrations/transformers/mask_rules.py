@@ -1,4 +1,8 @@
-"""Reads a transformers mask function, which is a tree of closures, back into the few numbers that it was made from."""
+"""Learns the rule of a transformers mask function, by calling it on symbols in place of indices.
+
+Such a function takes `(batch, head, query, key)` and says whether the query sees the key, as in `key <= query`. Each
+comparison of symbols gives a `Rule`, and `&` joins two. Any other operation fails, and the rule is then unknown.
+"""
 
 from __future__ import annotations
 
@@ -7,22 +11,12 @@ from dataclasses import dataclass
 from typing import Any
 
 import torch
-from transformers import masking_utils
 
 UNLIMITED = 2**30
 
 
-def _code_of(factory: str, *arguments: Any) -> Any:
-    """What all the closures from one of transformers' factories share. None if this release has no such factory."""
-    return getattr(masking_utils, factory)(*arguments).__code__ if hasattr(masking_utils, factory) else None
-
-
-_CAUSAL, _EVERYTHING = masking_utils.causal_mask_function.__code__, masking_utils.bidirectional_mask_function.__code__
-_AND = _code_of("and_masks")
-_WINDOW = _code_of("sliding_window_overlay", 1)
-_TWO_SIDED_WINDOW = _code_of("sliding_window_bidirectional_overlay", 1)
-_PACKED = _code_of("packed_sequence_mask_function", None)
-_BY_POSITION = _code_of("remap_positions_for_packed_sequence", None, None)
+class _Unknown(TypeError):
+    pass
 
 
 @dataclass
@@ -32,42 +26,96 @@ class Rule:
     left: int = UNLIMITED
     right: int = UNLIMITED
     documents: torch.Tensor | None = None
-    """`[B, S]`: the number of each token's document, which never decreases along a row."""
-    by_position: bool = False
+    """`[B, S]`: the number of each token's document. transformers counts them up along a row."""
+    by_position_ids: bool = False
     """Whether distances are those of the position ids. Within a document, they are the same."""
+
+    def __and__(self, other: Rule) -> Rule:
+        if not isinstance(other, Rule) or (self.documents is not None and other.documents is not None):
+            raise _Unknown
+        return Rule(
+            min(self.left, other.left),
+            min(self.right, other.right),
+            other.documents if self.documents is None else self.documents,
+            self.by_position_ids or other.by_position_ids,
+        )
+
+    # `and_masks` moves each of its terms to the device of the first.
+    device = None
+
+    def to(self, device: None) -> Rule:
+        return self
+
+
+class _Index:
+    """One of the four arguments less `shift`. With a table, what that has at `[batch, argument]`."""
+
+    def __init__(self, axis: str, shift: int = 0, table: torch.Tensor | None = None) -> None:
+        self.axis, self.shift, self.table = axis, shift, table
+
+    def _is_plain(self, axis: str) -> bool:
+        return self.axis == axis and self.shift == 0 and self.table is None
+
+    def _pairs_with(self, other: Any, axes: tuple[str, str]) -> None:
+        if not isinstance(other, _Index) or (self.axis, other.axis) != axes or self.table is not other.table:
+            raise _Unknown
+
+    def _reach(self, query: Any) -> int:
+        """How far this key's comparison with a query is shifted."""
+        self._pairs_with(query, ("key", "query"))
+        return int(query.shift - self.shift)
+
+    def __le__(self, query: Any) -> Rule:
+        return Rule(right=-self._reach(query), by_position_ids=self.table is not None)
+
+    def __gt__(self, query: Any) -> Rule:
+        return Rule(left=self._reach(query) - 1, by_position_ids=self.table is not None)
+
+    def __ge__(self, other: Any) -> Rule:
+        if not (isinstance(other, int) and other == 0 and self._is_plain("query")):
+            raise _Unknown
+        return Rule()
+
+    def __eq__(self, key: Any) -> Rule:  # type: ignore[override]
+        self._pairs_with(key, ("query", "key"))
+        if self.table is None or self.shift or key.shift:
+            raise _Unknown
+        return Rule(documents=self.table)
+
+    def __sub__(self, other: Any) -> _Index:
+        if isinstance(other, int):
+            return _Index(self.axis, self.shift + other, self.table)
+        self._pairs_with(other, ("query", "key"))
+        return _Distance("difference", self.shift - other.shift, self.table)
+
+    def new_ones(self, shape: Any, dtype: torch.dtype) -> Rule:
+        return Rule()
+
+    @classmethod
+    def __torch_function__(cls, function: Any, types: Any, args: Any = (), kwargs: Any = None) -> _Index:
+        if function is torch.Tensor.__getitem__ and isinstance(args[1], tuple) and len(args[1]) == 2:
+            table, (batch, index) = args
+            if isinstance(batch, _Index) and batch._is_plain("batch") and index._is_plain(index.axis):
+                return _Index(index.axis, 0, table)
+        raise _Unknown
+
+
+class _Distance(_Index):
+    def __abs__(self) -> _Distance:
+        return _Distance("distance", self.shift, self.table)
+
+    def __le__(self, limit: Any) -> Rule:
+        if self.axis != "distance" or self.shift or not isinstance(limit, int):
+            raise _Unknown
+        return Rule(limit, limit, by_position_ids=self.table is not None)
 
 
 def read_rule(function: Callable[..., Any]) -> Rule | None:
-    """None if any part of the function is unknown."""
-    rule = Rule()
-    if not _narrow(rule, function) or (rule.by_position and rule.documents is None):
+    """None if it is unknown."""
+    try:
+        rule = function(_Index("batch"), _Index("head"), _Index("query"), _Index("key"))
+    except (TypeError, AttributeError):
         return None
-    return rule
-
-
-def _narrow(rule: Rule, function: Any) -> bool:
-    code = getattr(function, "__code__", None)
-    if code is None or code is _EVERYTHING:
-        return code is not None
-    if code is _CAUSAL:
-        rule.right = 0
-        return True
-    if not any(code is known for known in (_AND, _BY_POSITION, _PACKED, _WINDOW, _TWO_SIDED_WINDOW)):
-        return False
-
-    held = function.__closure__[0].cell_contents
-    if code is _AND:
-        return all([_narrow(rule, member) for member in held])
-    if code is _BY_POSITION:
-        rule.by_position = True
-        return _narrow(rule, held)
-    if code is _PACKED:
-        is_first, rule.documents = rule.documents is None, held
-        return is_first
-    if not isinstance(held, int) or held < 1:
-        return False
-    if code is _WINDOW:
-        rule.left = min(rule.left, held - 1)
-    else:
-        rule.left, rule.right = min(rule.left, held), min(rule.right, held)
-    return True
+    if not isinstance(rule, Rule) or (rule.by_position_ids and rule.documents is None):
+        return None
+    return rule if 0 <= rule.left <= UNLIMITED and 0 <= rule.right <= UNLIMITED else None

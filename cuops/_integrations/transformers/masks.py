@@ -18,10 +18,13 @@ from cuops._integrations.transformers.mask_rules import read_rule
 from cuops._integrations.transformers.tensors import is_transformed
 from cuops._integrations.transformers.visibility import Visibility, visibility_of
 
-_PROPERTIES = ("shape", "ndim", "dtype", "device", "requires_grad", "is_cuda", "is_nested", "layout")
+# What models ask of a mask, and what torch.compile asks of an input.
+_PROPERTIES = "shape ndim dtype device layout requires_grad grad grad_fn _base is_leaf is_cpu is_cuda is_meta is_nested"
+_PROPERTIES += " is_sparse is_quantized is_mkldnn"
+_METHODS = "size dim numel stride storage_offset untyped_storage is_floating_point is_conj is_neg is_inference _is_view"
 _READS_NO_ELEMENT = (
-    *[getattr(torch.Tensor, name).__get__ for name in _PROPERTIES],
-    *[getattr(torch.Tensor, name) for name in ("size", "dim", "numel", "stride", "is_floating_point")],
+    *[getattr(torch.Tensor, name).__get__ for name in _PROPERTIES.split()],
+    *[getattr(torch.Tensor, name) for name in _METHODS.split()],
 )
 
 
@@ -85,8 +88,12 @@ def make_mask(
     **options: Any,
 ) -> torch.Tensor | None:
     """The function for `AttentionMaskInterface`. A rule that cuops cannot express gives eager attention's own mask."""
-    # `use_vmap` says that the model has added a function of its own.
-    rule = None if use_vmap or is_transformed() else read_rule(mask_function)
+    # `use_vmap` says that the model has added a function of its own, which may do anything. That of packed sequences
+    # looks its documents up, which Dynamo cannot do with symbols.
+    may_skip = options.get("allow_is_causal_skip") or options.get("allow_is_bidirectional_skip")
+    may_be_packed = attention_mask is None and not may_skip and q_length == kv_length
+    is_readable = not (use_vmap or is_transformed() or (torch.compiler.is_dynamo_compiling() and may_be_packed))
+    rule = read_rule(mask_function) if is_readable else None
     nothing = torch.full((), torch.nan, dtype=dtype, device=device)
     if (
         rule is None

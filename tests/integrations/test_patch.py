@@ -1,0 +1,187 @@
+"""`cuops.patch`: which modules it takes, and that the model then computes what it did. The oracle is the model."""
+
+import copy
+import math
+import types
+
+import pytest
+from small_models import (
+    FAMILIES,
+    LAYERS,
+    STEPS,
+    assert_close,
+    batch,
+    build,
+    counting_ops,
+    prefill_and_decode,
+    torch,
+    transformers,
+)
+
+import cuops
+
+NORMS_OF_A_LAYER = {"qwen3": 4, "qwen3_moe": 4, "gemma2": 4, "gemma3_text": 6, "olmo2": 4, "deepseek_v3": 4}
+ACTIVATIONS = {"gpt_oss": 0, "deepseek_v3": 3}
+OPS = {"attention": "HeadMajorAttention", "rotary": "RotaryByToken", "norm": "RmsNorm", "activation": "GatedActivation"}
+
+
+def assert_runs_what_it_reports(counts, report, steps=1):
+    assert {kind: counts[op] / steps for kind, op in OPS.items()} == report.replaced
+
+
+@pytest.mark.parametrize("family", FAMILIES)
+def test_family(family):
+    stock, model = build(family), build(family)
+    report = cuops.patch(model)
+    norms, activations = NORMS_OF_A_LAYER.get(family, 2) * LAYERS + 1, ACTIVATIONS.get(family, LAYERS)
+    assert report.replaced == {"attention": LAYERS, "rotary": LAYERS, "norm": norms, "activation": activations}
+    assert ("Nothing was left" in str(report)) == (family != "gpt_oss")
+    for padding, cache in (("left", "dynamic"), ("right", "static")):
+        with counting_ops() as counts:
+            assert_close(prefill_and_decode(model, padding, cache), prefill_and_decode(stock, padding, cache))
+        assert_runs_what_it_reports(counts, report, STEPS)
+
+
+@pytest.mark.parametrize("family", FAMILIES)
+def test_family_in_bfloat16_is_as_near_to_float32_as_before(family, model_device):
+    # Every expert takes every token, or else a rounding could choose another one.
+    options = {"num_experts_per_tok": 4} if family in ("mixtral", "qwen3_moe", "gpt_oss", "deepseek_v3") else {}
+    model = build(family, **options).bfloat16()
+    exact = prefill_and_decode(copy.deepcopy(model).float(), "left")
+    before = prefill_and_decode(model.to(model_device), "left")
+    report = cuops.patch(model)
+    with counting_ops() as counts:
+        after = prefill_and_decode(model, "left")
+    assert_runs_what_it_reports(counts, report, STEPS)
+    assert after.dtype == before.dtype
+    assert (after.cpu() - exact).norm() < 1.3 * (before.cpu() - exact).norm()
+
+
+@torch.no_grad()
+def patch_and_compare(model):
+    tokens, kept = batch("left")
+    before = model(tokens, attention_mask=kept)[0][kept.bool()]
+    report = cuops.patch(model)
+    with counting_ops() as counts:
+        assert_close(model(tokens, attention_mask=kept)[0][kept.bool()], before)
+    assert_runs_what_it_reports(counts, report)
+    return report
+
+
+@pytest.mark.parametrize(
+    ("family", "changes", "replaced", "said"),
+    [
+        ("cohere", {}, (2, 2, 0, 2), "norm of 3 CohereLayerNorm"),  # rotates neighbours
+        ("glm4", {}, (2, 2, 9, 2), "Nothing was left"),  # rotates neighbours, by the first half of the angles
+        ("deepseek_v3", {"rope_interleave": False}, (2, 2, 9, 3), "Nothing was left"),
+        ("gpt2", {"n_embd": 64, "n_head": 4}, (0, 0, 0, 0), "activation of 2 GPT2MLP"),
+        ("bloom", {}, (0, 0, 0, 0), "BloomAttention: it does not go through"),
+        ("llama", {"head_dim": 12}, (0, 2, 5, 2), "its heads have 12 elements"),
+        ("llama", {"hidden_act": "relu"}, (2, 2, 5, 0), "activation of 2 LlamaMLP: it is no gated MLP"),
+        ("llama", {"hidden_act": "gelu", "mlp_bias": True}, (2, 2, 5, 2), "Nothing was left"),
+        ("mixtral", {"experts_implementation": "eager"}, (2, 2, 5, 0), "its eager loop"),
+    ],
+)
+def test_other_models(family, changes, replaced, said):
+    report = patch_and_compare(build(family, **changes))
+    assert tuple(report.replaced.values()) == replaced
+    assert said in str(report)
+
+
+def test_encoder():
+    assert patch_and_compare(build("bert", "sdpa", auto=transformers.AutoModel)).replaced["attention"] == LAYERS
+
+
+def test_other_attention_implementations_are_left():
+    model = build("llama", "flex_attention")
+    assert "it runs flex_attention" in str(cuops.patch(model))
+    assert model.config._attn_implementation == "flex_attention"
+
+
+# A module counts for what it computes, whatever its name.
+
+
+def normed(x, eps):
+    return x / (x.square().mean(-1, keepdim=True) + eps).sqrt()
+
+
+@pytest.mark.parametrize(
+    ("forward", "is_taken"),
+    [
+        (lambda self, x: normed(x, self.small) * (1 + self.gain), True),
+        (lambda self, x: normed(x - x.mean(-1, keepdim=True), self.small) * self.gain, False),
+        (lambda self, x: normed(x, 2 * self.small) * self.gain, False),
+        (lambda self, x: x / (x.square().mean(-1, keepdim=True).sqrt() + self.small) * self.gain, False),
+        (lambda self, x: normed(x.clamp(-5e4, 5e4), self.small) * self.gain, False),
+        (lambda self, x: normed(x.unflatten(-1, (2, -1)), self.small).flatten(-2) * self.gain, False),
+        (lambda self, x: normed(x, self.small) * self.gain.abs(), False),
+        (lambda self, x: normed(x, self.small) * self.gain * (2 if self.training else 1), False),
+        (lambda self, x, gate=1: normed(x * gate, self.small) * self.gain, False),
+    ],
+)
+def test_norms(forward, is_taken):
+    model = build("llama")
+    name = "Scaler" if is_taken else "LlamaRMSNorm"
+    norm = model.model.norm = type(name, (torch.nn.Module,), {"forward": forward})().eval()
+    norm.gain, norm.decoy, norm.small = torch.nn.Parameter(torch.rand(64)), 1e-5, 1e-6
+    report = patch_and_compare(model)
+    assert report.replaced["norm"] == 2 * LAYERS + is_taken
+    assert ("norm of 1 LlamaRMSNorm" in str(report)) != is_taken
+
+
+silu = torch.nn.functional.silu
+
+
+@pytest.mark.parametrize(
+    ("hidden", "is_taken"),
+    [
+        (lambda self, gate, up: gate * silu(up), True),
+        (lambda self, gate, up: silu(gate.clamp(max=self.limit)) * up.clamp(-self.limit, self.limit), True),
+        (lambda self, gate, up: silu(gate.clamp(max=self.limit)) * up, False),
+        (lambda self, gate, up: silu(gate.clamp(max=1e4)) * up, False),
+        (lambda self, gate, up: silu(gate) * up * 1.001, False),
+        (lambda self, gate, up: gate * torch.sigmoid(1.702 * gate) * up, False),
+        (lambda self, gate, up: torch.dropout(silu(gate) * up, 0.1, self.training), False),
+        (lambda self, gate, up: (silu(gate) * up).to(self.down_proj.weight.dtype), False),
+    ],
+)
+def test_mlps(hidden, is_taken):
+    def forward(self, x):
+        return self.down_proj(hidden(self, self.gate_proj(x), self.up_proj(x)))
+
+    model = build("llama")
+    mlp = model.model.layers[0].mlp
+    mlp.__class__, mlp.limit = type("LlamaMLP", (type(mlp),), {"forward": forward}), 1.5
+    assert patch_and_compare(model).replaced["activation"] == 1 + is_taken
+
+
+def test_rotation_that_cuops_lacks(monkeypatch):
+    llama = transformers.models.llama.modeling_llama
+    own = llama.apply_rotary_pos_emb
+    monkeypatch.setattr(llama, "apply_rotary_pos_emb", lambda q, k, cos, sin: own(q, k, cos, -sin))
+    assert "Left the rotary of 2 LlamaAttention" in str(patch_and_compare(build("llama")))
+
+
+def test_eager_attention_that_computes_something_else(monkeypatch):
+    def sharper(*arguments, scaling, **options):
+        return own(*arguments, scaling=scaling * math.log(8), **options)
+
+    llama = transformers.models.llama.modeling_llama
+    own = llama.eager_attention_forward
+    monkeypatch.setattr(llama, "eager_attention_forward", sharper)
+    assert "its eager attention computes something else" in str(patch_and_compare(build("llama")))
+
+
+def test_forward_of_an_instance():
+    model = build("llama")
+    first, second = (layer.input_layernorm for layer in model.model.layers)
+    first.forward = types.MethodType(lambda self, x: x, first)
+    # As accelerate's hooks do, which spread a model over devices.
+    second._old_forward, second.forward = second.forward, lambda x: second._old_forward(x)
+    report = patch_and_compare(model)
+    assert report.replaced["norm"] == 2 * LAYERS
+    assert "replaced on the instance" in str(report)
+    cuops.unpatch(model)
+    with torch.no_grad(), counting_ops() as counts:
+        model(batch()[0])
+    assert not counts

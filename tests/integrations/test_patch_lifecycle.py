@@ -1,0 +1,290 @@
+"""A patched model is still a model: it saves, copies, moves, compiles and trains, and is the only one that changes."""
+
+import copy
+import gc
+import pickle
+import weakref
+from pathlib import Path
+
+import pytest
+from backends import run_python
+from small_models import (
+    LAYERS,
+    assert_close,
+    batch,
+    build,
+    config_of,
+    counting_ops,
+    torch,
+    transformers,
+)
+
+import cuops
+
+OPS = {"HeadMajorAttention", "RotaryByToken", "RmsNorm", "GatedActivation"}
+
+
+@torch.no_grad()
+def run(model):
+    """The logits of a padded batch, and the ops that gave them."""
+    tokens, kept = batch("left", device=model.device)
+    with counting_ops() as counts:
+        return model(tokens, attention_mask=kept).logits[kept.bool()], set(counts)
+
+
+def patched(*arguments, **options):
+    model = build(*arguments, **options)
+    cuops.patch(model)
+    return model
+
+
+@pytest.mark.parametrize("function", [cuops.patch, cuops.unpatch])
+@pytest.mark.parametrize("thing", [None, "gpt2", torch.nn.Linear(1, 1), transformers.LlamaModel], ids=repr)
+def test_what_is_no_model(function, thing):
+    with pytest.raises(TypeError, match=r"model is a \w+, but needs to be a transformers"):
+        function(thing)
+
+
+def test_refusal_imports_no_framework():
+    code = "import sys, cuops, pytest; pytest.raises(TypeError, cuops.patch, 1); print({'torch'} & set(sys.modules))"
+    assert run_python(code).strip() == "set()"
+
+
+def test_others_are_untouched_even_if_they_share_the_config():
+    config = config_of("llama")
+    model, other = build("llama", "sdpa", config=config), build("llama", "sdpa", config=config)
+    assert model.config is other.config
+    before, state = run(other)[0], torch.get_rng_state()
+    cuops.patch(model)
+    assert torch.equal(torch.get_rng_state(), state)
+    assert run(model)[1] == OPS
+    for each in (other, build("llama", "sdpa")):
+        logits, ops = run(each)
+        assert torch.equal(logits, before) and not ops
+        assert each.config._attn_implementation == "sdpa"
+
+
+def test_unpatch_restores_everything_after_any_number_of_patches():
+    model = build("qwen3_moe")
+    before, text = run(model)[0], repr(model)
+    state = [(type(module), dict(vars(module))) for module in model.modules()]
+    cuops.unpatch(model)
+    assert cuops.patch(model.model).replaced == cuops.patch(model).replaced == cuops.patch(model).replaced
+    assert repr(model) == text
+    assert cuops.unpatch(model) is None
+    for module, (kind, held) in zip(model.modules(), state, strict=True):
+        assert type(module) is kind
+        assert vars(module).keys() == held.keys() and all(vars(module)[name] is held[name] for name in held)
+    logits, ops = run(model)
+    assert torch.equal(logits, before) and not ops
+
+
+def test_edits_of_the_config_outlast_unpatch():
+    model = patched("llama", "sdpa")
+    model.resize_token_embeddings(80, mean_resizing=False)
+    cuops.unpatch(model)
+    assert (model.config.vocab_size, model.config._attn_implementation) == (80, "sdpa")
+    assert model.model.layers[0].self_attn.config is model.config
+
+
+def test_saved_model_is_the_unpatched_one(tmp_path):
+    build("gemma2").save_pretrained(tmp_path / "stock")
+    patched("gemma2").save_pretrained(tmp_path / "patched")
+    stock, saved = ({f.name: f.read_bytes() for f in (tmp_path / name).iterdir()} for name in ("stock", "patched"))
+    assert "model.safetensors" in stock and saved == stock
+
+
+@pytest.mark.parametrize("duplicate", [copy.deepcopy, lambda model: pickle.loads(pickle.dumps(model))])
+def test_copy_is_patched_and_has_weights_of_its_own(duplicate):
+    model = patched("deepseek_v3")
+    before, twin = run(model)[0], duplicate(model)
+    for weight in model.parameters():
+        weight.data.zero_()
+    logits, ops = run(twin)
+    assert torch.equal(logits, before) and ops == OPS
+    cuops.unpatch(twin)
+    assert (run(twin)[1], run(model)[1]) == (set(), OPS)
+
+
+def test_pickle_loads_in_a_process_that_has_not_patched(tmp_path):
+    torch.save(patched("llama"), tmp_path / "model.pt")
+    code = f"""
+import sys, torch
+sys.path.append({str(Path(__file__).parent)!r})
+model = torch.load({str(tmp_path / "model.pt")!r}, weights_only=False).requires_grad_(False)
+import small_models
+with small_models.counting_ops() as counts:
+    model(small_models.batch()[0])
+print(len(counts), "ops")"""
+    assert "4 ops" in run_python(code)
+
+
+def test_deleted_model_frees_its_weights_at_once():
+    model = build("llama")
+    gc.collect()
+    gc.disable()
+    try:
+        cuops.patch(model)
+        run(model)
+        weights = [weakref.ref(weight) for weight in model.parameters()]
+        del model
+        assert not any(weight() is not None for weight in weights)
+    finally:
+        gc.enable()
+
+
+def test_moves_between_devices_and_dtypes(model_device):
+    stock = build("llama", "sdpa")
+    with torch.device("meta"):
+        model = transformers.AutoModelForCausalLM.from_config(config_of("llama"))
+    assert cuops.patch(model).replaced["norm"] == 2 * LAYERS + 1
+    assert model(batch(device="meta")[0]).logits.is_meta
+    model.to_empty(device="cpu").load_state_dict(stock.state_dict())
+    model.model.rotary_emb = copy.deepcopy(stock.model.rotary_emb)
+    in_float32 = OPS if model_device == "cpu" else OPS - {"HeadMajorAttention"}
+    for dtype, tolerance, expected in ((torch.float32, 1e-4, in_float32), (torch.float16, 2e-2, OPS)):
+        logits, ops = run(model.to(model_device, dtype))
+        assert_close(logits, run(stock.to(model_device, dtype))[0], tolerance)
+        assert ops == expected
+    logits, ops = run(model.to("cpu", torch.float64))
+    assert not ops
+    assert_close(logits, run(stock.to("cpu", torch.float64))[0])
+
+
+@pytest.mark.parametrize("padding", [None, "right"])
+@pytest.mark.parametrize(("family", "attention"), [("llama", "sdpa"), ("mistral", "sdpa"), ("gpt_oss", "eager")])
+def test_training_is_the_models_own_bit_for_bit(family, attention, padding):
+    def gradients(model):
+        model.train().gradient_checkpointing_enable()
+        torch.manual_seed(0)
+        tokens, kept = batch(padding)
+        model(tokens, attention_mask=kept, labels=tokens).loss.backward()
+        return [weight.grad for weight in model.parameters()]
+
+    stock, model = build(family, attention, attention_dropout=0.2), patched(family, attention, attention_dropout=0.2)
+    with counting_ops() as counts:
+        assert all(map(torch.equal, gradients(model), gradients(stock)))
+    assert not counts
+
+
+@pytest.mark.parametrize("trained", ["layers.1.mlp.up_proj", "layers.1.self_attn.sinks", "layers.1.input_layernorm"])
+def test_one_trained_weight_among_frozen_ones(trained):
+    def gradient(model):
+        (weight,) = [weight for name, weight in model.requires_grad_(False).named_parameters() if trained in name]
+        weight.requires_grad_(True)
+        model(batch()[0]).logits.square().mean().backward()
+        return weight.grad
+
+    family = "gpt_oss" if "sinks" in trained else "llama"
+    expected, model = gradient(build(family)), patched(family)
+    with counting_ops() as counts:
+        assert_close(gradient(model), expected)
+    assert counts["HeadMajorAttention"]  # in the frozen layer below
+
+
+def test_autocast():
+    stock, model = build("llama", "sdpa"), patched("llama", "sdpa")
+    with torch.autocast("cpu", torch.bfloat16):
+        assert_close(run(model)[0], run(stock)[0], 5e-2)
+
+
+def test_transforms_of_torch_func():
+    def derivative(model):
+        embedded = model.model.embed_tokens(batch()[0]).detach()
+        return torch.func.jvp(lambda x: model(inputs_embeds=x).logits, (embedded,), (embedded,))[1]
+
+    with torch.no_grad():
+        assert_close(derivative(patched("llama")), derivative(build("llama")))
+
+
+def test_hooks_see_what_they_saw_before():
+    def seen(model):
+        kept, layer = [], model.model.layers[0]
+        watched = layer.self_attn.q_proj, layer.mlp.gate_proj, layer.input_layernorm, model.model.layers[1].mlp.act_fn
+        for module in watched:
+            module.register_forward_hook(lambda module, inputs, output: kept.append(output))
+        with torch.no_grad():
+            return [*model(batch()[0], output_hidden_states=True).hidden_states, *kept]
+
+    for actual, expected in zip(seen(patched("llama")), seen(build("llama")), strict=True):
+        assert_close(actual, expected)
+
+
+def test_settings_that_change_after_the_patch():
+    def changed(model):
+        model.model.norm.variance_epsilon = 30.0
+        model.model.layers[0].mlp.act_fn = torch.nn.ReLU()
+        model.model.layers[1].self_attn.scaling = 0.7
+        return run(model)[0]
+
+    assert_close(changed(patched("llama")), changed(build("llama")))
+
+
+# torch.compile
+
+
+@pytest.fixture
+def compile_and_list():
+    """A `torch.compile` without graph breaks, and the cuops operators in each graph that it has made."""
+    graphs = []
+
+    def backend(graph, inputs):
+        graphs.append({str(node.target).split(".")[1] for node in graph.graph.nodes if "cuops." in str(node.target)})
+        return torch._dynamo.lookup_backend("aot_eager")(graph, inputs)
+
+    torch.compiler.reset()
+    return lambda function: torch.compile(function, backend=backend, fullgraph=True), graphs
+
+
+@torch.no_grad()
+def test_compiles_to_one_graph(compile_and_list):
+    (compile_, graphs), stock = compile_and_list, build("gemma2")
+    compiled = compile_(patched("gemma2"))
+    for length in (9, 12, 14):
+        tokens, kept = batch("holes", length)
+        logits = [
+            model(tokens, attention_mask=kept, use_cache=False).logits[kept.bool()] for model in (compiled, stock)
+        ]
+        assert_close(*logits)
+    assert graphs == [OPS] * 2  # for one length, and then for any
+
+
+@torch.no_grad()
+def test_compiled_layer_takes_a_mask_from_outside(compile_and_list):
+    (compile_, graphs), model = compile_and_list, patched("mistral")
+    for layer in model.model.layers:
+        layer.forward = compile_(layer.forward)
+    tokens, kept = batch("left")
+    logits = [
+        each(tokens, attention_mask=kept, use_cache=False).logits[kept.bool()] for each in (model, build("mistral"))
+    ]
+    assert_close(*logits)
+    assert graphs == [OPS]
+
+
+def test_compiled_generate_over_a_static_cache(compile_and_list):
+    (compile_, graphs), model, (tokens, kept) = compile_and_list, patched("llama"), batch("left")
+    compiled = compile_(model.forward)
+    model._valid_auto_compile_criteria = lambda *_, **__: True  # which it is only on a GPU
+    model.get_compiled_call = lambda *_, **__: compiled
+    options = {"attention_mask": kept, "max_new_tokens": 5, "do_sample": False}
+    expected = build("llama").generate(tokens, **options)
+    assert torch.equal(model.generate(tokens, cache_implementation="static", **options), expected)
+    assert graphs == [OPS]
+
+
+def test_compiled_training(compile_and_list):
+    (compile_, graphs), (tokens, kept) = compile_and_list, batch("right")
+    stock, model = build("llama", "sdpa"), patched("llama", "sdpa")
+    for each in (stock, compile_(model)):
+        each(tokens, attention_mask=kept, use_cache=False).logits.square().mean().backward()
+    assert_close(model.model.embed_tokens.weight.grad, stock.model.embed_tokens.weight.grad)
+    assert graphs == [set()]
+
+
+@torch.no_grad()
+def test_export():
+    (tokens, kept), model = batch("left"), patched("llama", "sdpa")
+    options = {"attention_mask": kept, "use_cache": False}
+    program = torch.export.export(model, (tokens,), options)
+    assert_close(program.module()(tokens, **options).logits[kept.bool()], run(model)[0])
