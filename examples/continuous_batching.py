@@ -2,13 +2,14 @@
 
     python examples/continuous_batching.py [--model NAME_OR_FOLDER]
 
-Prompts are prefilled in chunks, in the same call as the decoding sequences. cuops rotates, appends to the cache and
-attends; PyTorch does the rest. The tokens are compared with those that transformers gives for one prompt at a time.
+Prompts are prefilled in chunks, in the same call as the decoding sequences. A step that only decodes is one CUDA graph.
+PyTorch does the matrix products, and cuops the rest. The tokens and the speed are compared with transformers'.
 """
 
 import argparse
 import itertools
 import sys
+import time
 from dataclasses import dataclass, field
 
 import torch
@@ -33,20 +34,45 @@ class Request:
 
 
 class Engine:
-    def __init__(self, model, pages, max_length):
+    def __init__(self, model, max_batch, max_length):
         config, spec = model.config, cuops.RopeSpec.from_config(model.config)
-        self.model, self.head_size = model, spec.head_size
-        self.table = torch.from_numpy(spec.table(max_length)).to(model.device)
+        self.model, self.head_size, self.width = model, spec.head_size, max_length // PAGE_SIZE + 1
+        self.table = spec.table(max_length, like=model.lm_head.weight)
         self.rotate_and_append, self.attend = cuops.RotaryAppend(spec.op()), cuops.PagedAttention()
+        self.norm, self.activate = cuops.RmsNorm(eps=config.rms_norm_eps), cuops.GatedActivation(config.hidden_act)
         self.dtype = torch.float16 if model.device.type == "cuda" else model.dtype  # tensor cores take 16 bits
-        shape = (config.num_hidden_layers, 2, pages, PAGE_SIZE, config.num_key_value_heads, spec.head_size)
-        self.caches = torch.empty(shape, dtype=self.dtype, device=model.device)
-        self.free_pages = list(range(pages))
+        self.free_pages = list(range(max_batch * self.width))
+        shape = (len(self.free_pages), PAGE_SIZE, config.num_key_value_heads, spec.head_size)
+        self.caches = torch.empty(config.num_hidden_layers, 2, *shape, dtype=self.dtype, device=model.device)
+
+        # A decode step reads a row for each sequence: its token, its length and its pages. A length of 0 is idle.
+        self.rows = self.tensor([[0] * (2 + self.width)] * max_batch)
+        self.decode = captured(lambda: self.forward(self.rows[:, 0], self.rows[:, 2:], self.rows[:, 1]), model.device)
 
     def tensor(self, integers):
         return torch.tensor(list(integers), dtype=torch.int32, device=self.model.device)
 
     @torch.no_grad()
+    def forward(self, tokens, block_table, seq_lens, offsets=None):
+        """Each sequence's next token. Without offsets, each has one token."""
+        llama, sequences = self.model.model, (block_table, seq_lens, offsets)
+        positions, slots = cuops.paged_slots(*sequences, page_size=PAGE_SIZE, token_num=len(tokens))
+        x = llama.embed_tokens(tokens)
+        residual = torch.zeros_like(x)
+        for layer, caches in zip(llama.layers, self.caches, strict=True):
+            attention, mlp = layer.self_attn, layer.mlp
+            x = self.norm(x, layer.input_layernorm.weight, residual=residual)  # residual += x, and then its norm
+            query, key, value = (
+                project(x).to(self.dtype).unflatten(1, (-1, self.head_size))
+                for project in (attention.q_proj, attention.k_proj, attention.v_proj)
+            )
+            self.rotate_and_append(query, key, value, positions, self.table, *caches, slots)
+            x = attention.o_proj(self.attend(query, *caches, *sequences).flatten(1).to(x.dtype))
+            x = self.norm(x, layer.post_attention_layernorm.weight, residual=residual)
+            x = mlp.down_proj(self.activate(mlp.gate_proj(x), mlp.up_proj(x)))
+        x = self.norm(x, llama.norm.weight, residual=residual)
+        return self.model.lm_head(x if offsets is None else x[offsets[1:] - 1]).argmax(1)
+
     def step(self, batch):
         """Runs each request's pending tokens, and generates one for those that are through their prompt."""
         chunks = [request.pending() for request in batch]
@@ -55,48 +81,69 @@ class Engine:
             while len(request.pages) * PAGE_SIZE < request.cached:
                 request.pages.append(self.free_pages.pop())
 
-        width = max(len(request.pages) for request in batch)
-        block_table = self.tensor(request.pages + [-1] * (width - len(request.pages)) for request in batch)
-        offsets = self.tensor(itertools.accumulate(map(len, chunks), initial=0))
-        sequences = block_table, self.tensor(request.cached for request in batch), offsets
-        hidden = self.model.model.embed_tokens(self.tensor(itertools.chain(*chunks)))
-        positions, slots = cuops.paged_slots(*sequences, page_size=PAGE_SIZE, token_num=len(hidden))
-
-        for layer, caches in zip(self.model.model.layers, self.caches, strict=True):
-            attention, x = layer.self_attn, layer.input_layernorm(hidden)
-            projections = (attention.q_proj, attention.k_proj, attention.v_proj)
-            query, key, value = (
-                project(x).to(self.dtype).unflatten(1, (-1, self.head_size)) for project in projections
-            )
-            self.rotate_and_append(query, key, value, positions, self.table, *caches, slots)
-            result = self.attend(query, *caches, *sequences, max_query_len=max(map(len, chunks)))
-            hidden = hidden + attention.o_proj(result.flatten(1).to(hidden.dtype))
-            hidden = hidden + layer.mlp(layer.post_attention_layernorm(hidden))
-
-        logits = self.model.lm_head(self.model.model.norm(hidden[offsets[1:] - 1]))
-        for request, token in zip(batch, logits.argmax(1).tolist(), strict=True):
+        tokens, lengths = list(itertools.chain(*chunks)), [request.cached for request in batch]
+        block_table = [request.pages + [-1] * (self.width - len(request.pages)) for request in batch]
+        if len(tokens) == len(batch):
+            rows = [[token, length, *pages] for token, length, pages in zip(tokens, lengths, block_table, strict=True)]
+            self.rows.copy_(self.tensor(rows + [[0] * (2 + self.width)] * (len(self.rows) - len(rows))))
+            chosen = self.decode()
+        else:
+            offsets = itertools.accumulate(map(len, chunks), initial=0)
+            chosen = self.forward(*map(self.tensor, (tokens, block_table, lengths, offsets)))
+        for request, token in zip(batch, chosen.tolist(), strict=False):
             if request.cached >= len(request.prompt):
                 request.output.append(token)
         cuops.check_faults()  # free, now that the tokens have been waited for
 
 
-def serve(model, waiting, new_tokens, stop_token):
-    """Runs the requests in `waiting`, each from the step that is its key, until all have finished."""
-    lengths = [len(request.prompt) + new_tokens for request in waiting.values()]
-    engine = Engine(model, pages=sum(length // PAGE_SIZE + 1 for length in lengths), max_length=max(lengths))
-    batch = []
+def captured(function, device):
+    """On a GPU, the function as one CUDA graph. cuops reads lengths on the device, so that graph serves every step."""
+    if device.type != "cuda":
+        return function
+    function()  # compiles the kernels
+    graph = torch.cuda.CUDAGraph()
+    with torch.cuda.graph(graph):
+        result = function()
+
+    def replay():
+        graph.replay()
+        return result
+
+    return replay
+
+
+def serve(engine, prompts, new_tokens, stop_token):
+    """Runs each prompt from the step that is its key. Returns their outputs, and a line about each arrival."""
+    requests, batch, arrivals = {step: Request(prompt) for step, prompt in prompts.items()}, [], []
     for step in itertools.count():
-        if step in waiting:
+        if step in requests:
             decoding = sum(bool(request.output) for request in batch)
-            print(f"step {step}: a prompt of {len(waiting[step].prompt)} tokens joins {decoding} decoding")
-            batch.append(waiting[step])
-        if not batch and step > max(waiting):
-            return
+            arrivals.append(f"step {step}: a prompt of {len(prompts[step])} tokens joins {decoding} decoding")
+            batch.append(requests[step])
+        if not batch and step > max(requests):
+            return [request.output for request in requests.values()], arrivals
         if batch:
             engine.step(batch)
         for request in [each for each in batch if len(each.output) == new_tokens or stop_token in each.output]:
             batch.remove(request)
             engine.free_pages += request.pages
+
+
+def generate(model, prompts, new_tokens, stop_token):
+    """transformers' outputs, for all prompts in one left-padded batch."""
+    length = max(map(len, prompts))
+    ids = torch.tensor([[0] * (length - len(prompt)) + prompt for prompt in prompts], device=model.device)
+    mask = torch.tensor([[0] * (length - len(prompt)) + [1] * len(prompt) for prompt in prompts], device=model.device)
+    greedy = {"do_sample": False, "repetition_penalty": 1.0, "eos_token_id": stop_token, "pad_token_id": stop_token}
+    rows = model.generate(ids, attention_mask=mask, max_new_tokens=new_tokens, **greedy)[:, length:].tolist()
+    return [row[: row.index(stop_token) + 1] if stop_token in row else row for row in rows]
+
+
+def timed(device, function, *arguments):
+    if device == "cuda":
+        function(*arguments)  # the first call compiles and loads kernels
+    start = time.perf_counter()
+    return function(*arguments), time.perf_counter() - start
 
 
 def encode(tokenizer, text):
@@ -120,17 +167,22 @@ def main(argv=None):
     if model.config.model_type != "llama":
         parser.error(f"--model is a {model.config.model_type} model, but this engine runs Llama's layers")
 
-    requests = {step: Request(encode(tokenizer, text)) for step, text in ARRIVALS.items()}
-    serve(model, requests, options.new_tokens, tokenizer.eos_token_id)
+    prompts = {step: encode(tokenizer, text) for step, text in ARRIVALS.items()}
+    engine = Engine(model, len(prompts), max(map(len, prompts.values())) + options.new_tokens)
+    limits = options.new_tokens, tokenizer.eos_token_id
+    (outputs, arrivals), seconds = timed(device, serve, engine, prompts, *limits)
+    expected, their_seconds = timed(device, generate, model, list(prompts.values()), *limits)
 
-    greedy = {"do_sample": False, "repetition_penalty": 1.0, "eos_token_id": tokenizer.eos_token_id}
-    for text, request in zip(ARRIVALS.values(), requests.values(), strict=True):
-        print(f"\n> {text}\n{tokenizer.decode(request.output, skip_special_tokens=True)}")
-        ids = torch.tensor([request.prompt], device=device)
-        alone = model.generate(ids, attention_mask=torch.ones_like(ids), max_new_tokens=options.new_tokens, **greedy)
-        if alone[0].tolist() != request.prompt + request.output:
-            sys.exit(f"The tokens differ from those of transformers: {tokenizer.decode(alone[0, ids.shape[1] :])!r}")
-    print(f"\nThe same tokens as transformers generates one prompt at a time, on {device}.")
+    print(*arrivals, sep="\n")
+    for text, output, theirs in zip(ARRIVALS.values(), outputs, expected, strict=True):
+        print(f"\n> {text}\n{tokenizer.decode(output, skip_special_tokens=True)}")
+        if output != theirs:
+            sys.exit(f"The tokens differ from those of transformers: {tokenizer.decode(theirs)!r}")
+    count = sum(map(len, outputs))
+    print(f"\nThe same {count} tokens as transformers generates, on {device}.")
+    print(
+        f"Tokens per second: {count / seconds:.0f} here, and {count / their_seconds:.0f} with transformers' generate."
+    )
 
 
 if __name__ == "__main__":

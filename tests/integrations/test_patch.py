@@ -157,9 +157,12 @@ def test_mlps(hidden, is_taken):
 
 def test_rotation_that_cuops_lacks(monkeypatch):
     llama = transformers.models.llama.modeling_llama
-    own = llama.apply_rotary_pos_emb
+    own, earlier = llama.apply_rotary_pos_emb, build("llama")
+    cuops.patch(earlier)
     monkeypatch.setattr(llama, "apply_rotary_pos_emb", lambda q, k, cos, sin: own(q, k, cos, -sin))
     assert "Left the rotary of 2 LlamaAttention" in str(patch_and_compare(build("llama")))
+    with torch.no_grad():
+        assert_close(earlier(batch()[0]).logits, build("llama")(batch()[0]).logits)
 
 
 def test_eager_attention_that_computes_something_else(monkeypatch):

@@ -20,7 +20,7 @@ import cuops
 ROOT = Path(__file__).parents[2]
 EXAMPLES = ROOT / "examples"
 PRETRAINED = "HuggingFaceTB/SmolLM2-135M-Instruct"
-MODEL_EXAMPLES = ["swap_rotary", "continuous_batching"]
+MODEL_EXAMPLES = {"patch_model": ["--dtype", "float32"], "continuous_batching": []}
 
 
 @pytest.fixture(params=["cpu", pytest.param("cuda", marks=pytest.mark.gpu)])
@@ -217,23 +217,36 @@ def pretrained_model(one_thread):
 def test_random_model_generates_the_same_tokens(name, torch_device, random_model, monkeypatch, capsys):
     if torch_device == "cpu":
         monkeypatch.setattr("torch.cuda.is_available", lambda: False)
-    load(name).main(["--model", random_model, "--new-tokens", "8"])
-    assert re.search(rf"The same .*tokens.*, on {torch_device}\.", capsys.readouterr().out)
+    load(name).main(["--model", random_model, "--new-tokens", "8", *MODEL_EXAMPLES[name]])
+    output = capsys.readouterr().out
+    assert re.search(rf"The same .*tokens.*, on {torch_device}\.", output)
+    assert re.search(r"[1-9]\d* tokens per second|Tokens per second: [1-9]\d* here, and [1-9]", output)
+
+
+def plant_wrong_patch(monkeypatch):
+    monkeypatch.setattr(cuops, "patch", lambda model: model.model.norm.weight.data.neg_())
 
 
 @pytest.mark.parametrize(
     ("name", "plant"),
-    [*((name, plant_wrong_pairing) for name in MODEL_EXAMPLES), ("continuous_batching", plant_missing_causal_rule)],
+    [
+        ("patch_model", plant_wrong_patch),
+        ("continuous_batching", plant_wrong_pairing),
+        ("continuous_batching", plant_missing_causal_rule),
+    ],
 )
 def test_model_examples_notice_a_wrong_result(name, plant, random_model, monkeypatch):
     plant(monkeypatch)
     with pytest.raises(SystemExit, match="tokens differ"):
-        load(name).main(["--model", random_model, "--new-tokens", "8"])
+        load(name).main(["--model", random_model, "--new-tokens", "8", *MODEL_EXAMPLES[name]])
 
 
-def test_swap_rotary_in_a_pretrained_model(pretrained_model, capsys):
-    load("swap_rotary").main(["--model", pretrained_model, "--prompt", "What is the capital of France?"])
-    assert re.search(r"with cuops: .*Paris.*\nThe same \d+ tokens", capsys.readouterr().out)
+def test_patch_of_a_pretrained_model(pretrained_model, capsys):
+    prompt = "What is the capital of France?"
+    load("patch_model").main(["--model", pretrained_model, "--prompt", prompt, "--dtype", "float32"])
+    output = capsys.readouterr().out
+    assert "replaced 30 attention, 30 rotary, 61 norm, 30 activation" in output
+    assert re.search(r"with cuops, .*Paris.*\nThe same \d+ tokens", output)
 
 
 def test_continuous_batching_of_a_pretrained_model(pretrained_model, capsys):
@@ -241,7 +254,7 @@ def test_continuous_batching_of_a_pretrained_model(pretrained_model, capsys):
     output = capsys.readouterr().out
     assert "joins 2 decoding" in output
     assert "Paris" in output
-    assert "The same tokens" in output
+    assert re.search(r"The same \d+ tokens", output)
 
 
 # Context parallelism

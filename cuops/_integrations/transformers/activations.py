@@ -59,10 +59,11 @@ class Mlp:
             return op(*inputs, out=inputs[0] if is_own else None)
 
         def forward(module: Any, *arguments: Any, **options: Any) -> Any:
-            if len(arguments) == 1 and not options and still_holds(module) and _needs_no_gradient(module, *arguments):
-                if (hidden := activate(module._modules, *arguments)) is not None:
-                    return module._modules[last](hidden)
-            return base.forward(module, *arguments, **options)
+            suits = (
+                len(arguments) == 1 and not options and still_holds(module) and _needs_no_gradient(module, *arguments)
+            )
+            hidden = activate(module._modules, *arguments) if suits else None
+            return base.forward(module, *arguments, **options) if hidden is None else module._modules[last](hidden)
 
         return {"forward": forward}
 
@@ -91,15 +92,16 @@ class Experts:
 
 
 def recognise_activation(module: Any) -> Mlp | Experts | None:
-    projections = [name for name, child in module.named_children() if child.state_dict(keep_vars=True)]
+    projections = [name for name, child in module.named_children() if probing.tensors_of(child)]
     others = {name: child for name, child in module.named_children() if name not in projections}
     if hasattr(module, "_apply_gate") and getattr(module, "has_gate", True):
         return _recognise_experts(module, others)
-    holds_tensors = next(module.parameters(False), None) is not None or next(module.buffers(False), None) is not None
-    if len(projections) in (2, 3) and not holds_tensors and probing.takes_one_input(type(module).forward):
-        if mlp := _recognise_mlp(module, projections, others):
-            return mlp
-    if "mlp" in type(module).__name__.lower():  # a name only decides what is worth a line in the report
+    holds_tensors = probing.tensors_of(module, recurse=False)
+    might_be = len(projections) in (2, 3) and not holds_tensors and probing.takes_one_input(type(module).forward)
+    if might_be and (mlp := _recognise_mlp(module, projections, others)):
+        return mlp
+    # A name only decides what is worth a line in the report.
+    if "mlp" in type(module).__name__.lower() and not any(hasattr(child, "_apply_gate") for child in module.children()):
         raise Unsuited("it is no gated MLP with SiLU or GELU")
     return None
 

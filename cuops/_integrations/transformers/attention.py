@@ -19,15 +19,15 @@ from cuops.compat._shared import _op
 
 NAME = "cuops"
 
-_KNOWN = frozenset(
+_KNOWN = {
     # What cuops does.
-    ["scaling", "softcap", "s_aux", "is_causal"]
+    *("scaling", "softcap", "s_aux", "is_causal"),
     # What eager attention ignores as well, since its mask says the same.
-    + ["sliding_window", "position_ids", "cu_seq_lens_q", "cu_seq_lens_k", "max_length_q", "max_length_k", "seq_idx"]
+    *("sliding_window", "position_ids", "cu_seq_lens_q", "cu_seq_lens_k", "max_length_q", "max_length_k", "seq_idx"),
     # What models pass on to every layer.
-    + ["use_cache", "cache_position", "return_dict", "output_hidden_states", "output_router_logits", "deterministic"]
-    + ["labels", "shift_labels", "num_items_in_batch", "logits_to_keep", "token_type_ids", "mm_token_type_ids"]
-)
+    *("use_cache", "cache_position", "return_dict", "output_hidden_states", "output_router_logits", "deterministic"),
+    *("labels", "shift_labels", "num_items_in_batch", "logits_to_keep", "token_type_ids", "mm_token_type_ids"),
+}
 
 
 def _unknown(options: dict[str, Any]) -> list[str]:
@@ -105,10 +105,11 @@ def _fall_back(
 ) -> tuple[Any, Any]:
     """A patched model runs what it ran before. Another runs SDPA if that has all it asks for, and else eager."""
     before, unknown = getattr(module, "_cuops_fallback", None), _unknown(options)
-    if before is None and unknown and _asks_for_implementation(type(module)):
+    arrays = [name for name in unknown if isinstance(options[name], torch.Tensor)]
+    if before is None and arrays and _asks_for_implementation(type(module)):
         raise NotImplementedError(
-            f"{type(module).__name__} takes {NAME!r} for a kernel that has the option {unknown[0]}, but cuops lacks it: "
-            "load the model with attn_implementation='sdpa' or 'eager', and call cuops.patch on it"
+            f"{type(module).__name__} takes {NAME!r} for a kernel that has the option {arrays[0]}, but cuops lacks "
+            "it: load the model with attn_implementation='sdpa' or 'eager', and call cuops.patch on it"
         )
     is_special = unknown or mask is None or options.get("softcap") is not None or options.get("s_aux") is not None
     if before == "eager" or (before is None and is_special):

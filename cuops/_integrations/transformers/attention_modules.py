@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import functools
+import inspect
 import re
 from dataclasses import dataclass
 from typing import Any
@@ -26,7 +27,10 @@ class AttentionModule:
     """By the global names under which its forward calls them."""
 
     def members(self, base: Any) -> dict[str, Any]:
-        forward = with_globals(base.forward, dict(self.rotations)) if self.rotations else base.forward
+        forward = base.forward
+        if self.rotations:
+            space = inspect.unwrap(forward).__globals__
+            forward = with_globals(forward, {name: each.in_place_of(space, name) for name, each in self.rotations})
         return {"forward": forward, "_cuops_fallback": self.fallback}
 
 
@@ -42,7 +46,7 @@ def looks_like_attention(module: Any) -> bool:
 
 def check_attention(module: Any) -> None:
     """Raises unless the implementation "cuops" computes what the module's present one does."""
-    config = getattr(module, "config", None)
+    config: Any = getattr(module, "config", None)
     if not uses_interface(module) or not hasattr(config, "_attn_implementation"):
         raise Unsuited("it does not go through transformers' AttentionInterface")
     if config._attn_implementation not in ("eager", "sdpa", NAME):

@@ -10,6 +10,8 @@ import functools
 import types
 from typing import Any, Protocol
 
+from cuops._integrations.transformers.functions import globals_of
+
 _BOUND_FORWARDS = ("forward", "_old_forward")
 """Where an instance may hold its class's forward. The hooks that spread a model over devices use the second."""
 
@@ -41,7 +43,7 @@ def _set_class(module: Any, kind: Any) -> None:
 
 
 def replace(module: Any, part: Part) -> None:
-    _set_class(module, _subclass(type(module), part, type(module).forward))
+    _set_class(module, _subclass(type(module), part))
 
 
 def put_back(module: Any) -> None:
@@ -49,10 +51,13 @@ def put_back(module: Any) -> None:
         _set_class(module, base_of(module))
 
 
-@functools.lru_cache(maxsize=256)
-def _subclass(base: Any, part: Part, forward: Any) -> Any:
-    """All layers share one, and so one compiled graph. `forward` is in the key since a class's may be reassigned."""
+def _subclass(base: Any, part: Part) -> Any:
+    """All layers share one, and so one compiled graph, until the forward or a global that it uses is reassigned."""
+    return _make_subclass(base, part, base.forward, *map(id, globals_of(base.forward).values()))
 
+
+@functools.lru_cache(maxsize=256)
+def _make_subclass(base: Any, part: Any, *context: Any) -> Any:
     def reduce(self: Any, protocol: int) -> tuple[Any, ...]:
         return _blank, (base, part), self.__getstate__()
 
@@ -61,4 +66,4 @@ def _subclass(base: Any, part: Part, forward: Any) -> Any:
 
 
 def _blank(base: Any, part: Part) -> Any:
-    return object.__new__(_subclass(base, part, base.forward))
+    return object.__new__(_subclass(base, part))

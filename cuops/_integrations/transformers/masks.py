@@ -106,7 +106,8 @@ def make_mask(
         return eager_mask(*sizes, mask_function, attention_mask, dtype, device=device, use_vmap=use_vmap, **options)
 
     padding = None if attention_mask is None else attention_mask[:, kv_offset : kv_offset + kv_length]
-    visibility = visibility_of(rule, (batch_size, q_length, kv_length), q_offset - kv_offset, padding, nothing.device)
+    shape, is_static = (batch_size, q_length, kv_length), q_length == 1 and not may_skip
+    visibility = visibility_of(rule, shape, q_offset - kv_offset, padding, nothing.device, is_static)
     mask = nothing.expand(batch_size, 1, q_length, kv_length).as_subclass(LazyMask)
     mask.contents = Contents(visibility, dtype, nothing.device)
     return mask

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import itertools
 from dataclasses import dataclass
 from typing import Any
 
@@ -28,52 +29,50 @@ class Norm:
         op, eps_name, weight_name, mixes_dtypes = self.op, self.eps_name, self.weight_name, self.mixes_dtypes
 
         def suits(module: Any, x: Any, weight: Any) -> bool:
+            if getattr(module, eps_name) != op.eps:  # it has been changed since
+                return False
             if weight is None:
                 return ops_take(x)
             return ops_take(x, weight) and weight.shape == x.shape[-1:] and (mixes_dtypes or weight.dtype == x.dtype)
 
         def forward(module: Any, *arguments: Any, **options: Any) -> Any:
             weight = weight_name and getattr(module, weight_name)
-            if len(arguments) == 1 and not options and getattr(module, eps_name) == op.eps:
-                if suits(module, arguments[0], weight):
-                    return op(arguments[0], weight)
+            if len(arguments) == 1 and not options and suits(module, arguments[0], weight):
+                return op(arguments[0], weight)
             return base.forward(module, *arguments, **options)
 
         return {"forward": forward}
 
 
 def recognise_norm(module: Any) -> Norm | None:
-    weights = dict(module.named_parameters())
-    numbers = {name: value for name, value in probing.numbers_of(module).items() if value < 1}
-    if next(module.children(), None) is None and next(module.buffers(), None) is None and len(weights) <= 1 and numbers:
-        name, weight = next(iter(weights.items()), (None, None))
-        if (weight is None or weight.ndim == 1) and probing.takes_one_input(type(module).forward):
-            if norm := _probe(module, name, _WEIGHTLESS_WIDTH if weight is None else len(weight), numbers):
-                return norm
+    if next(module.children(), None) is None and (norm := _probe(module)):
+        return norm
     if "norm" in type(module).__name__.lower():  # a name only decides what is worth a line in the report
         raise Unsuited("it is no RMSNorm of the last axis with a fixed epsilon")
     return None
 
 
-def _probe(module: Any, weight_name: str | None, width: int, numbers: dict[str, float]) -> Norm | None:
-    weight = normal(width) if weight_name else None
+def _probe(module: Any) -> Norm | None:
+    shapes = {name: tensor.shape for name, tensor in probing.tensors_of(module).items()}
+    epsilons = {name: value for name, value in probing.numbers_of(module).items() if value < 1}
+    weight_name, shape = next(iter(shapes.items()), (None, (_WEIGHTLESS_WIDTH,)))
+    if len(shapes) > 1 or len(shape) != 1 or not epsilons or not probing.takes_one_input(type(module).forward):
+        return None
+    weight = normal(*shape) if weight_name else None
 
-    def own(x: torch.Tensor, training: bool = False) -> Any:
-        members = {weight_name: weight} if weight_name else {}
+    def own(x: torch.Tensor, weight_dtype: torch.dtype = torch.float32, training: bool = False) -> Any:
+        members = {} if weight_name is None or weight is None else {weight_name: weight.to(weight_dtype)}
         return outcome(probing.stand_in(module, training=training, **members).forward, x)
 
+    def stays_16_bits(weight_dtype: torch.dtype) -> bool:
+        return bool(getattr(own(rows.bfloat16(), weight_dtype), "dtype", None) == torch.bfloat16)
+
     # Small rows show the epsilon, large ones a clamp, and their mean a LayerNorm.
-    rows = (normal(6, width) + 0.5) * torch.tensor([1e-8, 1e-4, 1e-2, 1, 1e2, 1e5], dtype=torch.float32)[:, None]
-    inputs = [rows, rows.view(2, 3, width), rows.view(1, 2, 3, width)]
+    rows = (normal(6, *shape) + 0.5) * torch.tensor([1e-8, 1e-4, 1e-2, 1, 1e2, 1e5], dtype=torch.float32)[:, None]
+    inputs = [rows, rows.unflatten(0, (2, 3)), rows.unflatten(0, (1, 2, 3))]
     results = [own(x, training=x.ndim == 3) for x in inputs]
-    for eps_name, eps in numbers.items():
-        for offset in (0.0, 1.0):
-            op = RmsNorm(eps=eps, weight_offset=offset)
-            if all(agree(result, op(x, weight)) for x, result in zip(inputs, results, strict=True)):
-                mixes_dtypes = getattr(own(rows.bfloat16()), "dtype", None) == torch.bfloat16
-                if not mixes_dtypes:
-                    weight = weight if weight is None else weight.bfloat16()
-                    if getattr(own(rows.bfloat16()), "dtype", None) != torch.bfloat16:
-                        return None
-                return Norm(op, eps_name, weight_name, mixes_dtypes)
+    for (eps_name, eps), offset in itertools.product(epsilons.items(), (0.0, 1.0)):
+        op = RmsNorm(eps=eps, weight_offset=offset)
+        if all(map(agree, results, [op(x, weight) for x in inputs])) and stays_16_bits(torch.bfloat16):
+            return Norm(op, eps_name, weight_name, stays_16_bits(torch.float32))
     return None

@@ -83,8 +83,8 @@ class _Survey:
         for module in attentions:
             try:
                 check_attention(module)
-            except Unsuited as reason:
-                reasons[module] = str(reason)
+            except Unsuited as why:
+                reasons[module] = str(why)
                 if uses_interface(module):
                     obstacles[id(getattr(module, "config", None))] = (
                         f"it shares its config with {type(module).__name__}"

@@ -42,6 +42,10 @@ def stand_in(module: Any, *, training: bool = False, **members: Any) -> Any:
     return other
 
 
+def tensors_of(module: Any, *, recurse: bool = True) -> dict[str, torch.Tensor]:
+    return dict([*module.named_parameters(recurse=recurse), *module.named_buffers(recurse=recurse)])
+
+
 def numbers_of(module: Any) -> dict[str, float]:
     """The settings that might be an epsilon or a limit."""
     numbers = {name: value for name, value in vars(module).items() if type(value) in (int, float)}

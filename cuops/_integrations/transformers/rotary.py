@@ -27,17 +27,23 @@ _OPS = [
 
 @dataclass(frozen=True)
 class Rotation:
-    own: Callable[..., Any]
     op: RotaryByToken
     is_partial_too: bool
     """Whether it agrees also if there are angles for only the start of a head."""
     mixes_dtypes: bool
     """Whether angles of another dtype leave the result that of the heads, as in OLMo 2."""
 
-    def __call__(self, *arguments: Any, **options: Any) -> Any:
-        if len(arguments) == 4 and not options and ops_take(*arguments) and self._suits(*arguments):
-            return self.op(*arguments)
-        return self.own(*arguments, **options)
+    def in_place_of(self, space: dict[str, Any], name: str) -> Callable[..., Any]:
+        """Stands in for a module's global, for as long as nobody assigns another function to that."""
+        op, suits, recognised = self.op, self._suits, space[name]
+
+        def rotate(*arguments: Any, **options: Any) -> Any:
+            own = space[name]
+            if own is recognised and len(arguments) == 4 and not options and ops_take(*arguments) and suits(*arguments):
+                return op(*arguments)
+            return own(*arguments, **options)
+
+        return rotate
 
     def _suits(self, query: Any, key: Any, cos: Any, sin: Any) -> bool:
         shape, key_shape, angles = query.shape, key.shape, cos.shape
@@ -74,5 +80,5 @@ def recognise_rotation(function: Any) -> Rotation | None:
 
     for op in _OPS:
         if agrees(op, _HEAD_SIZE // 2) and keeps_dtype(op, torch.bfloat16):
-            return Rotation(function, op, agrees(op, 4), keeps_dtype(op, torch.float32))
+            return Rotation(op, agrees(op, 4), keeps_dtype(op, torch.float32))
     return None

@@ -47,51 +47,48 @@ class Visibility:
 
 
 def visibility_of(
-    rule: Rule, shape: tuple[int, int, int], past: Any, padding: torch.Tensor | None, device: torch.device
+    rule: Rule, shape: tuple[int, int, int], past: Any, padding: Any, device: torch.device, is_static: bool
 ) -> Visibility:
     """Made once for all layers. With padding it waits for the GPU, unless a graph is being traced or captured.
 
     Args:
-        past: The keys before the first query: an int, or in a static cache a tensor.
-        padding: bool `[B, keys or fewer]`. A key is hidden where it is False, or has no entry.
+        past: The keys before the first query: an int, or a tensor.
+        padding: None, or bool `[B, keys or fewer]`. A key is hidden where it is False, or has no entry.
+        is_static: Whether this may be a step of a compiled decode. Then each step has the same arrays, needed or not.
     """
     if rule.documents is None and (padding is None or not is_tracing(padding)):
         past = past if padding is None else int(past)
-        if (visibility := _as_spans(rule, shape, past, padding, device)) is not None:
+        if (visibility := _as_spans(rule, shape, past, padding, device, is_static)) is not None:
             return visibility
     return Visibility(shape, ranges=_ranges(rule, shape, past, padding, device))
 
 
 def _as_spans(
-    rule: Rule, shape: tuple[int, int, int], past: Any, padding: torch.Tensor | None, device: torch.device
+    rule: Rule, shape: tuple[int, int, int], past: Any, padding: Any, device: torch.device, is_static: bool
 ) -> Visibility | None:
     """If each sequence's keys are one run, which is what the decode kernel needs."""
     batch, queries, keys = shape
     visibility, end = Visibility(shape, (rule.left, rule.right)), past + queries
+    is_on_device = isinstance(end, torch.Tensor)
     if rule.left == rule.right == UNLIMITED:
         end = keys
-    elif isinstance(end, torch.Tensor):
-        if rule.right != 0:
-            return None
-        visibility.lengths = end.expand(batch)
-    elif end != keys:
-        if rule.right != 0 or not 0 <= end < keys:
-            return None
-        visibility.lengths = torch.full((batch,), end, device=device)
+    elif rule.right == 0 and (is_on_device or 0 <= end <= keys):  # no query sees the empty slots from `end` on
+        if is_on_device or is_static or end < keys:
+            visibility.lengths = end.expand(batch) if is_on_device else torch.full((batch,), end, device=device)
+    elif is_on_device or end != keys:
+        return None
 
     if padding is not None:
         padding = padding[:, :end]
         kept = padding.cpu().numpy()
         if kept.shape != (batch, end) or (kept[:, :-1] > kept[:, 1:]).any():
             return None
-        if not kept.all():
+        if is_static or not kept.all():
             visibility.left_pads = (~padding).sum(1)
     return visibility
 
 
-def _ranges(
-    rule: Rule, shape: tuple[int, int, int], past: Any, padding: torch.Tensor | None, device: torch.device
-) -> torch.Tensor:
+def _ranges(rule: Rule, shape: tuple[int, int, int], past: Any, padding: Any, device: torch.device) -> torch.Tensor:
     keys = shape[2]
     own_query = torch.arange(keys, device=device)[None] - past
     first, end = own_query - rule.right, own_query + (rule.left + 1)
