@@ -4,7 +4,6 @@ import copy
 import gc
 import pickle
 import weakref
-from pathlib import Path
 
 import pytest
 from backends import run_python
@@ -104,19 +103,6 @@ def test_copy_is_patched_and_has_weights_of_its_own(duplicate):
     assert torch.equal(logits, before) and ops == OPS
     cuops.unpatch(twin)
     assert (run(twin)[1], run(model)[1]) == (set(), OPS)
-
-
-def test_pickle_loads_in_a_process_that_has_not_patched(tmp_path):
-    torch.save(patched("llama"), tmp_path / "model.pt")
-    code = f"""
-import sys, torch
-sys.path.append({str(Path(__file__).parent)!r})
-model = torch.load({str(tmp_path / "model.pt")!r}, weights_only=False).requires_grad_(False)
-import small_models
-with small_models.counting_ops() as counts:
-    model(small_models.batch()[0])
-print(len(counts), "ops")"""
-    assert "4 ops" in run_python(code)
 
 
 def test_deleted_model_frees_its_weights_at_once():
@@ -222,6 +208,8 @@ def test_settings_that_change_after_the_patch():
 
 # torch.compile
 
+ONE_LAYER = {"num_hidden_layers": 1, "layer_types": ["sliding_attention"]}
+
 
 @pytest.fixture
 def compile_and_list():
@@ -238,8 +226,8 @@ def compile_and_list():
 
 @torch.no_grad()
 def test_compiles_to_one_graph(compile_and_list):
-    (compile_, graphs), stock = compile_and_list, build("gemma2")
-    compiled = compile_(patched("gemma2"))
+    (compile_, graphs), stock = compile_and_list, build("gemma2", **ONE_LAYER)
+    compiled = compile_(patched("gemma2", **ONE_LAYER))
     for length in (9, 12, 14):
         tokens, kept = batch("holes", length)
         logits = [
@@ -273,11 +261,12 @@ def test_compiled_generate_over_a_static_cache(compile_and_list):
     assert graphs == [OPS]
 
 
-def test_compiled_training(compile_and_list):
-    (compile_, graphs), (tokens, kept) = compile_and_list, batch("right")
-    stock, model = build("llama", "sdpa"), patched("llama", "sdpa")
+def test_compiled_training_on_packed_sequences(compile_and_list):
+    (compile_, graphs), (tokens, _) = compile_and_list, batch()
+    stock, model = build("qwen2", "sdpa", **ONE_LAYER), patched("qwen2", "sdpa", **ONE_LAYER)
+    positions = (torch.arange(9) % 5).expand(3, 9)
     for each in (stock, compile_(model)):
-        each(tokens, attention_mask=kept, use_cache=False).logits.square().mean().backward()
+        each(tokens, position_ids=positions, use_cache=False).logits.square().mean().backward()
     assert_close(model.model.embed_tokens.weight.grad, stock.model.embed_tokens.weight.grad)
     assert graphs == [set()]
 

@@ -304,6 +304,9 @@ def check_tour(output, on_gpu):
     assert "constexpr int HEAD_SIZE = 128;" in output
     assert "__global__" in output
     assert "GB/s" in output
+    if importlib.util.find_spec("torch") and importlib.util.find_spec("transformers"):
+        assert "replaced 8 attention, 8 rotary, 17 norm, 8 activation" in output
+        assert float(re.search(r"The logits differ by (\S+)", output)[1]) < 2e-2
 
 
 def test_notebook_is_stored_without_outputs():
@@ -330,8 +333,19 @@ def test_notebook_runs_in_jupyter(tmp_path, monkeypatch):
     assert sum("image/png" in output.get("data", {}) for output in outputs) == 2
 
 
+def examples_of(page):
+    return re.findall(r"```python\n(.*?)```", (ROOT / page).read_text(), re.DOTALL)
+
+
+@pytest.mark.parametrize("page", ["README.md", "docs/transformers.md"])
+def test_the_pages_patch_a_model(page, torch_device, random_model, capsys):
+    code = next(code for code in examples_of(page) if "cuops.patch" in code)
+    exec(code.replace(PRETRAINED, random_model).replace('"cuda"', repr(torch_device)), {})
+    assert "replaced 2 attention, 2 rotary, 5 norm, 2 activation" in capsys.readouterr().out
+
+
 def test_the_readme_s_example(device):
-    [code] = re.findall(r"```python\n(.*?)```", (ROOT / "README.md").read_text(), re.DOTALL)
+    [code] = [code for code in examples_of("README.md") if "cuops.patch" not in code]
     names = {}
     exec(code.replace("import numpy", "import cupy") if device == "cuda" else code, names)
     angles = np.array([0, 1, 2, 0, 1])  # of the first pair, whose frequency is 1

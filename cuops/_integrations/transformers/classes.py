@@ -8,6 +8,7 @@ from __future__ import annotations
 
 import functools
 import types
+from collections.abc import Hashable
 from typing import Any, Protocol
 
 from cuops._integrations.transformers.functions import globals_of
@@ -16,7 +17,7 @@ _BOUND_FORWARDS = ("forward", "_old_forward")
 """Where an instance may hold its class's forward. The hooks that spread a model over devices use the second."""
 
 
-class Part(Protocol):
+class Part(Hashable, Protocol):
     """What was recognised in a module, as a value that can be hashed and pickled."""
 
     def members(self, base: Any) -> dict[str, Any]:
@@ -57,7 +58,7 @@ def _subclass(base: Any, part: Part) -> Any:
 
 
 @functools.lru_cache(maxsize=256)
-def _make_subclass(base: Any, part: Any, *context: Any) -> Any:
+def _make_subclass(base: Any, part: Part, *context: Any) -> Any:
     def reduce(self: Any, protocol: int) -> tuple[Any, ...]:
         return _blank, (base, part), self.__getstate__()
 

@@ -17,7 +17,7 @@ from cuops._ops.layer.rows import as_rows, row_fields, rows_like
 from cuops._runtime.fields import Fields
 from cuops._runtime.plan import Constants, Gpu, Plan, ceil_div, plan_launch
 
-_THREADS = 256
+_THREADS = 128
 KINDS = tuple(ACTIVATIONS)
 
 
