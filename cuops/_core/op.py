@@ -173,6 +173,13 @@ class Op(Plannable):
             return pytorch().run(self, values)  # type: ignore[no-any-return]
         return self._run_eagerly(values)
 
+    def _run_if_known(self, values: tuple[Any, ...]) -> Sequence[Array] | None:
+        """Runs a GPU call of a kind that has run before, and no other. It saves a caller the checks of its own."""
+        for match in () if is_traced() else self._specialisations.matchers:
+            if (new := match(values)) is not None:
+                return new
+        return None
+
     def _run_eagerly(self, values: tuple[Any, ...], from_pytorch: bool = False) -> Sequence[Array]:
         try:
             for match in self._specialisations.matchers:

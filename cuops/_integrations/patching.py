@@ -6,7 +6,7 @@ import sys
 from typing import TYPE_CHECKING, Any
 
 # The ops of a patched model have to exist by the time that PyTorch's operators are registered.
-from cuops._ops.layer import head_major  # noqa: F401
+from cuops._ops.layer import decode_mlp, head_major  # noqa: F401
 from cuops._ops.rotary import by_token  # noqa: F401
 
 if TYPE_CHECKING:

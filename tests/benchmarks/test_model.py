@@ -5,6 +5,7 @@ It has eight layers of Llama-3-8B, with random weights in bfloat16 and transform
 
 import functools
 import sys
+import time
 from unittest import mock
 
 import pytest
@@ -12,6 +13,7 @@ import pytest
 torch, transformers = pytest.importorskip("torch"), pytest.importorskip("transformers")
 
 from cases import peer  # noqa: E402
+from timing import REST  # noqa: E402
 
 import cuops  # noqa: E402
 
@@ -77,7 +79,8 @@ def model(request):
 @pytest.mark.parametrize("shape", JOBS)
 def test_time(record, shape, model):
     name, model = model
-    record("A whole model", shape, name).pedantic(waited_for(JOBS[shape](model)), rounds=5, warmup_rounds=1)
+    run, rest = waited_for(JOBS[shape](model)), functools.partial(time.sleep, REST)
+    record("A whole model", shape, name).pedantic(run, setup=rest, rounds=5, warmup_rounds=1)
 
 
 @pytest.mark.parametrize("shape", JOBS)

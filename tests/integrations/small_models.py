@@ -63,14 +63,18 @@ def batch(padding=None, length=9, device="cpu"):
 @contextlib.contextmanager
 def counting_ops():
     """Counts the calls that have returned, by the op's class."""
-    counts, run = collections.Counter(), Op._run
+    counts = collections.Counter()
 
-    def counted(op, values):
-        result = run(op, values)
-        counts[type(op).__name__] += 1
-        return result
+    def counted(run):
+        def method(op, values):
+            result = run(op, values)
+            if result is not None:
+                counts[type(op).__name__] += 1
+            return result
 
-    with mock.patch.object(Op, "_run", counted):
+        return method
+
+    with mock.patch.multiple(Op, _run=counted(Op._run), _run_if_known=counted(Op._run_if_known)):
         yield counts
 
 

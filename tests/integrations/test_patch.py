@@ -26,6 +26,7 @@ OPS = {"attention": "HeadMajorAttention", "rotary": "RotaryByToken", "norm": "Rm
 
 
 def assert_runs_what_it_reports(counts, report, steps=1):
+    counts["GatedActivation"] += counts["DecodeMlp"]
     assert {kind: counts[op] / steps for kind, op in OPS.items()} == report.replaced
 
 
@@ -86,6 +87,33 @@ def test_other_models(family, changes, replaced, said):
     report = patch_and_compare(build(family, **changes))
     assert tuple(report.replaced.values()) == replaced
     assert said in str(report)
+
+
+@pytest.mark.parametrize(
+    ("family", "changes", "is_fused"),
+    [
+        ("gemma2", {}, True),
+        ("phi3", {}, True),  # gate and up in one weight
+        ("llama", {"mlp_bias": True}, False),
+        ("llama", {"intermediate_size": 80}, False),
+    ],
+)
+@torch.no_grad()
+def test_mlp_of_a_decode_step_is_one_call(family, changes, is_fused, model_device, monkeypatch):
+    if model_device == "cpu":
+        monkeypatch.setattr("cuops._integrations.transformers.activations._is_decode", lambda x: True)
+    model = build(family, **changes).to(model_device, torch.float16)
+    mlp, x = model.model.layers[0].mlp, torch.randn(3, 1, 64).to(model_device, torch.float16)
+    expected = mlp(x)
+    cuops.patch(model)
+    with counting_ops() as counts:
+        for _ in range(2):
+            assert_close(mlp(x), expected, 3e-3)
+        assert counts == {"DecodeMlp" if is_fused else "GatedActivation": 2}
+        with torch.enable_grad():
+            assert mlp(x).requires_grad
+        mlp.down_proj.register_forward_hook(lambda module, inputs, output: -output)
+        assert_close(mlp(x), -expected, 3e-3)
 
 
 def test_encoder():

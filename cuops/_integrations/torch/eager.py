@@ -15,5 +15,6 @@ with contextlib.suppress(ImportError):
     from torch._dynamo.eval_frame import set_code_exec_strategy
     from torch._dynamo.types import FrameAction, FrameExecStrategy
 
-    for _function in (Op._run_eagerly, Plannable.plan, Plannable.warm_up, layout_of, last_value, untranslated):
+    _methods = Op._run_eagerly, Op._run_if_known, Plannable.plan, Plannable.warm_up
+    for _function in (*_methods, layout_of, last_value, untranslated):
         set_code_exec_strategy(_function.__code__, FrameExecStrategy(FrameAction.SKIP, FrameAction.SKIP))

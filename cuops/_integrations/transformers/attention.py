@@ -11,7 +11,7 @@ from transformers.integrations.sdpa_attention import sdpa_attention_forward
 from cuops._integrations.transformers.functions import asks_for_implementation, globals_of
 from cuops._integrations.transformers.mask_rules import UNLIMITED
 from cuops._integrations.transformers.masks import LazyMask
-from cuops._integrations.transformers.tensors import attention_takes, ops_take
+from cuops._integrations.transformers.tensors import attempt, ops_take, products_take
 from cuops._integrations.transformers.visibility import Visibility
 from cuops._ops.attention.problem import MAX_HEAD_SIZE
 from cuops._ops.layer.head_major import HeadMajorAttention
@@ -39,16 +39,13 @@ def attend(
     module: Any, query: Any, key: Any, value: Any, attention_mask: Any, dropout: float = 0.0, **options: Any
 ) -> tuple[Any, Any]:
     """The function for `AttentionInterface`. It takes `[B, H, S, D]`, and returns `[B, S, H, Dv]` and no weights."""
-    sinks = options.get("s_aux")
-    if not dropout and not _unknown(options) and _kernels_take(query, key, value, sinks):
-        shape = query.shape[0], query.shape[2], key.shape[2]
-        if (seen := _visibility(module, attention_mask, shape, options)) is not None:
-            scale, softcap = options.get("scaling"), options.get("softcap")
-            op = _op(HeadMajorAttention, scale=scale, softcap=softcap, causal=False, window=seen.window)
-            try:
-                return op(query, key, value, seen.lengths, seen.left_pads, seen.ranges, sinks), None
-            except ValueError:  # shapes that only broadcast, or rows that do not start on 16 bytes
-                pass
+    seen = None if dropout or _unknown(options) else _visibility(module, attention_mask, query, key, options)
+    scale, softcap = options.get("scaling"), options.get("softcap")
+    if seen is not None and not isinstance(scale, torch.Tensor):
+        op = _op(HeadMajorAttention, scale=scale, softcap=softcap, causal=False, window=seen.window)
+        values = query, key, value, seen.lengths, seen.left_pads, seen.ranges, options.get("s_aux")
+        if new := attempt(op, values, _kernels_take):
+            return new[0], None
     return _fall_back(module, query, key, value, attention_mask, dropout, options)
 
 
@@ -56,12 +53,11 @@ def takes_head_size(size: int) -> bool:
     return size % 8 == 0 and size <= MAX_HEAD_SIZE
 
 
-def _kernels_take(query: Any, key: Any, value: Any, sinks: Any) -> bool:
+def _kernels_take(query: Any, key: Any, value: Any, lengths: Any, left_pads: Any, ranges: Any, sinks: Any) -> bool:
     return (
-        (ops_take(query, key, value) if sinks is None else ops_take(query, key, value, sinks))
+        ops_take(query, key, value, sinks)
         and query.dtype == key.dtype == value.dtype
-        and attention_takes(query)
-        and query.ndim == 4
+        and products_take(query)
         and takes_head_size(query.shape[-1])
         and takes_head_size(value.shape[-1])
     )
@@ -71,7 +67,8 @@ def _is_causal(module: Any, options: dict[str, Any]) -> bool:
     return bool(getattr(module, "is_causal", True) if options.get("is_causal") is None else options["is_causal"])
 
 
-def _visibility(module: Any, mask: Any, shape: tuple[int, int, int], options: dict[str, Any]) -> Visibility | None:
+def _visibility(module: Any, mask: Any, query: Any, key: Any, options: dict[str, Any]) -> Visibility | None:
+    shape = query.shape[0], query.shape[-2], key.shape[-2]
     if isinstance(mask, LazyMask):
         contents = mask.contents
         return None if contents.is_exposed or contents.visibility.shape != shape else contents.visibility

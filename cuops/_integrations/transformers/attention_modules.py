@@ -44,6 +44,11 @@ def looks_like_attention(module: Any) -> bool:
     return type(module).__name__.endswith("Attention") and not any(map(uses_interface, inner))
 
 
+def caps_scores(module: Any) -> bool:
+    name = "attn_logit_softcapping"
+    return getattr(module, name, None) is not None and name in names_in(type(module).forward)
+
+
 def check_attention(module: Any) -> None:
     """Raises unless the implementation "cuops" computes what the module's present one does."""
     config: Any = getattr(module, "config", None)

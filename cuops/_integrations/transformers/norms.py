@@ -10,7 +10,7 @@ import torch
 
 from cuops._integrations.transformers import probing
 from cuops._integrations.transformers.probing import Unsuited, agree, normal, outcome
-from cuops._integrations.transformers.tensors import ops_take
+from cuops._integrations.transformers.tensors import attempt, ops_take
 from cuops._ops.layer.rms_norm import RmsNorm
 
 _WEIGHTLESS_WIDTH = 1536
@@ -28,17 +28,12 @@ class Norm:
     def members(self, base: Any) -> dict[str, Any]:
         op, eps_name, weight_name, mixes_dtypes = self.op, self.eps_name, self.weight_name, self.mixes_dtypes
 
-        def suits(module: Any, x: Any, weight: Any) -> bool:
-            if getattr(module, eps_name) != op.eps:  # it has been changed since
-                return False
-            if weight is None:
-                return ops_take(x)
-            return ops_take(x, weight) and weight.shape == x.shape[-1:] and (mixes_dtypes or weight.dtype == x.dtype)
-
         def forward(module: Any, *arguments: Any, **options: Any) -> Any:
-            weight = weight_name and getattr(module, weight_name)
-            if len(arguments) == 1 and not options and suits(module, arguments[0], weight):
-                return op(arguments[0], weight)
+            if len(arguments) == 1 and not options and getattr(module, eps_name) == op.eps:
+                x, weight = arguments[0], getattr(module, weight_name) if weight_name else None
+                keeps_dtype = mixes_dtypes or weight is None or weight.dtype == x.dtype
+                if keeps_dtype and (new := attempt(op, (x, weight, None, None), ops_take)):
+                    return new[0]
             return base.forward(module, *arguments, **options)
 
         return {"forward": forward}

@@ -12,6 +12,7 @@ from cuops._integrations.transformers.activations import recognise_activation
 from cuops._integrations.transformers.attention import NAME
 from cuops._integrations.transformers.attention_modules import (
     AttentionModule,
+    caps_scores,
     check_attention,
     looks_like_attention,
     recognise_rotations,
@@ -22,7 +23,7 @@ from cuops._integrations.transformers.functions import asks_for_implementation
 from cuops._integrations.transformers.norms import recognise_norm
 from cuops._integrations.transformers.probing import Unsuited, probing
 from cuops._integrations.transformers.report import Report
-from cuops._integrations.transformers.tensors import attention_takes
+from cuops._integrations.transformers.tensors import products_take
 
 _T = TypeVar("_T")
 
@@ -108,6 +109,10 @@ class _Survey:
                 self.parts.append((module, AttentionModule(fallback, rotations)))
 
     def _add_notes(self, model: Any) -> None:
+        for module, part in self.parts:
+            if getattr(part, "fallback", None) == "sdpa" and caps_scores(module):
+                self.report._notes.append("The scores are now capped as in eager attention. SDPA left the softcap out.")
+                break
         weight = next((each for each in model.parameters() if each.is_floating_point()), None)
         if weight is None or not self.parts:
             return
@@ -115,5 +120,5 @@ class _Survey:
             self.report._notes.append(
                 "On the CPU the ops run in NumPy, which is slower than PyTorch: move it to a GPU."
             )
-        elif weight.dtype == torch.float64 or (weight.is_cuda and not attention_takes(weight)):
+        elif weight.dtype == torch.float64 or (weight.is_cuda and not products_take(weight)):
             self.report._notes.append(f"In {weight.dtype} on this GPU, the model's own attention runs: use 16 bits.")

@@ -11,7 +11,7 @@ from typing import Any
 import torch
 
 from cuops._integrations.transformers.probing import agree, normal, outcome
-from cuops._integrations.transformers.tensors import ops_take
+from cuops._integrations.transformers.tensors import attempt, ops_take
 from cuops._ops.rotary.by_token import RotaryByToken
 
 _HEAD_SIZE = 24
@@ -35,31 +35,28 @@ class Rotation:
 
     def in_place_of(self, space: dict[str, Any], name: str) -> Callable[..., Any]:
         """Stands in for a module's global, for as long as nobody assigns another function to that."""
-        op, suits, recognised = self.op, self._suits, space[name]
+        op, covers, recognised = self.op, self._covers, space[name]
 
         def rotate(*arguments: Any, **options: Any) -> Any:
             own = space[name]
-            if own is recognised and len(arguments) == 4 and not options and ops_take(*arguments) and suits(*arguments):
-                return op(*arguments)
+            if own is recognised and len(arguments) == 4 and not options and covers(*arguments):
+                query, key, cos, sin = arguments
+                if new := attempt(op, (query, key, cos.contiguous(), sin.contiguous()), _op_takes):
+                    return tuple(new)
             return own(*arguments, **options)
 
         return rotate
 
-    def _suits(self, query: Any, key: Any, cos: Any, sin: Any) -> bool:
-        shape, key_shape, angles = query.shape, key.shape, cos.shape
-        if len(shape) != 4 or len(angles) != 3 or angles != sin.shape:
-            return False
-        (batch, _, length, head_size), (pairs, odd) = shape, divmod(angles[2], self.op.columns_per_pair)
-        return bool(
-            key_shape[:1] + key_shape[2:] == (batch, length, head_size)
-            and (angles[0] == 1 or angles[0] == batch)
-            and angles[1] == length
-            and not odd
-            and (2 * pairs == head_size or (self.is_partial_too and 0 < 2 * pairs < head_size))
-            and query.dtype == key.dtype
-            and cos.dtype == sin.dtype
-            and (self.mixes_dtypes or cos.dtype == query.dtype)
-        )
+    def _covers(self, query: Any, key: Any, cos: Any, sin: Any) -> bool:
+        """Whether the function has been checked on such a call."""
+        is_whole = 2 * cos.shape[-1] == query.shape[-1] * self.op.columns_per_pair
+        return bool((is_whole or self.is_partial_too) and (self.mixes_dtypes or cos.dtype == query.dtype))
+
+
+def _op_takes(query: Any, key: Any, cos: Any, sin: Any) -> bool:
+    if not ops_take(query, key, cos, sin) or (query.ndim, key.ndim, cos.ndim) != (4, 4, 3):
+        return False
+    return bool(query.dtype == key.dtype and cos.dtype == sin.dtype and query.shape[2] == key.shape[2] == cos.shape[1])
 
 
 def recognise_rotation(function: Any) -> Rotation | None:

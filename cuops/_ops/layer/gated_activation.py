@@ -76,13 +76,16 @@ class GatedActivation(Op):
             () if out else (result,),
         )
 
+    def _constants(self) -> Constants:
+        """Those of activation.cuh."""
+        return {"KIND": KINDS.index(self.kind), "LIMITED": self.limit is not None}
+
     def _launch(self, gpu: Gpu, out: Layout, gate: Layout, up: Layout) -> Plan:
         checks.row_size(gate, gate.shape[-1])
         vec = math.gcd(out.shape[-1], gate.width, up.width, out.width)
         constants: Constants = {
             "Data": out.dtype,
-            "KIND": KINDS.index(self.kind),
-            "LIMITED": self.limit is not None,
+            **self._constants(),
             "AXES": out.ndim - 1,
             "WIDTH": out.shape[-1],
             "VEC": vec,

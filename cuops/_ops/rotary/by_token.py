@@ -60,7 +60,9 @@ class RotaryByToken(Op):
             raise checks.wrong_shape(cos, f"{self.columns_per_pair} columns for each of 1 to {head_size // 2} pairs")
 
         sources = [checks.contiguous_rows(heads).permute(0, 2, 1, 3) for heads in (query, key)]
-        targets = [Layout.new(f"new {heads.name}", heads.dtype, heads.shape) for heads in sources]
+        # The key is contiguous as `[B, H, S, D]`, which a cache copies fastest.
+        new_key = Layout.new("new key", key.dtype, key.shape).permute(0, 2, 1, 3)
+        targets = [Layout.new("new query", query.dtype, sources[0].shape), new_key]
         tables = [checks.contiguous_rows(table) for table in (cos, sin)]
         if cos.shape[0] == 1:
             tables = [table.select(0).broadcast(0, batch) for table in tables]
