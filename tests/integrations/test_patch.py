@@ -36,7 +36,7 @@ def test_family(family):
     report = cuops.patch(model)
     norms, activations = NORMS_OF_A_LAYER.get(family, 2) * LAYERS + 1, ACTIVATIONS.get(family, LAYERS)
     assert report.replaced == {"attention": LAYERS, "rotary": LAYERS, "norm": norms, "activation": activations}
-    assert ("Nothing was left" in str(report)) == (family != "gpt_oss")
+    assert ("Left" in str(report)) == (family == "gpt_oss")
     for padding, cache in (("left", "dynamic"), ("right", "static")):
         with counting_ops() as counts:
             assert_close(prefill_and_decode(model, padding, cache), prefill_and_decode(stock, padding, cache))
@@ -73,20 +73,20 @@ def patch_and_compare(model):
     ("family", "changes", "replaced", "said"),
     [
         ("cohere", {}, (2, 2, 0, 2), "norm of 3 CohereLayerNorm"),  # rotates neighbours
-        ("glm4", {}, (2, 2, 9, 2), "Nothing was left"),  # rotates neighbours, by the first half of the angles
-        ("deepseek_v3", {"rope_interleave": False}, (2, 2, 9, 3), "Nothing was left"),
+        ("glm4", {}, (2, 2, 9, 2), None),  # rotates neighbours, by the first half of the angles
+        ("deepseek_v3", {"rope_interleave": False}, (2, 2, 9, 3), None),
         ("gpt2", {"n_embd": 64, "n_head": 4}, (0, 0, 0, 0), "activation of 2 GPT2MLP"),
         ("bloom", {}, (0, 0, 0, 0), "BloomAttention: it does not go through"),
         ("llama", {"head_dim": 12}, (0, 2, 5, 2), "its heads have 12 elements"),
         ("llama", {"hidden_act": "relu"}, (2, 2, 5, 0), "activation of 2 LlamaMLP: it is no gated MLP"),
-        ("llama", {"hidden_act": "gelu", "mlp_bias": True}, (2, 2, 5, 2), "Nothing was left"),
+        ("llama", {"hidden_act": "gelu", "mlp_bias": True}, (2, 2, 5, 2), None),
         ("mixtral", {"experts_implementation": "eager"}, (2, 2, 5, 0), "its eager loop"),
     ],
 )
 def test_other_models(family, changes, replaced, said):
     report = patch_and_compare(build(family, **changes))
     assert tuple(report.replaced.values()) == replaced
-    assert said in str(report)
+    assert said in str(report) if said else "Left" not in str(report)
 
 
 @pytest.mark.parametrize(
@@ -118,6 +118,20 @@ def test_mlp_of_a_decode_step_is_one_call(family, changes, is_fused, model_devic
 
 def test_encoder():
     assert patch_and_compare(build("bert", "sdpa", auto=transformers.AutoModel)).replaced["attention"] == LAYERS
+
+
+def test_attention_with_a_bias_is_left():
+    model = build("t5", auto=transformers.AutoModelForTextEncoding, d_kv=16, d_ff=32)
+    assert "2 T5Attention: it has the option position_bias" in str(patch_and_compare(model))
+
+
+@torch.no_grad()
+def test_softcap_that_sdpa_leaves_out_is_applied_and_reported():
+    model = build("gemma2")
+    expected = model(batch()[0]).logits
+    model.config._attn_implementation = "sdpa"  # the default of transformers 5.17, and later refused
+    assert "SDPA left the softcap out" in str(cuops.patch(model))
+    assert_close(model(batch()[0]).logits, expected)
 
 
 def test_other_attention_implementations_are_left():

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import itertools
+import re
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from typing import Any
@@ -130,7 +131,8 @@ def recognise_activation(module: Any) -> Mlp | Experts | None:
     if might_be and (mlp := _recognise_mlp(module, projections, others)):
         return mlp
     # A name only decides what is worth a line in the report.
-    if "mlp" in type(module).__name__.lower() and not any(hasattr(child, "_apply_gate") for child in module.children()):
+    looks_like_one = re.search("mlp|feedforward|actdense", type(module).__name__, re.IGNORECASE)
+    if looks_like_one and not any(hasattr(child, "_apply_gate") for child in module.children()):
         raise Unsuited("it is no gated MLP with SiLU or GELU")
     return None
 

@@ -13,7 +13,7 @@ from transformers import AttentionInterface
 
 from cuops._integrations.transformers import probing
 from cuops._integrations.transformers.attention import NAME, eager_of, takes_head_size
-from cuops._integrations.transformers.functions import globals_of, names_in, with_globals
+from cuops._integrations.transformers.functions import globals_of, names_in, strings_in, with_globals
 from cuops._integrations.transformers.probing import Unsuited, agree, normal, outcome
 from cuops._integrations.transformers.rotary import Rotation, recognise_rotation
 from cuops._ops.layer.head_major import HeadMajorAttention
@@ -58,6 +58,8 @@ def check_attention(module: Any) -> None:
         raise Unsuited(f"it runs {config._attn_implementation}; load the model with 'sdpa' or 'eager'")
     if getattr(config, "output_attentions", False):
         raise Unsuited("its config asks for the attention weights")
+    if options := strings_in(type(module).forward) & {"position_bias", "indices", "block_indices"}:
+        raise Unsuited(f"it has the option {min(options)}, which cuops lacks")
     sizes = [getattr(module, name, None) for name in ("qk_head_dim", "v_head_dim")]
     for size in sizes if any(sizes) else [getattr(module, "head_dim", None)]:
         if isinstance(size, int) and not takes_head_size(size):

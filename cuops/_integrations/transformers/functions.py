@@ -8,17 +8,25 @@ from collections.abc import Iterator
 from typing import Any
 
 
-def _codes(code: types.CodeType) -> Iterator[types.CodeType]:
-    yield code
-    for constant in code.co_consts:
-        if isinstance(constant, types.CodeType):
-            yield from _codes(constant)
+def _codes(function: Any) -> Iterator[types.CodeType]:
+    """That of a function under its decorators, and that of the functions and comprehensions in it."""
+    pending = [getattr(inspect.unwrap(function), "__code__", None)]
+    while pending:
+        if isinstance(code := pending.pop(), types.CodeType):
+            pending += code.co_consts
+            yield code
 
 
 def names_in(function: Any) -> set[str]:
-    """The globals and the attributes that a function uses, under its decorators."""
-    code = getattr(inspect.unwrap(function), "__code__", None)
-    return {name for each in _codes(code) for name in each.co_names} if code else set()
+    """The globals and the attributes that it uses."""
+    return {name for code in _codes(function) for name in code.co_names}
+
+
+def strings_in(function: Any) -> set[str]:
+    """Its literals, and the keywords of its calls."""
+    constants = [constant for code in _codes(function) for constant in code.co_consts]
+    members = [member for each in constants if isinstance(each, (tuple, frozenset)) for member in each]
+    return {each for each in constants + members if isinstance(each, str)}
 
 
 def globals_of(function: Any) -> dict[str, Any]:
@@ -29,16 +37,12 @@ def globals_of(function: Any) -> dict[str, Any]:
 
 def asks_for_implementation(kind: type) -> bool:
     """Whether a class treats eager or SDPA attention specially, and so would take another path under another name."""
-    for base in kind.__mro__:
-        for name, method in vars(base).items() if base.__module__ != "transformers.modeling_utils" else ():
-            if name != "__init__" and inspect.isfunction(method) and "_attn_implementation" in names_in(method):
-                constants = [each for code in _codes(inspect.unwrap(method).__code__) for each in code.co_consts]
-                words = [
-                    word for each in constants for word in (each if isinstance(each, (tuple, frozenset)) else [each])
-                ]
-                if "eager" in words or "sdpa" in words:
-                    return True
-    return False
+    bases = [base for base in kind.__mro__ if base.__module__ != "transformers.modeling_utils"]
+    methods = [method for base in bases for name, method in vars(base).items() if name != "__init__"]
+    return any(
+        inspect.isfunction(each) and "_attn_implementation" in names_in(each) and strings_in(each) & {"eager", "sdpa"}
+        for each in methods
+    )
 
 
 def with_globals(function: Any, replacements: dict[str, Any]) -> Any:

@@ -24,4 +24,4 @@ class Report:
     def __repr__(self) -> str:
         counts = ", ".join(f"{count} {kind}" for kind, count in self.replaced.items())
         left = [f"Left the {kind} of {count} {name}: {why}." for (kind, name, why), count in self._left.items()]
-        return "\n".join([f"cuops replaced {counts}.", *(left or ["Nothing was left."]), *self._notes])
+        return "\n".join([f"cuops replaced {counts}.", *left, *self._notes])
