@@ -17,6 +17,16 @@ def _public_stream(device: int) -> int:
     return int(torch.cuda.current_stream(device).cuda_stream)
 
 
+# What Inductor's code allocates with. It passes the dispatcher by, and knows only the current GPU.
+_EMPTY_ON_CURRENT_GPU = getattr(torch._C._dynamo.guards, "_empty_strided_cuda", None)
+
+
+def _empty_on_gpu(dtype: torch.dtype, device: int, shape: Sequence[int], strides: Sequence[int]) -> Array:
+    if _EMPTY_ON_CURRENT_GPU and torch._C._cuda_getDevice() == device:
+        return _EMPTY_ON_CURRENT_GPU(tuple(shape), tuple(strides), dtype)
+    return torch.empty_strided(shape, strides, dtype=dtype, device=device)
+
+
 def is_watched() -> bool:
     """Whether a mode, a tracer or a transform of torch.func expects to see every operation on a tensor."""
     return bool(
@@ -75,11 +85,12 @@ class TorchLibrary(Library):
         return is_watched() and (torch._C._is_tracing() or is_recording_a_graph())
 
     def allocator(self, dtype: str, device: int) -> Allocator:
-        where = torch.device("cpu") if device == HOST else torch.device("cuda", device)
-        return functools.partial(torch.empty_strided, dtype=getattr(torch, dtype), device=where)
+        if device == HOST:
+            return functools.partial(torch.empty_strided, dtype=getattr(torch, dtype), device="cpu")
+        return functools.partial(_empty_on_gpu, getattr(torch, dtype), device)
 
     def scratch(self, size: int, device: int) -> tuple[object, int]:
-        memory = torch.empty(size, dtype=torch.uint8, device=device)
+        memory = _empty_on_gpu(torch.uint8, device, (size,), (1,))
         return memory, memory.data_ptr()
 
     def conditions(self, arrays: Sequence[Expected], bind: Bind) -> list[str]:
