@@ -20,7 +20,7 @@ import cuops
 ROOT = Path(__file__).parents[2]
 EXAMPLES = ROOT / "examples"
 PRETRAINED = "HuggingFaceTB/SmolLM2-135M-Instruct"
-MODEL_EXAMPLES = ["swap_rotary", "continuous_batching"]
+MODEL_EXAMPLES = {"patch_model": ["--dtype", "float32"], "continuous_batching": []}
 
 
 @pytest.fixture(params=["cpu", pytest.param("cuda", marks=pytest.mark.gpu)])
@@ -217,23 +217,36 @@ def pretrained_model(one_thread):
 def test_random_model_generates_the_same_tokens(name, torch_device, random_model, monkeypatch, capsys):
     if torch_device == "cpu":
         monkeypatch.setattr("torch.cuda.is_available", lambda: False)
-    load(name).main(["--model", random_model, "--new-tokens", "8"])
-    assert re.search(rf"The same .*tokens.*, on {torch_device}\.", capsys.readouterr().out)
+    load(name).main(["--model", random_model, "--new-tokens", "8", *MODEL_EXAMPLES[name]])
+    output = capsys.readouterr().out
+    assert re.search(rf"The same .*tokens.*, on {torch_device}\.", output)
+    assert re.search(r"[1-9]\d* tokens per second|Tokens per second: [1-9]\d* here, and [1-9]", output)
+
+
+def plant_wrong_patch(monkeypatch):
+    monkeypatch.setattr(cuops, "patch", lambda model: model.model.norm.weight.data.neg_())
 
 
 @pytest.mark.parametrize(
     ("name", "plant"),
-    [*((name, plant_wrong_pairing) for name in MODEL_EXAMPLES), ("continuous_batching", plant_missing_causal_rule)],
+    [
+        ("patch_model", plant_wrong_patch),
+        ("continuous_batching", plant_wrong_pairing),
+        ("continuous_batching", plant_missing_causal_rule),
+    ],
 )
 def test_model_examples_notice_a_wrong_result(name, plant, random_model, monkeypatch):
     plant(monkeypatch)
     with pytest.raises(SystemExit, match="tokens differ"):
-        load(name).main(["--model", random_model, "--new-tokens", "8"])
+        load(name).main(["--model", random_model, "--new-tokens", "8", *MODEL_EXAMPLES[name]])
 
 
-def test_swap_rotary_in_a_pretrained_model(pretrained_model, capsys):
-    load("swap_rotary").main(["--model", pretrained_model, "--prompt", "What is the capital of France?"])
-    assert re.search(r"with cuops: .*Paris.*\nThe same \d+ tokens", capsys.readouterr().out)
+def test_patch_of_a_pretrained_model(pretrained_model, capsys):
+    prompt = "What is the capital of France?"
+    load("patch_model").main(["--model", pretrained_model, "--prompt", prompt, "--dtype", "float32"])
+    output = capsys.readouterr().out
+    assert "replaced 30 attention, 30 rotary, 61 norm, 30 activation" in output
+    assert re.search(r"with cuops, .*Paris.*\nThe same \d+ tokens", output)
 
 
 def test_continuous_batching_of_a_pretrained_model(pretrained_model, capsys):
@@ -241,7 +254,7 @@ def test_continuous_batching_of_a_pretrained_model(pretrained_model, capsys):
     output = capsys.readouterr().out
     assert "joins 2 decoding" in output
     assert "Paris" in output
-    assert "The same tokens" in output
+    assert re.search(r"The same \d+ tokens", output)
 
 
 # Context parallelism
@@ -291,6 +304,9 @@ def check_tour(output, on_gpu):
     assert "constexpr int HEAD_SIZE = 128;" in output
     assert "__global__" in output
     assert "GB/s" in output
+    if importlib.util.find_spec("torch") and importlib.util.find_spec("transformers"):
+        assert "replaced 8 attention, 8 rotary, 17 norm, 8 activation" in output
+        assert float(re.search(r"The logits differ by (\S+)", output)[1]) < 2e-2
 
 
 def test_notebook_is_stored_without_outputs():
@@ -317,8 +333,19 @@ def test_notebook_runs_in_jupyter(tmp_path, monkeypatch):
     assert sum("image/png" in output.get("data", {}) for output in outputs) == 2
 
 
+def examples_of(page):
+    return re.findall(r"```python\n(.*?)```", (ROOT / page).read_text(), re.DOTALL)
+
+
+@pytest.mark.parametrize("page", ["README.md", "docs/transformers.md"])
+def test_the_pages_patch_a_model(page, torch_device, random_model, capsys):
+    code = next(code for code in examples_of(page) if "cuops.patch" in code)
+    exec(code.replace(PRETRAINED, random_model).replace('"cuda"', repr(torch_device)), {})
+    assert "replaced 2 attention, 2 rotary, 5 norm, 2 activation" in capsys.readouterr().out
+
+
 def test_the_readme_s_example(device):
-    [code] = re.findall(r"```python\n(.*?)```", (ROOT / "README.md").read_text(), re.DOTALL)
+    [code] = [code for code in examples_of("README.md") if "cuops.patch" not in code]
     names = {}
     exec(code.replace("import numpy", "import cupy") if device == "cuda" else code, names)
     angles = np.array([0, 1, 2, 0, 1])  # of the first pair, whose frequency is 1

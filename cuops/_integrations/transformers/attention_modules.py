@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import functools
+import inspect
 import re
 from dataclasses import dataclass
 from typing import Any
@@ -12,7 +13,7 @@ from transformers import AttentionInterface
 
 from cuops._integrations.transformers import probing
 from cuops._integrations.transformers.attention import NAME, eager_of, takes_head_size
-from cuops._integrations.transformers.functions import globals_of, names_in, with_globals
+from cuops._integrations.transformers.functions import globals_of, names_in, strings_in, with_globals
 from cuops._integrations.transformers.probing import Unsuited, agree, normal, outcome
 from cuops._integrations.transformers.rotary import Rotation, recognise_rotation
 from cuops._ops.layer.head_major import HeadMajorAttention
@@ -26,7 +27,10 @@ class AttentionModule:
     """By the global names under which its forward calls them."""
 
     def members(self, base: Any) -> dict[str, Any]:
-        forward = with_globals(base.forward, dict(self.rotations)) if self.rotations else base.forward
+        forward = base.forward
+        if self.rotations:
+            space = inspect.unwrap(forward).__globals__
+            forward = with_globals(forward, {name: each.in_place_of(space, name) for name, each in self.rotations})
         return {"forward": forward, "_cuops_fallback": self.fallback}
 
 
@@ -40,15 +44,22 @@ def looks_like_attention(module: Any) -> bool:
     return type(module).__name__.endswith("Attention") and not any(map(uses_interface, inner))
 
 
+def caps_scores(module: Any) -> bool:
+    name = "attn_logit_softcapping"
+    return getattr(module, name, None) is not None and name in names_in(type(module).forward)
+
+
 def check_attention(module: Any) -> None:
     """Raises unless the implementation "cuops" computes what the module's present one does."""
-    config = getattr(module, "config", None)
+    config: Any = getattr(module, "config", None)
     if not uses_interface(module) or not hasattr(config, "_attn_implementation"):
         raise Unsuited("it does not go through transformers' AttentionInterface")
     if config._attn_implementation not in ("eager", "sdpa", NAME):
         raise Unsuited(f"it runs {config._attn_implementation}; load the model with 'sdpa' or 'eager'")
     if getattr(config, "output_attentions", False):
         raise Unsuited("its config asks for the attention weights")
+    if options := strings_in(type(module).forward) & {"position_bias", "indices", "block_indices"}:
+        raise Unsuited(f"it has the option {min(options)}, which cuops lacks")
     sizes = [getattr(module, name, None) for name in ("qk_head_dim", "v_head_dim")]
     for size in sizes if any(sizes) else [getattr(module, "head_dim", None)]:
         if isinstance(size, int) and not takes_head_size(size):
