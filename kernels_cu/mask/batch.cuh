@@ -42,6 +42,7 @@ struct Sequence {
 
   // The query that a key belongs to.
   __device__ i64 diagonal(i64 key) const { return query_end - (key_end - key); }
+  __device__ i64 causal_first(i64 key) const { return greater<i64>(query_start, diagonal(key)); }
 
   // The `end` of a key that `first` is the first to see.
   __device__ int window_end(i64 key, i64 first, i64 window) const {
@@ -55,6 +56,20 @@ __device__ inline Sequence read_sequence(const Batch& batch, u32 i) {
   const int query_end = batch.query_offsets[padding ? lesser(batch.sequences, 1ll) : i + 1];
   if (padding) return {query_end, query_end, MAX_OFFSET};
   return {batch.query_offsets[i], query_end, batch.key_offsets[i + 1]};
+}
+
+// Calls visit(i, sequence) for the keys first_key + 32 i. A warp takes a run of keys, so that one search serves all.
+template <int COUNT, class Visit> __device__ void for_each_key(const Batch& batch, i64 first_key, Visit visit) {
+  u32 index = batch.key_offsets.warp_sequence_of(first_key, batch.sequences);
+  Sequence sequence = read_sequence(batch, index);
+#pragma unroll
+  for (int i = 0; i < COUNT; ++i) {
+    if (first_key + 32 * i >= sequence.key_end) {
+      index = batch.key_offsets.sequence_of(first_key + 32 * i, index, batch.sequences);
+      sequence = read_sequence(batch, index);
+    }
+    visit(i, sequence);
+  }
 }
 
 struct Mask {

@@ -13,23 +13,13 @@ struct Params {
 
 extern "C" __global__ void __launch_bounds__(THREADS, ONE_BLOCK_ON_BLACKWELL)
     mask_causal(const __grid_constant__ Params p) {
-  // A warp takes a run of keys, so that one search serves them all.
   const i64 first_key = thread_index() / 32 * 32 * KEYS + threadIdx.x % 32;
   begin_kernel(p.pdl);
   const Batch& batch = p.batch;
   if (batch.check_offsets_if_spare(p.mask.key_blocks)) return;
   const int queries = batch.query_offsets[batch.sequences];
-  u32 index = batch.key_offsets.warp_sequence_of(first_key, batch.sequences);
-  Sequence sequence = read_sequence(batch, index);
-#pragma unroll
-  for (int i = 0; i < KEYS; ++i) {
-    const i64 key = first_key + 32 * i;
-    if (key >= p.mask.keys) break;
-    if (key >= sequence.key_end) {
-      index = batch.key_offsets.sequence_of(key, index, batch.sequences);
-      sequence = read_sequence(batch, index);
-    }
-    const i64 first = greater<i64>(sequence.query_start, sequence.diagonal(key));
-    p.mask.write(key, first, sequence.window_end(key, first, p.window), queries);
-  }
+  for_each_key<KEYS>(batch, first_key, [&](int i, const Sequence& sequence) {
+    const i64 key = first_key + 32 * i, first = sequence.causal_first(key);
+    if (key < p.mask.keys) p.mask.write(key, first, sequence.window_end(key, first, p.window), queries);
+  });
 }

@@ -6,7 +6,7 @@ import struct
 from types import SimpleNamespace
 
 import torch
-from cases import Case, ints, peer, randn
+from cases import Case, ints, peer, randn, table
 from torch.nn.attention import SDPBackend, sdpa_kernel
 from torch.nn.attention.flex_attention import create_block_mask, flex_attention
 
@@ -137,6 +137,30 @@ def chunk(shape, keys, queries, **options):
     return Case("PagedAttention, chunks", shape, batch.traffic, batch.make, batch.ours, peers, 4 * pairs * 32 * 128)
 
 
+def chain(batch, keys):
+    """A decode step's rotary, append and attention, each after another kernel. The peers' append is cuops' too."""
+    paged, rotary, append = Paged([keys] * batch), cuops.FusedRotary(128), cuops.CacheAppend()
+    fused = cuops.RotaryAppend(rotary)
+    places = functools.cache(lambda: cuops.paged_slots(paged.indices.table, paged.indices.lengths, page_size=PAGE_SIZE))
+
+    def make():
+        return *paged.make(), randn(batch, 8, 128), randn(batch, 8, 128)
+
+    def run(query, key_cache, value_cache, key, value):
+        fused(query, key, value, places()[0], table(128), key_cache, value_cache, places()[1])
+        return paged.ours(query, key_cache, value_cache)
+
+    def run_peers(attend, query, key_cache, value_cache, key, value):
+        flat = query.flatten(1), key.flatten(1)
+        peer("flashinfer").apply_rope_with_cos_sin_cache_inplace(places()[0], *flat, 128, table(128))
+        append(key, value, key_cache, value_cache, places()[1])
+        return attend(query, key_cache, value_cache)
+
+    attentions = {"FlashInfer and FA3": paged.run_fa3, "FlashInfer and XQA": paged.run_xqa}
+    peers = {name: functools.partial(run_peers, attend) for name, attend in attentions.items()}
+    return Case("Rotary, append and decode, as a chain", f"{batch} x {keys}", paged.traffic, make, run, peers)
+
+
 def packed(tokens, heads=(32, 8), sizes=(128, 128)):
     """A function that makes query, key and value, and their traffic with the result."""
     shapes = (heads[0], sizes[0]), (heads[1], sizes[0]), (heads[1], sizes[1])
@@ -206,6 +230,7 @@ CASES = [
     decode("64 x 4096, 64/8 heads of 64, window 128, sinks", [4096] * 64, heads=(64, 8), size=64, window=128),
     decode("32 x 4096, 4 queries each", [4096] * 32, queries=4),
     *(decode(f"{batch} x 4096, FP8", [4096] * batch, fp8=True) for batch in (8, 64)),
+    *(chain(*shape) for shape in [(1, 1024), (8, 4096), (64, 1024)]),
     *(prefill(*shape) for shape in _PREFILLS),
     prefill(4, 4096, (64, 8), (64, 64)),
     prefill(4, 4096, (16, 8), (256, 256)),

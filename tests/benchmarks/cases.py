@@ -125,12 +125,15 @@ def merge(decoding, each, prefills):
     return Case("MergePrefillDecode", shape, traffic, make, op, {"copy": copy_of(traffic)})
 
 
-def mask(batch, queries, keys, with_stops):
+def mask(batch, queries, keys, with_stops, image=0):
+    """Stops are causal. With `image`, every other run of so many tokens sees all of itself."""
     op = cuops.AttnMaskQ()
 
     def make():
         steps = torch.arange(batch + 1, dtype=torch.int32, device="cuda")
         stops = torch.arange(keys - queries + 1, keys + 1, dtype=torch.int32, device="cuda").repeat(batch)
+        if image:
+            stops = torch.where((stops - 1) // image % 2 == 1, -(-stops // image) * image, stops)
         pairs = torch.stack([torch.zeros_like(stops), stops], 1) if with_stops else None
         return (
             steps * queries,
@@ -141,7 +144,7 @@ def mask(batch, queries, keys, with_stops):
 
     return Case(
         "AttnMaskQ, attn_mask_kv" if with_stops else "AttnMaskQ",
-        f"{batch} x {queries} x {keys}",
+        f"{batch} x {queries} x {keys}" + ", half in images" * bool(image),
         16 * batch * keys,
         make,
         lambda cu_q, cu_k, pairs, out: op(cu_q, cu_k, pairs, out=out),
@@ -261,6 +264,7 @@ CASES = [
     mrope("interleaved", 16384, (24, 20, 20), True),
     *(merge(*shape) for shape in ((64, 1, 4), (256, 1, 4), (512, 8, 0))),
     *(mask(*shape, with_stops) for with_stops in (False, True) for shape in _MASKS),
+    mask(1, 32768, 32768, True, image=1024),
     *(quantizer(name, g, t) for name in ("InverseRopeQuant", "BlockQuant") for g, t in _PROJECTIONS if t >= 1024),
     *(einsum(*shape) for shape in _PROJECTIONS),
     *(projection(*shape) for shape in _PROJECTIONS),

@@ -1,4 +1,4 @@
-"""Turns the benchmarks' JSON into the tables of docs/performance.md and the README's chart.
+"""Turns the benchmarks' JSON into the tables of docs/performance.md, and the README's chart and figures.
 
 python tests/benchmarks/report.py build/bench.json [--docs FOLDER]
 """
@@ -10,9 +10,13 @@ import sys
 from pathlib import Path
 
 import matplotlib.pyplot as plt
-from results import Results, best_peer, limit, markdown_tables
+from headlines import filled_in
+from matplotlib.ticker import LogLocator, NullLocator
+from results import Results, best_peer, limit, markdown_tables, speeds
 
 MARKER = "<!-- `make report` writes everything below this line. -->"
+OFF_THE_CHART = ("Host time", "mask_to_flex", "FusedRotary, mrope")
+"""Times on the host, and one of cuops against itself."""
 
 
 def read(path):
@@ -27,18 +31,10 @@ def read(path):
         sys.exit(f"{path} needs to be the result of `make bench` on a GPU: {error!r}")
 
 
-def speeds(results, op, choose):
-    """The names that `choose` picks among an op's contenders, and cuops' speed relative to them on each shape."""
-    picks = [(choose(times), times) for shape, times in results.times[op].items() if results.traffic[op, shape]]
-    picks = [(name, times) for name, times in picks if name and "cuops" in times]
-    return sorted({name.partition(",")[0] for name, _ in picks}), [
-        times[name] / times["cuops"] for name, times in picks
-    ]
-
-
 def draw(results, machine, path):
     panels = {"the best peer": best_peer, "the memory limit (a copy, a fill or a read)": limit}
-    ops = [op for op in results.times if any(speeds(results, op, choose)[1] for choose in panels.values())]
+    ops = [op for op in results.times if not op.startswith(OFF_THE_CHART)]
+    ops = [op for op in ops if any(speeds(results, op, choose)[1] for choose in panels.values())]
     plt.switch_backend("agg")
     figure, axes = plt.subplots(1, 2, figsize=(11, 1.6 + 0.36 * len(ops)), sharey=True, layout="constrained")
     for axis, (title, choose) in zip(axes, panels.items(), strict=True):
@@ -50,7 +46,8 @@ def draw(results, machine, path):
                 label = f"{statistics.geometric_mean(ratios):.2f}x {' / '.join(names)}"
                 axis.annotate(label, (1.02, row), xycoords=("axes fraction", "data"), va="center", fontsize=8)
         axis.axvline(1, color="black", linewidth=1)
-        axis.set(xlim=0, title=f"Speed relative to {title}")
+        axis.set(xscale="log", title=f"Speed relative to {title}")
+        axis.xaxis.set(major_locator=LogLocator(2), major_formatter="{x:g}x", minor_locator=NullLocator())
         axis.title.set_size(10)
         axis.grid(alpha=0.25)
     axes[0].set_yticks(range(len(ops)), ops)
@@ -70,7 +67,9 @@ def main():
     prose = page.read_text().partition(MARKER)[0] if page.exists() else ""
     draw(results, machine, arguments.docs / "performance.png")
     page.write_text(f"{prose}{MARKER}\n\nMeasured on: {machine}.\n\n{markdown_tables(results)}\n")
-    print(f"Wrote {page} and performance.png beside it")
+    readme = arguments.docs.parent / "README.md"
+    readme.write_text(filled_in(readme.read_text(), results))
+    print(f"Wrote {page}, performance.png beside it, and the figures of {readme}")
 
 
 if __name__ == "__main__":

@@ -29,6 +29,16 @@ def limit(times):
     return next((name for name in times if name in LIMITS), None)
 
 
+def speeds(results, op, choose):
+    """The names that `choose` picks among an op's contenders, and cuops' speed relative to them on each shape."""
+    picks = [
+        (name, times) for times in results.times.get(op, {}).values() if "cuops" in times and (name := choose(times))
+    ]
+    return sorted({name.partition(",")[0] for name, _ in picks}), [
+        times[name] / times["cuops"] for name, times in picks
+    ]
+
+
 def _duration(microseconds):
     if microseconds >= 10_000:
         return f"{microseconds / 1000:.0f} ms"

@@ -10,6 +10,7 @@ import time
 from functools import partial
 from pathlib import Path
 
+import first_call
 import pytest
 
 pytest.importorskip("torch")
@@ -135,13 +136,13 @@ def first_calls(tmp_path_factory):
     root = Path(__file__).parents[2]
     environment = {**os.environ, "CUPY_CACHE_DIR": str(tmp_path_factory.mktemp("cache")), "CUDA_CACHE_DISABLE": "1"}
     environment["PYTHONPATH"] = os.pathsep.join([str(root), str(root / "tests"), *sys.path])
-    script = Path(__file__).with_name("first_call.py")
+    script = first_call.__file__
     return json.loads(subprocess.run([sys.executable, script], env=environment, capture_output=True, check=True).stdout)
 
 
 @pytest.mark.gpu
 @pytest.mark.benchmark(timer=CLOCK)
-@pytest.mark.parametrize("op", samples.NAMES)
+@pytest.mark.parametrize("op", first_call.NAMES)
 def test_first_call(record, first_calls, op):
     def replay():
         CLOCK.now += first_calls[op]

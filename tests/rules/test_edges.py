@@ -10,7 +10,7 @@ from backends import FP8, assert_same_bits
 
 import cuops
 from cuops._ops import pieces
-from cuops._ops.attention.base import AttentionBase
+from cuops._ops.attention.base import AttentionOp
 
 
 @pytest.mark.parametrize("name", ["cache_append_fp8", "rotary_append_fp8"])
@@ -86,7 +86,7 @@ def test_pieces_do_not_change_a_result(monkeypatch, name):
     monkeypatch.setattr(pieces, "PIECE", 11 if re.match("mask(?!ed)|flex", name) else 300)
     monkeypatch.setattr("cuops._ops.fp8.einsum_reference._QUANTIZED_BYTES", 5000)
     for actual, wanted in zip(sample.outputs(sample()), expected, strict=True):
-        if isinstance(sample.op, AttentionBase):  # whose pieces of keys decide the order of a sum
+        if isinstance(sample.op, AttentionOp):  # whose pieces of keys decide the order of a sum
             np.testing.assert_allclose(actual, wanted, rtol=1e-3, atol=1e-6)
         else:
             assert_same_bits(actual, wanted)

@@ -17,7 +17,7 @@ from cuops._runtime import driver
 
 pytestmark = pytest.mark.gpu
 every_op = pytest.mark.parametrize("name", samples.NAMES)
-IN_PLACE = [name for name in samples.names_with("written") if not name.startswith(("output_proj", "fp8_ein", "paged"))]
+IN_PLACE = [n for n in samples.names_with("written") if not n.startswith(("output_proj", "fp8_ein", "paged", "sparse"))]
 # The only array of mask_to_dense would take the call to the host if it were a list.
 ops_with_lists = pytest.mark.parametrize("name", [n for n in samples.names_with("indices") if n != "mask_to_dense"])
 

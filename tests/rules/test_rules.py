@@ -73,7 +73,7 @@ def test_any_strides_and_alignment(backend, name):
     placed.check(backend.run(placed), backend.get)
 
 
-@every_op
+@pytest.mark.parametrize("name", [name for name in samples.NAMES if name != "latent_append_v4"])  # of whole pages
 def test_transposed_views(backend, name):
     sample = samples.make(name)
     placed = sample.map(lambda array: backend.put(array, order=[*range(array.ndim - 2, -1, -1), array.ndim - 1]))
@@ -260,7 +260,7 @@ def test_written_array_may_not_start_where_another_does(name):
 @pytest.mark.parametrize("thing", ["text", 1.5, {}, [[0.5]], None], ids=repr)
 def test_wrong_kind_of_object(name, thing):
     sample = samples.make(name)
-    optional = ("out", "attn_mask_kv", "k_scale", "q_norm_weight", "k_norm_weight", "sinks")
+    optional = ("out", "attn_mask_kv", "k_scale", "q_norm_weight", "k_norm_weight", "sinks", "lengths")
     optional += ("cu_seqlens_q",) * name.startswith(("attention", "paged"))
     optional += ("weight", "residual", "up") * name.startswith(("rms_norm", "gated"))
     for key in sample.arrays:

@@ -14,10 +14,10 @@ from cuops._core import Example, Inputs, Job, Op, index, number, on_host, writte
 from cuops._ops import checks
 from cuops._ops.mask.reference import BAD_KEY_OFFSET, BAD_QUERY_OFFSET, MAX_OFFSET, attn_mask_q
 from cuops._runtime.fields import Fields, indices
-from cuops._runtime.plan import Gpu, Plan, ceil_div, plan_launch
+from cuops._runtime.plan import Gpu, Plan, ceil_div, plan_launch, power_of_two_above
 
 _THREADS = 256
-_CAUSAL_KEYS = 2
+_KEYS = 2
 """Keys per thread, which share the search for their sequence."""
 
 
@@ -144,8 +144,8 @@ def _stops(pairs: Layout) -> Layout:
 
 def _launches(gpu: Gpu, rows: Layout, cu_q: Layout, cu_k: Layout, stops: Layout | None, window: int) -> list[Plan]:
     keys, columns = rows.shape
-    constants = {"COLUMNS": columns, "WIDTH": math.gcd(rows.width, columns)}
-    key_blocks = ceil_div(keys, _THREADS if stops else _THREADS * _CAUSAL_KEYS)
+    constants = {"COLUMNS": columns, "WIDTH": math.gcd(rows.width, columns), "KEYS": _KEYS}
+    key_blocks = ceil_div(keys, _THREADS * _KEYS)
     count = key_blocks + ceil_div(cu_q.size, _THREADS)  # the last ones check the offsets
     query_limit = stops.size if stops else MAX_OFFSET
     batch: Fields = {
@@ -156,26 +156,27 @@ def _launches(gpu: Gpu, rows: Layout, cu_q: Layout, cu_k: Layout, stops: Layout 
     fields: Fields = {"batch": batch, "mask": {"rows": rows, "keys": keys, "key_blocks": key_blocks}}
     launch = functools.partial(plan_launch, gpu, threads=_THREADS)
     if stops is None:
-        constants["KEYS"] = _CAUSAL_KEYS
         return [launch("mask/causal.cu", "mask_causal", constants, {**fields, "window": window}, thread_blocks=count)]
 
     # At most one tile for each thread of a block, so that every block of the second kernel scans them in one step.
     queries = stops.size
-    tile_size = _THREADS * max(ceil_div(queries, _THREADS**2), 1)
+    tile_size = _THREADS * power_of_two_above(ceil_div(queries, _THREADS**2))
     tiles = ceil_div(queries, tile_size)
     maxima = Layout.new("running maxima", "int32", (queries + max(tiles, 1),))
     fields = {
         **fields,
         "stops": indices(stops),
         "running_max": maxima,
-        "tile_max": maxima.narrow(0, queries, tiles),
+        "tile_max": maxima.narrow(0, queries, max(tiles, 1)),
         "stop_count": queries,
         "tiles": tiles,
-        "tile_size": tile_size,
+        "tile_shift": tile_size.bit_length() - 1,
         "window": window,
     }
     constants["WINDOWED"] = window < MAX_OFFSET
+    launch = functools.partial(launch, "mask/stops.cu", constants=constants, fields=fields, scratch=(maxima,))
+    # The scan runs even without queries, since the second kernel counts on its wait.
     return [
-        launch("mask/stops.cu", kernel, constants, fields, thread_blocks=thread_blocks, scratch=(maxima,))
-        for kernel, thread_blocks in (("mask_scan_stops", tiles if keys else 0), ("mask_from_stops", count))
+        launch("mask_scan_stops", thread_blocks=max(tiles, 1)),
+        launch("mask_from_stops", thread_blocks=count, read_early=("batch",)),
     ]

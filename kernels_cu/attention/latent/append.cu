@@ -49,6 +49,15 @@ __device__ inline void store_scaled(u8* first, u8* second, int block, const Run 
   else reinterpret_cast<float*>(second)[block] = scales[0];
 }
 
+__device__ inline void store_unscaled(u8* row, int block, const Run (&runs)[2], float scale) {
+#pragma unroll
+  for (int half = 0; half < 2; ++half)
+    if (const int column = column_of(block, half * LANE_RUN); column < HEAD_SIZE) {
+      if constexpr (IS_PLAIN) store<OUT_VEC, true>(reinterpret_cast<Data*>(row) + column, runs[half]);
+      else store<OUT_VEC, true>(reinterpret_cast<Fp8*>(row) + column, quantize(runs[half], scale));
+    }
+}
+
 extern "C" __global__ void __launch_bounds__(THREADS) latent_append(const __grid_constant__ Params p) {
   const u64 index = u64(thread_index()) / BLOCK_LANES;
   const i64 token = index / Blocks::ROW_BLOCKS;
@@ -68,11 +77,6 @@ extern "C" __global__ void __launch_bounds__(THREADS) latent_append(const __grid
   const bool stores = p.slots.accepts(slot, token, column_of(block, 0) == 0) && slot >= 0 && is_usable(scale);
   const u64 page = stores ? u64(slot) / PAGE_SIZE : 0, place = u64(slot) % PAGE_SIZE;
   u8* first = p.first.row(page, place);
-  if (SCALE_BLOCK > 0) return store_scaled(first, p.second.row(page, place), block, runs, stores);
-#pragma unroll
-  for (int half = 0; half < 2; ++half)
-    if (const int column = column_of(block, half * LANE_RUN); stores && column < HEAD_SIZE) {
-      if constexpr (IS_PLAIN) store<OUT_VEC, true>(reinterpret_cast<Data*>(first) + column, runs[half]);
-      else store<OUT_VEC, true>(reinterpret_cast<Fp8*>(first) + column, quantize(runs[half], scale));
-    }
+  if constexpr (SCALE_BLOCK > 0) store_scaled(first, p.second.row(page, place), block, runs, stores);
+  else if (stores) store_unscaled(first, block, runs, scale);
 }

@@ -13,7 +13,7 @@ from numpy.typing import NDArray
 from cuops._arrays import Array, Layout
 from cuops._core import Example, Inputs, Job, Op, index, on_host, read, written
 from cuops._ops import checks
-from cuops._ops.attention.latent.cache import V4_BYTES, V32_BYTES, LatentCache, halves_of, joined_size
+from cuops._ops.attention.latent.cache import V4_BYTES, LatentCache, halves_of, joined_size
 from cuops._ops.cache.caches import check_skip_slot, slot_fields
 from cuops._ops.cache.reference import BAD_SCALES, check_append
 from cuops._ops.fp8.formats import FP8
@@ -106,9 +106,12 @@ class LatentAppend(Op):
         rows = inputs.normal(inputs.tokens, 96, dtype="float16")
         arguments = {"rows": rows, "cache": np.ones((pages, 4, 96), FP8), **slots, "k_scale": 0.01}
         yield Example("latent_append_fp8", LatentAppend(), arguments, **options)
-        for name, size, head_size in (("latent_append_v32", V32_BYTES, 576), ("latent_append_v4", V4_BYTES, 512)):
-            rows, cache = inputs.normal(inputs.tokens, head_size), np.ones((pages, 4, size), np.uint8)
-            yield Example(name, LatentAppend(), {"rows": rows, "cache": cache, **slots}, aligned=("cache",), **options)
+        arguments = {
+            "rows": inputs.normal(inputs.tokens, 512),
+            "cache": np.ones((pages, 4, V4_BYTES), np.uint8),
+            **slots,
+        }
+        yield Example("latent_append_v4", LatentAppend(), arguments, aligned=("cache",), **options)
 
 
 def _append(cache: LatentCache, slots: NDArray[Any], scale: Any, skipped: int, *parts: NDArray[Any]) -> None:

@@ -115,15 +115,18 @@ class SparseAttention(LatentBase):
     @staticmethod
     def _examples(inputs: Inputs) -> Iterator[Example]:
         tokens, rng = inputs.tokens, inputs.rng
-        options: dict[str, Any] = {"aligned": ("query", "cache", "out"), "bad": ("slots", 0, 48), "tolerance": 2e-3}
         query, slots = inputs.normal(tokens, 17, 128, dtype="float16"), rng.integers(-1, 48, (tokens, 9), np.int32)
-        arrays = {"query": query, "cache": inputs.normal(3, 16, 128, dtype="float16"), "slots": slots}
-        arguments = {**arrays, "lengths": rng.integers(1, 10, tokens), "out": np.ones_like(query), "return_lse": True}
-        yield Example("sparse_many_heads", SparseAttention(0.1, value_size=128), arguments, written=("out",), **options)
-
-        arrays = {"query": inputs.normal(tokens, 2, 96, dtype="float16"), "cache": inputs.normal(3, 16, 96, dtype=FP8)}
-        arguments = {**arrays, "slots": slots, "k_scale": 0.5, "sinks": inputs.normal(2, dtype="float32")}
-        yield Example("sparse_fp8", SparseAttention(0.1, value_size=64), arguments, **options)
+        keys = {"cache": inputs.normal(3, 16, 128, dtype=FP8), "slots": slots, "lengths": rng.integers(0, 10, tokens)}
+        rest = {"sinks": inputs.normal(17), "k_scale": 0.5, "out": np.ones_like(query), "return_lse": True}
+        yield Example(
+            "sparse_fp8",
+            SparseAttention(0.1, value_size=128),
+            {"query": query, **keys, **rest},
+            written=("out",),
+            aligned=("query", "cache", "out"),
+            bad=("lengths", 1, 10),
+            tolerance=2e-3,
+        )
 
 
 def _three_of(extra: Any) -> tuple[Any, Any, Any]:

@@ -1,0 +1,62 @@
+"""The README's figures, each for the place between `<!-- its name -->` and `<!-- end -->`."""
+
+import re
+import statistics
+
+from results import NEW, best_peer, limit, speeds
+
+ROWS = {
+    "Paged decode": ("PagedAttention, decode", best_peer),
+    "Prefill": ("Attention, prefill", best_peer),
+    "Latent and sparse attention": ("DeepSeek attention", best_peer),
+    "`MaskedAttention`": ("MaskedAttention", lambda times: "FlexAttention" if "FlexAttention" in times else None),
+    "A patched Llama": ("A whole model", best_peer),
+    "`FusedRotary`": ("FusedRotary", best_peer),
+    "`MergePrefillDecode`": ("MergePrefillDecode", limit),
+    "`RmsNorm` with a residual": ("RmsNorm, with residual", limit),
+    "`Fp8Einsum`": ("Fp8Einsum", best_peer),
+    "`OutputProjection`": ("OutputProjection", best_peer),
+}
+"""Each row's op, and what picks the contender that it is compared with."""
+
+
+def speed_table(results):
+    lines = ["| | Against the best of | Shapes | Mean | Range |", "|---|---|--:|--:|--:|"]
+    for label, (op, choose) in ROWS.items():
+        names, ratios = speeds(results, op, choose)
+        if ratios:
+            mean, span = statistics.geometric_mean(ratios), f"{min(ratios):.2f}x to {max(ratios):.2f}x"
+            lines.append(f"| {label} | {', '.join(names)} | {len(ratios)} | {mean:.2f}x | {span} |")
+    return "\n".join(["", *lines, ""])
+
+
+def model_sentence(results):
+    prefill, *generate = (
+        times["transformers"] / times["cuops"] for times in results.times.get("A whole model", {}).values()
+    )
+    return f"{prefill:.2f}x as fast in prefill, and {min(generate):.2f}x to {max(generate):.2f}x in `generate`"
+
+
+def host_sentence(results):
+    shapes = dict(results.times.get("Host time, beside a peer", {}))
+    rotary, decode = shapes["rotary call"], shapes["paged attention, decode"]
+    return (
+        f"{rotary['cuops']:.0f} µs for a repeated token count and {rotary[NEW]:.0f} for a new one (FlashInfer: "
+        f"{rotary['FlashInfer']:.0f}), and a decode call {decode['cuops']:.0f} µs (FA3: {decode['FA3']:.0f})"
+    )
+
+
+FIGURES = {"speeds": speed_table, "model": model_sentence, "host": host_sentence}
+
+
+def filled_in(text, results):
+    """A figure whose benchmarks have not run says so, and keeps no older number."""
+
+    def fill(match):
+        try:
+            figure = FIGURES[match[1]](results)
+        except (KeyError, ValueError):
+            figure = "(not measured)"
+        return f"<!-- {match[1]} -->{figure}<!-- end -->"
+
+    return re.sub(rf"<!-- ({'|'.join(FIGURES)}) -->.*?<!-- end -->", fill, text, flags=re.DOTALL)
