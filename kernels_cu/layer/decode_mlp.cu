@@ -3,9 +3,9 @@
 //   mlp_up:    hidden = gated(x @ gate.T, x @ up.T)
 //   mlp_down:  out = hidden @ down.T
 //
-// A block multiplies 16 rows of weights by 8 tokens, which is one tile of mma. Its warps share the columns out, and load
-// straight into the operands' registers. In mlp_up, 8 rows are the gate's and 8 are up's, so that one lane ends up with
-// both inputs of an activation. More tokens take further blocks, which read the weights again.
+// A block multiplies 16 rows of weights by 8 tokens, which is one tile of mma. Its warps share the columns out, and
+// load straight into the operands' registers. In mlp_up, 8 rows are the gate's and 8 are up's, so that one lane ends up
+// with both inputs of an activation. More tokens take further blocks, which read the weights again.
 //
 // Compiled in, beside the constants of activation.cuh:
 //   Data                     Half or BFloat16
@@ -26,12 +26,13 @@ struct Params {
 };
 
 constexpr int WARPS = THREADS / 32, TOKENS = 8;
-constexpr int STEP = 32;   // columns: four lanes of 16 bytes
-constexpr int DEPTH = 4;   // the steps whose loads are in flight at once
+constexpr int STEP = 32;  // columns: four lanes of 16 bytes
+constexpr int DEPTH = 4;  // the steps whose loads are in flight at once
 
-// Each lane names two rows of weights and a token's inputs, or null. They are the ones of its number / 4. The first warp
-// gets the sums: of its first row with the tokens 2 * (lane % 4) and the next, and then of its second row.
-template <int COLUMNS> __device__ Vec<float, 4> multiply_tile(const Data* first, const Data* second, const Data* inputs) {
+// Each group of four lanes names two rows of weights, and a token's inputs or null. A lane of the first warp gets four
+// sums: of its first row with the tokens 2 * (lane % 4) and the next, and then of its second row with the same.
+template <int COLUMNS>
+__device__ Vec<float, 4> multiply_tile(const Data* first, const Data* second, const Data* inputs) {
   const int lane = threadIdx.x % 32, warp = threadIdx.x / 32;
   Vec<float, 4> sums = {};
   for (int start = warp * DEPTH * STEP; start < COLUMNS; start += WARPS * DEPTH * STEP) {

@@ -101,7 +101,7 @@ def test_other_models(family, changes, replaced, said):
 @torch.no_grad()
 def test_mlp_of_a_decode_step_is_one_call(family, changes, is_fused, model_device, monkeypatch):
     if model_device == "cpu":
-        monkeypatch.setattr("cuops._integrations.transformers.activations._is_decode", lambda x: True)
+        monkeypatch.setattr("cuops._integrations.transformers.mlps._is_decode", lambda x: True)
     model = build(family, **changes).to(model_device, torch.float16)
     mlp, x = model.model.layers[0].mlp, torch.randn(3, 1, 64).to(model_device, torch.float16)
     expected = mlp(x)

@@ -88,8 +88,8 @@ def make_mask(
     **options: Any,
 ) -> torch.Tensor | None:
     """The function for `AttentionMaskInterface`. A rule that cuops cannot express gives eager attention's own mask."""
-    # `use_vmap` says that the model has added a function of its own, which may do anything. That of packed sequences
-    # looks its documents up, which Dynamo cannot do with symbols.
+    # `use_vmap` says that the model has added a function of its own, which may do anything. The function of packed
+    # sequences indexes a tensor, which Dynamo cannot do with symbols. transformers then forbids skipping the mask.
     may_skip = options.get("allow_is_causal_skip") or options.get("allow_is_bidirectional_skip")
     may_be_packed = attention_mask is None and not may_skip and q_length == kv_length
     is_readable = not (use_vmap or is_transformed() or (torch.compiler.is_dynamo_compiling() and may_be_packed))

@@ -1,0 +1,112 @@
+"""What a patched MLP runs, and the patched experts of a mixture."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from torch.nn.modules import module as every_module
+
+from cuops._integrations.transformers.tensors import attempt, ops_take, products_take
+from cuops._ops.layer.decode_mlp import STEP, TOKENS, DecodeMlp
+from cuops._ops.layer.gated_activation import GatedActivation
+
+
+def _is_hooked(module: Any) -> bool:
+    hooks = module._forward_hooks or module._forward_pre_hooks
+    return bool(hooks or every_module._global_forward_hooks or every_module._global_forward_pre_hooks)
+
+
+@dataclass(frozen=True)
+class Gate:
+    op: GatedActivation
+    skipped: tuple[tuple[str, type], ...]
+    """The children whose work the op does, with their classes."""
+    limit_name: str | None
+
+    def still_holds(self, module: Any) -> bool:
+        """False once the user has swapped the activation, or put a hook on it, which has to be called."""
+        for name, kind in self.skipped:
+            child = module._modules.get(name)
+            if type(child) is not kind or _is_hooked(child):
+                return False
+        return self.limit_name is None or getattr(module, self.limit_name) == self.op.limit
+
+
+@dataclass(frozen=True)
+class Mlp:
+    gate: Gate
+    projections: tuple[str, ...]
+    """The names of gate, up and down, or of the first two as one and then down."""
+
+    def members(self, base: Any) -> dict[str, Any]:
+        op, still_holds, names = self.gate.op, self.gate.still_holds, self.projections
+        whole = DecodeMlp(op)
+
+        def in_one_call(projections: list[Any], x: Any) -> Any:
+            """Decoding waits for the host, to which each of PyTorch's products costs as much as this whole call."""
+            if not _is_decode(x) or not all(map(_is_plain_linear, projections)):
+                return None
+            held = [projection._parameters for projection in projections]
+            if any([each.get("bias") is not None or "weight" not in each for each in held]):
+                return None
+            weights = held[0]["weight"], held[1]["weight"] if len(held) == 3 else None, held[-1]["weight"]
+            new = attempt(whole, (x, *weights), _decode_mlp_takes)
+            return new[0] if new else None
+
+        def activate(projections: list[Any], x: Any) -> Any:
+            inputs = [project(x) for project in projections]
+            if not ops_take(*inputs) or inputs[0].dtype != inputs[-1].dtype:
+                return None
+            # In place, which lowers a prefill's peak of memory, if nothing else can have kept the gate's result.
+            is_own = len(inputs) == 2 and _is_plain_linear(projections[0]) and not torch.compiler.is_compiling()
+            return op(*inputs, out=inputs[0] if is_own else None)
+
+        def forward(module: Any, *arguments: Any, **options: Any) -> Any:
+            if len(arguments) == 1 and not options and still_holds(module):
+                x, projections = arguments[0], [module._modules[name] for name in names]
+                if (result := in_one_call(projections, x)) is not None:
+                    return result
+                if _needs_no_gradient(module, x) and (hidden := activate(projections[:-1], x)) is not None:
+                    return projections[-1](hidden)
+            return base.forward(module, *arguments, **options)
+
+        return {"forward": forward}
+
+
+def _is_decode(x: Any) -> bool:
+    """Of a few tokens, and launched by Python. Under autocast, the products would have a dtype of their own."""
+    if torch.compiler.is_compiling() or not x.is_cuda or torch.is_autocast_enabled():
+        return False
+    return bool(x.numel() <= TOKENS * x.shape[-1])
+
+
+def _decode_mlp_takes(x: Any, *weights: Any) -> bool:
+    if not ops_take(x, *weights) or x.dtype == torch.float32 or not products_take(x):
+        return False
+    return all(each is None or (each.dtype == x.dtype and not any(n % STEP for n in each.shape)) for each in weights)
+
+
+def _is_plain_linear(module: Any) -> bool:
+    return type(module) is torch.nn.Linear and "forward" not in module.__dict__ and not _is_hooked(module)
+
+
+def _needs_no_gradient(module: Any, x: Any) -> bool:
+    return ops_take(x) and not (torch.is_grad_enabled() and any([each.requires_grad for each in module.parameters()]))
+
+
+@dataclass(frozen=True)
+class Experts:
+    """transformers' batched and grouped experts call `_apply_gate` between their two products."""
+
+    gate: Gate
+
+    def members(self, base: Any) -> dict[str, Any]:
+        op, still_holds = self.gate.op, self.gate.still_holds
+
+        def apply_gate(module: Any, gate_up: Any) -> Any:
+            new = attempt(op, (gate_up, None, None), ops_take) if still_holds(module) else None
+            return new[0] if new else base._apply_gate(module, gate_up)
+
+        return {"_apply_gate": apply_gate}
