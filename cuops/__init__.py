@@ -33,7 +33,7 @@ from cuops._rope_spec import RopeSpec
 from cuops._runtime.device import set_pdl, synchronize
 from cuops._runtime.faults import check_faults
 
-__version__ = "0.1.0"
+__version__ = "0.2.0"
 
 __all__ = [
     "Attention",

@@ -247,13 +247,13 @@ HOPPERS_WAITS = {
     "keys": "    shared.key_ring.wait_until_filled(n);\n",
     "values": "    shared.value_ring.wait_until_filled(n);\n",
     "queries": "if (flags & OPENS) shared.query_ring.wait_until_filled(tasks);",
-    "scores": "wgmma_wait<PENDING>();",
-    "sums": "wgmma_wait<0>();",
+    "scores": "wait_for<PENDING>(scores);",
+    "sums": "wait_for<0>(sums);",
     "an empty buffer": "emptied[n % SIZE].wait(n / SIZE % 2 ^ 1),",
     "the first queries": "    shared.query_ring.wait_until_filled(0);\n",
     "the next item": "meet_at(PRODUCERS_MEET, PRODUCER_THREADS);",
     "new barriers": "  __syncthreads();\n  const u32 warp = uniform_warp();",
-    "registers": "    wgmma_fence();\n    wgmma<Data, false>",
+    "registers": "  wgmma_fence();\n  wgmma<Data, false>",
     "cleared values": "meet_at(WARPGROUP_MEETS + group, 128);",
 }
 

@@ -68,7 +68,8 @@ def exercise():
     get_device(0).gpu = samples.gpu(min(get_device(0).gpu.arch, 90), 4)
     for heads in (3, 17):
         Dense([(1, 300), (0, 9), (3, 70)], heads=heads, sizes=(160, 128), page_size=3, padding=1).check(backend)
-        Sparse(3, (70, 131), (True, False), kind="v4", heads=heads, sizes=(512, 128), page_size=2).check(backend)
+        Sparse(3, (70, 131), (True, False), kind="v32", heads=heads, sizes=(576, 128), page_size=2).check(backend)
+        Sparse(3, (131,), kind="v4", heads=heads, sizes=(512, 128), page_size=2).check(backend)
     print("all ran")
 
 

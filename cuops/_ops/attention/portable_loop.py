@@ -10,8 +10,8 @@ from cuops._ops.attention.loop import Loop
 from cuops._ops.attention.problem import Problem
 from cuops._runtime.plan import Gpu, ceil_div
 
-_PREFETCHED = 64
-"""Keys, for each decoding warp. Memory delivers about that many while the previous call's pieces are joined."""
+_PREFETCHED = 2
+"""Tiles, for each decoding warp. Memory delivers about that many while the previous call's pieces are joined."""
 _DECODE_ITEM_COST = 3
 """Tiles. Starting an item takes a warp as long, and without this, one with many short items would finish last."""
 
@@ -96,7 +96,7 @@ def portable_loop(gpu: Gpu, problem: Problem, decode_rows: int = 0) -> Loop:
         "BLOCKS": shape.blocks,
         "QUERIES_IN_SHARED": shape.queries_in_shared(sizes),
         "ITEM_COST": _DECODE_ITEM_COST * alone,
-        "PREFETCH": _PREFETCHED * alone,
+        "PREFETCH": _PREFETCHED * shape.tile * alone,
         "READ_ONCE": alone,
     }
     # Blocks that start early would crowd onto some multiprocessors, unless each has room for just its part.

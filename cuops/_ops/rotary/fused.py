@@ -16,7 +16,7 @@ from cuops._runtime.fields import Fields
 from cuops._runtime.plan import Gpu, Plan, ceil_div, plan_launch
 
 _THREADS = 128
-_WAVE, _LONG_HEADS = 2048, 4
+_WAVE = 2048
 """See `spread_heads`."""
 
 
@@ -174,7 +174,8 @@ def _launch(
         checks.row_size(array, *array.shape[2:])
     vec = math.gcd(query.width, key.width, rope.pairs, offset, head_size if targets else 0)
     lanes = max(rope.pairs // vec, 1)
-    kind, threads = spread_heads(gpu, tokens, heads, lanes, _WAVE, _LONG_HEADS)
+    long_heads = 4 if rope.pairs > 32 else 2  # short rows of the table gain less from being shared
+    kind, threads = spread_heads(gpu, tokens, heads, lanes, _WAVE, long_heads)
     constants = {
         **rope.constants(query.dtype),
         "QUERY_HEADS": query_heads,
@@ -184,7 +185,7 @@ def _launch(
         "VEC": vec,
         "BATCHED": batched,
         "IN_PLACE": targets is None,
-        "LONG_HEADS": _LONG_HEADS,
+        "LONG_HEADS": long_heads,
     }
     query_out, key_out = targets or (query, key)
     fields: Fields = {
