@@ -244,7 +244,7 @@ def flash_attn_varlen_func(
     if q_v is not None:
         _refuse(s_aux=s_aux, cu_seqlens_k=cu_seqlens_k, softcap=settings["softcap"])
         _refuse(window_size=None if settings["window"] == (-1, -1) else settings["window"])
-        scale = (_last_length(q) + _last_length(q_v)) ** -0.5 if softmax_scale is None else softmax_scale
+        scale = _last_length(q) ** -0.5 if softmax_scale is None else softmax_scale  # without q_v, as in vLLM
         options = {"value_size": _last_length(q_v), "causal": causal, "batch_invariant": num_splits == 1}
         pages = v, k, block_table, seqused_k, cu_seqlens_q, _hint(max_seqlen_q)
         return _op(FlashLatent, scale=scale, **options)._attend(q_v, q, *pages, out, return_softmax_lse)

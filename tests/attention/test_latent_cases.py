@@ -148,6 +148,7 @@ def zeros(*shape, dtype="float16"):
         ({"query": (zeros(2, 3, 128),)}, TypeError, "query .* pair"),
         ({"cache": zeros(2, 4, 132)[..., :128]}, ValueError, "cache .* aligned to 16"),
         ({"cache": zeros(2, 4, 528, dtype=FP8)}, ValueError, "cache has rows of 528"),
+        ({"query": zeros(2, 3, 512, dtype="bfloat16"), "cache": zeros(2, 3, 584, dtype=FP8)}, ValueError, "even page"),
         ({"cache": zeros(2, 0, 128)}, ValueError, "page size of cache"),
         ({"slots": zeros(3, 1, dtype="int32")}, ValueError, "slots has shape"),
         ({"slots": zeros(2, 1)}, TypeError, "slots has dtype"),

@@ -80,11 +80,29 @@ def test_q_v(backend, emulate_hopper, heads):
     arrays = case.put(backend)
     options = {"seqused_k": arrays["seq_lens"], "block_table": arrays["block_table"], "causal": True, "fa_version": 3}
     call = (vllm.flash_attn_varlen_func, q, k, v, 3, arrays["cu_seqlens_q"], 150)
-    out, lse = backend.run(*call, q_v=q_v, return_softmax_lse=True, **options)
+    out, lse = backend.run(*call, q_v=q_v, softmax_scale=case.op.scale, return_softmax_lse=True, **options)
     assert_close((backend.get(out), backend.get(lse).T), case.expected, "float16")
+    default, of_q_alone = (backend.run(*call, q_v=q_v, softmax_scale=scale, **options) for scale in (None, 32**-0.5))
+    assert_same_bits(backend.get(default), backend.get(of_q_alone))
     for name, value in {"softcap": 30.0, "window_size": [8, 0], "s_aux": q}.items():
         with pytest.raises(NotImplementedError, match=name):
             backend.run(*call, q_v=q_v, **options, **{name: value})
+
+
+@pytest.mark.parametrize("name", ["indices", "topk_length", "extra_indices_in_kvcache", "extra_topk_length"])
+def test_a_bad_index_has_the_caller_s_name(name):
+    query, cache = np.zeros((1, 1, 2, 64), np.float32), np.zeros((2, 4, 1, 64), np.float32)
+    lists = {"indices": [[[0]]], "topk_length": [1], "extra_indices_in_kvcache": [[[0]]], "extra_topk_length": [1]}
+    lists[name] = np.full_like(lists[name], 8)
+    with pytest.raises(IndexError, match=f"^{name} holds 8"):
+        flash_mla.flash_mla_with_kvcache(query, cache, None, None, 64, SCHEDULE, extra_k_cache=cache, **lists)
+
+
+@pytest.mark.parametrize("options", [{}, {"indices": [[[0]]]}])
+def test_plain_fp8_is_refused_since_its_scale_is_unknown(options):
+    query, cache = np.zeros((1, 1, 2, 64), np.float16), np.zeros((2, 4, 1, 64), FP8)
+    with pytest.raises(NotImplementedError, match=r"^k_cache has plain FP8 rows.*k_scale"):
+        flash_mla.flash_mla_with_kvcache(query, cache, [[0]], [1], 64, SCHEDULE, is_fp8_kvcache=True, **options)
 
 
 @pytest.mark.parametrize(("name", "kind"), [("auto", "plain"), ("fp8", "fp8"), ("fp8_ds_mla", "v32")])
@@ -98,7 +116,7 @@ def test_concat_and_cache_mla(backend, emulate_hopper, name, kind):
     expected.write(6, rows[1])
     assert_same_bits(backend.get(cache), expected.array)
     with pytest.raises(ValueError, match=r"kv_cache_dtype is .*, but kv_cache has"):
-        vllm.concat_and_cache_mla(*arguments, "fp8_ds_mla" if name == "auto" else "auto", scale)
+        vllm.concat_and_cache_mla(*arguments, "auto" if name == "fp8" else "fp8", scale)
     with pytest.raises(NotImplementedError, match="kv_cache_dtype"):
         vllm.concat_and_cache_mla(*arguments, "nvfp4_ds_mla", scale)
 

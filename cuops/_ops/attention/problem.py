@@ -23,7 +23,6 @@ BAD_SHARED_OFFSET = IndexRule("cu_seqlens_q", "entry", f"{_SORTED} key and value
 BAD_LENGTH = IndexRule("seq_lens", "sequence", "a length needs to be from 0 to what a row of block_table holds")
 BAD_LEFT_PAD = IndexRule("cache_leftpad", "sequence", "padding needs to be from 0 to the sequence's length")
 BAD_PAGE = IndexRule("block_table", "element", "a page that a query needs has to be one of the cache's")
-BAD_EXTRA_LENGTH = IndexRule("extra[2]", "query", "a length needs to be from 0 to the slots in a row of extra[1]")
 
 
 class Batch(NamedTuple):
@@ -50,6 +49,7 @@ class Batch(NamedTuple):
     extra_lengths: Any = None
     bad_key_offset: IndexRule = BAD_KEY_OFFSET
     bad_length: IndexRule = BAD_LENGTH
+    bad_extra_length: IndexRule = BAD_LENGTH
     bad_page: IndexRule = BAD_PAGE
 
     @staticmethod
@@ -109,7 +109,7 @@ class Batch(NamedTuple):
             "extra_keys": 0 if self.extra_keys is None else self.extra_keys,
             "bad_length": self.bad_length,
             "bad_left_pad": BAD_LEFT_PAD,
-            "bad_extra_length": BAD_EXTRA_LENGTH,
+            "bad_extra_length": self.bad_extra_length,
         }
 
 

@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
-from cuops._ops.attention.problem import BAD_EXTRA_LENGTH, BAD_LEFT_PAD, BAD_QUERY_OFFSET, Batch, KeyList, Problem
+from cuops._ops.attention.problem import BAD_LEFT_PAD, BAD_QUERY_OFFSET, Batch, KeyList, Problem
 from cuops._ops.cache.reference import BAD_SCALES
 from cuops._ops.fp8.quant_reference import decode_fp8
 from cuops._ops.fp8.static_scale import check_scale_values
@@ -72,7 +72,7 @@ def attention(problem: Problem) -> None:
         )
     if batch.extra_lengths is not None:
         extra_keys = batch.extra_lengths
-        BAD_EXTRA_LENGTH.enforce(extra_keys, (extra_keys < 0) | (extra_keys > batch.extra_keys))
+        batch.bad_extra_length.enforce(extra_keys, (extra_keys < 0) | (extra_keys > batch.extra_keys))
     for listed, lengths in _lists(problem):
         _check_slots(listed, lengths)
     for rule, scale in zip(BAD_SCALES, (problem.key_scale, problem.value_scale), strict=True):

@@ -42,6 +42,7 @@ struct Presence {
 __device__ inline uint4 widen_codes(u32 low, u32 high, float scale) {
   const Vec<uint2, 2> halves{fp8x4_to_half4(low), fp8x4_to_half4(high)};
   if (is_same<Data, Half>) return bit_cast<uint4>(halves);
+  if (FP8_GAIN != 1) scale = multiply_subnormal(scale, FP8_GAIN);
   Vec<float, 8> values = widen<float>(bit_cast<Vec<Half, 8>>(halves));
 #pragma unroll
   for (int i = 0; SCALE_BLOCK && i < 8; ++i) values[i] = multiply_subnormal(values[i], scale);
@@ -111,6 +112,12 @@ struct Loader {
     }
   }
 
+  // That of panel 2 * pair + half. V3.2 has a float for each pair, and V4 an exponent for each panel.
+  __device__ static float scale_of(const Vec<u32, SCALE_BYTES / 4>& scales, int pair, u32 half) {
+    if constexpr (SCALE_BLOCK == 128) return bit_cast<float>(scales[pair]);
+    else return decode_exponent(scales[pair / 2 % 2] >> 8 * (pair % 2 * 2 + half) & 0xff);
+  }
+
   // Once this thread's copies of the row have landed. The whole warp has to call it.
   __device__ static void widen_row(KeyTile& tile, int i) {
     // Two rows are read together, and so that they use different banks, odd ones take each two panels in reverse.
@@ -124,10 +131,8 @@ struct Loader {
     __syncwarp();
 #pragma unroll
     for (int n = 0; n < CODE_PANELS; ++n) {
-      const u32 half = n % 2 ^ swap(n), word = scales[n / (SCALE_BLOCK == 128 ? 2 : 4) % (SCALE_BYTES / 4)];
-      float scale = SCALE_BLOCK == 128 ? bit_cast<float>(word) : decode_exponent(word >> 8 * (n & 2 | half) & 0xff);
-      if (FP8_GAIN != 1) scale = multiply_subnormal(scale, FP8_GAIN);
-      chunk(tile, i, n / 2 * 2 + half, part()) = widen_codes(codes[n][0], codes[n][1], scale);
+      const u32 half = n % 2 ^ swap(n);
+      chunk(tile, i, n / 2 * 2 + half, part()) = widen_codes(codes[n][0], codes[n][1], scale_of(scales, n / 2, half));
     }
   }
 };

@@ -157,7 +157,7 @@ extern "C" __global__ void __launch_bounds__(THREADS, 1) attend(const __grid_con
   if (threadIdx.x == 0) {
     shared.query_ring.initialize(128, 128);
     shared.weight_ring.initialize(128, 128);
-    shared.tile_ring.initialize(IS_PLAIN ? 256 : 128, 256);
+    shared.tile_ring.initialize(IS_PLAIN ? 256 : 128, 256);  // a plain tile's loaders arrive twice
     publish_barriers();
   }
   prefetch_parameters(p);

@@ -41,8 +41,9 @@ class LatentBase(AttentionOp):
         if (size := joined_size(latent, rotary)) < self.value_size:
             raise checks.wrong_shape(latent, f"rows of at least value_size, {self.value_size} elements")
         checks.within(f"the number of {latent.name}'s rows", latent.size // latent.shape[-1], 0, LIMIT)
-        has_rotary = rotary and size > latent.shape[-1]
-        return check_rows(latent, MAX_HEAD_SIZE), check_rows(rotary, size) if rotary and has_rotary else None, size
+        if rotary is None or size == latent.shape[-1]:  # an empty part is none
+            return check_rows(latent, MAX_HEAD_SIZE), None, size
+        return check_rows(latent, MAX_HEAD_SIZE), check_rows(rotary, size), size
 
     @staticmethod
     def _cache(stored: Layout, query: Layout, head_size: int) -> LatentCache:

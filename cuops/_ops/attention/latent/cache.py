@@ -55,6 +55,11 @@ class LatentCache(NamedTuple):
             raise TypeError(f"{rows.name} has dtype {rows.dtype}, but a cache with rows of {size} bytes needs bfloat16")
         if page_size > 1 and cache.strides[1] != size and cache.size:
             raise ValueError(f"{cache.name} has strides {cache.strides}, but needs each page contiguous")
+        if cache.shape[0] > 1 and cache.strides[0] % 16 and cache.size:
+            raise ValueError(
+                f"{cache.name} has pages that lie {cache.strides[0]} bytes apart, but needs a multiple of 16: use an "
+                "even page size, or leave a gap after each page"
+            )
         pages = cache.as_bytes()
         pages = aligned_rows(pages.view((pages.shape[0], page_size * size), (pages.strides[0], 1)), 16, "page")
         if size == V32_BYTES:

@@ -12,17 +12,30 @@ from cuops._ops.attention.flash import refuse_fp8
 from cuops._ops.attention.latent.append import LatentAppend
 from cuops._ops.attention.latent.cache import LatentCache, joined_size
 from cuops._ops.attention.latent.dense import LatentAttention
-from cuops._ops.attention.latent.sparse import SparseAttention
-from cuops._ops.attention.problem import LIMIT, Batch, aligned_rows
+from cuops._ops.attention.latent.sparse import ListArguments, ListRules, SparseAttention
+from cuops._ops.attention.problem import BAD_LENGTH, LIMIT, Batch, aligned_rows
+from cuops._runtime.faults import IndexRule
 
 _INFINITY = float("inf")
 MLA_CACHE_DTYPES = ("auto", "float16", "bfloat16", "fp8", "fp8_e4m3", "fp8_ds_mla")
+
+_BAD_LENGTH = IndexRule("cache_seqlens", "sequence", BAD_LENGTH.requirement)
+_RULES = ListRules.naming("indices", "topk_length", "entry")
+_EXTRA_RULES = ListRules.naming("extra_indices_in_kvcache", "extra_topk_length", "entry")
 
 
 def _one_head(array: Layout, *axes: int | str) -> Layout:
     """Without its axis of key heads, which is the last but one."""
     checks.shape(array, *axes[:-1], 1, axes[-1])
     return array.select(array.ndim - 2)
+
+
+def _refuse_plain_fp8(cache: LatentCache) -> None:
+    if cache.codes and not cache.scale_block:
+        raise NotImplementedError(
+            "k_cache has plain FP8 rows, whose scale this function cannot take: use cuops.LatentAttention or "
+            "cuops.SparseAttention, with k_scale"
+        )
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -43,9 +56,10 @@ class MlaDense(LatentAttention):
         checks.shape(query, "B", "S", "H", "D")
         query, _, head_size = self._queries(query, None)
         cache = self._cache(_one_head(stored, "pages", "page_size", "row"), query, head_size)
+        _refuse_plain_fp8(cache)
         checks.shape(table, query.shape[0], "max_pages")
         batch = Batch.paged(table, lengths, None, cache.shape[1], query.shape[0])
-        batch = batch._replace(queries=query.shape[1])
+        batch = batch._replace(queries=query.shape[1], bad_length=_BAD_LENGTH)
         return self._paged_job(batch, query, None, cache, None, None, out, True)
 
 
@@ -67,18 +81,24 @@ class MlaSparseDecode(SparseAttention):
     )
 
     def _prepare(self, query: Layout, *others: Any) -> Job:
-        *keys, sinks, out = others
+        cache, slots, lengths, extra_cache, extra_slots, extra_lengths, sinks, out = others
         refuse_fp8(query)
         checks.shape(query, "B", "S", "H", "D")
         query, _, head_size = self._queries(query, None)
         result, lse, new = self._results(query, self.value_size, sinks, out, True)
-        if (keys[3] is None) != (keys[4] is None) or (keys[3] is None and keys[5]):
+        if (extra_cache is None) != (extra_slots is None) or (extra_lengths and not extra_cache):
             raise ValueError("extra_k_cache and extra_indices_in_kvcache need each other, and extra_topk_length both")
-        for slots in filter(None, keys[1::3]):
+
+        def listed(cache: Layout, slots: Layout, lengths: Layout | None, rules: ListRules) -> ListArguments:
             checks.shape(slots, *query.shape[:2], "topk")
-        keys[0::3] = [cache and _one_head(cache, "pages", "page_size", "row") for cache in keys[0::3]]
+            return ListArguments(_one_head(cache, "pages", "page_size", "row"), slots, lengths, rules)
+
+        main = listed(cache, slots, lengths, _RULES)
+        extra = extra_cache and listed(extra_cache, extra_slots, extra_lengths, _EXTRA_RULES)
         rest = {"out": result, "lse": lse, "sinks": sinks, "sink_in_lse": False}
-        return self._job(self._listed_problem(head_size, keys, None, query, **rest), new)
+        problem = self._listed_problem(head_size, main, extra, None, query, **rest)
+        _refuse_plain_fp8(problem.key)
+        return self._job(problem, new)
 
 
 @dataclass(frozen=True)
@@ -106,8 +126,8 @@ class MlaSparsePrefill(SparseAttention):
         both = Layout.new("max_logits and lse", "float32", (2, *query.shape[:2]))
         arrays = {"query": query, "out": result, "max_logits": both.select(0), "lse": both.select(0, 1)}
         rest: dict[str, Any] = {name: array.broadcast(1) for name, array in arrays.items()}
-        keys = [rows, slots, lengths, None, None, None]
-        problem = self._listed_problem(head_size, keys, None, reports=False, sinks=sinks, sink_in_lse=False, **rest)
+        main = ListArguments(rows, slots, lengths, _RULES._replace(bad_slot=None))
+        problem = self._listed_problem(head_size, main, None, None, sinks=sinks, sink_in_lse=False, **rest)
         return self._job(problem, (*new, both))
 
 
@@ -132,6 +152,8 @@ class FlashLatent(LatentAttention):
     def _prepare(self, latent: Layout, rotary: Layout, values: Layout, keys: Layout, *others: Any) -> Job:  # type: ignore[override]
         table, lengths, offsets, *rest = others
         refuse_fp8(rotary)
+        if values.itemsize == 1:
+            raise NotImplementedError("v is FP8, which cuops lacks with q_v: use cuops.LatentAttention, with k_scale")
         checks.shape(latent, "T", "H", self.value_size)
         query, query_rest, head_size = self._queries(latent, rotary)
         first = _one_head(values, "pages", "page_size", self.value_size)
@@ -160,11 +182,12 @@ class NamedAppend(LatentAppend):
     )
 
     def _prepare(self, latent: Layout, rotary: Layout | None, stored: Layout, *others: Any) -> Job:
-        job = super()._prepare(latent, rotary, stored, *others)
+        checks.dtype(latent, checks.FLOATS)
+        checks.shape(latent, "T", "D")
         cache = LatentCache.checked(stored, latent, joined_size(latent, rotary))
         is_fp8, has_scales = self.kv_cache_dtype.startswith("fp8"), self.kv_cache_dtype == "fp8_ds_mla"
         if (is_fp8, has_scales) != (cache.codes > 0, cache.scale_block > 0):
             raise ValueError(
                 f"kv_cache_dtype is {self.kv_cache_dtype!r}, but kv_cache has rows of {stored.shape[2]} {stored.dtype}"
             )
-        return job
+        return super()._prepare(latent, rotary, stored, *others)

@@ -80,6 +80,7 @@ def latent_loop(gpu: Gpu, problem: Problem, shape: Shape) -> Loop:
         "PREFETCH": _PREFETCHED // shape.blocks,
         "ITEM_COST": 0,
         "PIECE_COST": _PIECE_KEYS * shape.rows // shape.tile,
+        # A tile that has to be widened first takes the portable loop twice as long.
         "PIECE_RATE": 48 if cache.codes and not shape.is_wide else 24,
     }
     nothing = KeyList(LatentCache(Layout.null("uint8", 3), None, 0), Layout.null(main.slots.dtype, 3), None)

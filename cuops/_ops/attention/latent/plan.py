@@ -43,7 +43,8 @@ def plan_latent(gpu: Gpu, problem: Problem, most_queries: int | None, invariant:
     if invariant or problem.max_logits or batch.most_keys <= _SHORT:
         return schedule.plans(0)
     items, room = ceil_div(schedule.rows, schedule.loop.rows) * schedule.lanes, schedule.room
-    if problem.listed:  # lists are mostly full, so whole items are even
+    if problem.listed:
+        # Lists are mostly full, so whole items are even. They beat shares over many waves, or in waves 7/8 full.
         is_filled = items >= 4 * room or 8 * items >= 7 * room * ceil_div(items, room)
         shares = 0 if is_filled else schedule.shares()
         if items * ceil_div(batch.most_keys, shape.tile) <= 4 * gpu.multiprocessors:  # further teams would stay idle

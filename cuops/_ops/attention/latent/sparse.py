@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Iterator
 from dataclasses import dataclass
-from typing import Any, ClassVar
+from typing import Any, ClassVar, NamedTuple
 
 import numpy as np
 
@@ -18,9 +18,30 @@ from cuops._ops.attention.problem import LIMIT, Batch, KeyList, Problem
 from cuops._ops.fp8.formats import FP8
 from cuops._runtime.faults import IndexRule
 
-_IN_CACHE = "a slot needs to be less than its cache's pages times their page size"
-BAD_SLOTS = IndexRule("slots", "element", _IN_CACHE), IndexRule("extra[1]", "element", _IN_CACHE)
-BAD_LIST_LENGTH = IndexRule("lengths", "query", "a length needs to be from 0 to the slots in a row")
+
+class ListRules(NamedTuple):
+    bad_slot: IndexRule | None
+    """None if a slot past the cache is just no key."""
+    bad_length: IndexRule
+
+    @staticmethod
+    def naming(slots: str, lengths: str, unit: str) -> ListRules:
+        return ListRules(
+            IndexRule(slots, "element", "a slot needs to be less than its cache's pages times their page size"),
+            IndexRule(lengths, unit, f"a length needs to be from 0 to the slots in a row of {slots}"),
+        )
+
+
+class ListArguments(NamedTuple):
+    """A cache `[pages, page_size, row]`, its slots `[sequence, query, entry]`, and a length for each sequence."""
+
+    cache: Layout
+    slots: Layout
+    lengths: Layout | None
+    rules: ListRules
+
+
+_RULES, _EXTRA_RULES = ListRules.naming("slots", "lengths", "query"), ListRules.naming("extra[1]", "extra[2]", "query")
 
 
 @dataclass(frozen=True)
@@ -76,41 +97,47 @@ class SparseAttention(LatentBase):
         return self._attend(*halves_of("query", query), *keys, sinks, out, return_lse)
 
     def _prepare(self, query: Layout, rotary: Layout | None, *others: Any) -> Job:
-        *keys, k_scale, sinks, out, return_lse = others
+        cache, slots, lengths, extra_cache, extra_slots, extra_lengths, k_scale, sinks, out, return_lse = others
         checks.shape(query, "T", "H", "D")
         query, rotary, head_size = self._queries(query, rotary)
         result, lse, new = self._results(query, self.value_size, sinks, out, return_lse)
-        for slots in filter(None, keys[1::3]):
+
+        def as_sequences(slots: Layout) -> Layout:
             checks.shape(slots, query.shape[0], "K")
-        keys[1::3] = [slots and slots.broadcast(1) for slots in keys[1::3]]
+            return slots.broadcast(1)
+
+        main = ListArguments(cache, as_sequences(slots), lengths, _RULES)
+        extra = extra_cache and ListArguments(extra_cache, as_sequences(extra_slots), extra_lengths, _EXTRA_RULES)
         arrays = {"query": query, "rotary_query": rotary, "out": result, "lse": lse}
         rows: dict[str, Any] = {name: array.broadcast(1) for name, array in arrays.items() if array}
-        return self._job(self._listed_problem(head_size, keys, k_scale, sinks=sinks, **rows), new)
+        return self._job(self._listed_problem(head_size, main, extra, k_scale, sinks=sinks, **rows), new)
+
+    def _key_list(self, given: ListArguments, query: Layout, head_size: int) -> KeyList:
+        checks.dtype(given.slots, checks.INTEGERS)
+        checks.token_count(given.slots, given.slots.size)
+        checks.within(f"the number of {given.slots.name} for a query", given.slots.shape[2], 0, LIMIT // 2)
+        if given.lengths:
+            checks.index_vector(given.lengths, query.shape[0])
+        return KeyList(self._cache(given.cache, query, head_size), given.slots, given.rules.bad_slot)
 
     def _listed_problem(
-        self, head_size: int, keys: list[Any], k_scale: Any, query: Layout, *, reports: bool = True, **rest: Any
+        self, head_size: int, main: ListArguments, extra: ListArguments | None, k_scale: Any, query: Layout, **rest: Any
     ) -> Problem:
-        """`keys` has the cache, slots and lengths of either list. Slots and rows start with `[sequence, query]`."""
-        lists: list[KeyList] = []
-        for (stored, slots, lengths), rule in zip((keys[:3], keys[3:]), BAD_SLOTS, strict=True):
-            if stored:
-                checks.dtype(slots, checks.INTEGERS)
-                checks.token_count(slots, slots.size)
-                checks.within(f"the number of {slots.name} for a query", slots.shape[2], 0, LIMIT // 2)
-                lists.append(KeyList(self._cache(stored, query, head_size), slots, rule if reports else None))
-            if lengths:
-                checks.index_vector(lengths, query.shape[0])
-        listed, extra = lists[0], lists[1] if len(lists) > 1 else None
+        """Arrays of rows start with `[sequence, query]`."""
+        listed, (sequences, queries) = self._key_list(main, query, head_size), query.shape[:2]
         cache: LatentCache = listed.cache
-        if extra and extra.cache.codes != cache.codes:
-            raise ValueError(
-                f"{keys[3].name} has rows of {keys[3].shape[2]} {keys[3].dtype}, but needs the format of {keys[0].name}"
+        batch = Batch(sequences, sequences, queries, main.slots.shape[2])
+        batch = batch._replace(lengths=main.lengths, bad_length=main.rules.bad_length)
+        if extra:
+            rest["extra"] = self._key_list(extra, query, head_size)
+            if rest["extra"].cache.codes != cache.codes:
+                rows = f"rows of {extra.cache.shape[2]} {extra.cache.dtype}"
+                raise ValueError(f"{extra.cache.name} has {rows}, but needs the format of {main.cache.name}")
+            batch = batch._replace(
+                extra_keys=extra.slots.shape[2], extra_lengths=extra.lengths, bad_extra_length=extra.rules.bad_length
             )
-        sequences, queries = query.shape[:2]
-        batch = Batch(sequences, sequences, queries, listed.slots.shape[2], lengths=keys[2], bad_length=BAD_LIST_LENGTH)
-        batch = batch._replace(extra_keys=extra.slots.shape[2], extra_lengths=keys[5]) if extra else batch
         rest |= {"key_scale": cache.checked_scale(k_scale), "empty_lse": self._empty_lse}
-        return Problem(batch, self._scoring(False), query, cache, None, listed=listed, extra=extra, **rest)
+        return Problem(batch, self._scoring(False), query, cache, None, listed=listed, **rest)
 
     @staticmethod
     def _examples(inputs: Inputs) -> Iterator[Example]:
