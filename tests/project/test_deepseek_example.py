@@ -11,7 +11,6 @@ import cuops
 torch = pytest.importorskip("torch")
 
 
-@pytest.mark.parametrize("device", ["cpu", pytest.param("cuda", marks=pytest.mark.gpu)])
 def test_runs(device):
     output = run(sys.executable, EXAMPLES / "deepseek_v4_decode.py", env=environment(device))
     assert "cuops                   relative error 0.0" in output

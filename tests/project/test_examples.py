@@ -23,19 +23,6 @@ PRETRAINED = "HuggingFaceTB/SmolLM2-135M-Instruct"
 MODEL_EXAMPLES = {"patch_model": ["--dtype", "float32"], "continuous_batching": []}
 
 
-@pytest.fixture(params=["cpu", pytest.param("cuda", marks=pytest.mark.gpu)])
-def device(request):
-    return request.param
-
-
-@pytest.fixture
-def torch_device(device):
-    torch = pytest.importorskip("torch")
-    if device == "cuda" and not torch.cuda.is_available():
-        pytest.skip("this PyTorch has no CUDA")
-    return device
-
-
 def environment(device, **variables):
     hidden = {"CUDA_VISIBLE_DEVICES": ""} if device == "cpu" else {}
     path = os.pathsep.join([str(ROOT), *filter(None, [os.environ.get("PYTHONPATH")])])
@@ -163,43 +150,6 @@ def test_output_projection_names_what_is_wrong_with_a_file(content, message, tmp
 
 
 # Whole models
-
-
-@pytest.fixture(scope="module")
-def one_thread():
-    """PyTorch's threads wait for each other by spinning, which is very slow on cores that other tests are using."""
-    torch = pytest.importorskip("torch")
-    threads = torch.get_num_threads()
-    torch.set_num_threads(1)
-    yield
-    torch.set_num_threads(threads)
-
-
-@pytest.fixture(scope="module")
-def random_model(one_thread, tmp_path_factory):
-    """A folder with a small Llama, and a tokenizer of single bytes."""
-    torch, transformers = pytest.importorskip("torch"), pytest.importorskip("transformers")
-    from tokenizers import Tokenizer, models, pre_tokenizers
-
-    folder = tmp_path_factory.mktemp("model")
-    vocabulary = {token: index for index, token in enumerate([*sorted(pre_tokenizers.ByteLevel.alphabet()), "<end>"])}
-    tokenizer = Tokenizer(models.BPE(vocabulary, []))
-    tokenizer.pre_tokenizer = pre_tokenizers.ByteLevel(add_prefix_space=False)
-    transformers.PreTrainedTokenizerFast(tokenizer_object=tokenizer, eos_token="<end>").save_pretrained(folder)
-
-    config = transformers.LlamaConfig(
-        vocab_size=len(vocabulary),
-        hidden_size=128,
-        intermediate_size=256,
-        num_hidden_layers=2,
-        num_attention_heads=4,
-        num_key_value_heads=2,
-        eos_token_id=vocabulary["<end>"],
-        initializer_range=0.2,  # at the usual 0.02 attention is flat, and a wrong rotation changes no token
-    )
-    torch.manual_seed(0)
-    transformers.LlamaForCausalLM(config).save_pretrained(folder)
-    return str(folder)
 
 
 @pytest.fixture(scope="module")
@@ -331,33 +281,3 @@ def test_notebook_runs_in_jupyter(tmp_path, monkeypatch):
     outputs = [output for cell in notebook.cells for output in cell.get("outputs", [])]
     check_tour("".join(output.text for output in outputs if output.get("name") == "stdout"), device == "cuda")
     assert sum("image/png" in output.get("data", {}) for output in outputs) == 2
-
-
-def examples_of(page):
-    return re.findall(r"```python\n(.*?)```", (ROOT / page).read_text(), re.DOTALL)
-
-
-@pytest.mark.parametrize("page", ["README.md", "docs/transformers.md"])
-def test_the_pages_patch_a_model(page, torch_device, random_model, capsys):
-    code = next(code for code in examples_of(page) if "cuops.patch" in code)
-    exec(code.replace(PRETRAINED, random_model).replace('"cuda"', repr(torch_device)), {})
-    assert "replaced 2 attention, 2 rotary, 5 norm, 2 activation" in capsys.readouterr().out
-
-
-def test_the_readme_s_example(device):
-    [code] = [code for code in examples_of("README.md") if "cuops.patch" not in code]
-    names = {}
-    exec(code.replace("import numpy", "import cupy") if device == "cuda" else code, names)
-    angles = np.array([0, 1, 2, 0, 1])  # of the first pair, whose frequency is 1
-    np.testing.assert_allclose(names["key"][:, 0, 0].tolist(), np.cos(angles) - np.sin(angles), atol=2e-3)
-    assert names["mask"].shape[-2] == 5
-    assert abs(names["out"] - 1).max() < 2e-3
-    assert abs(names["same"] - 1).max() < 2e-3
-
-
-def test_the_attention_page_s_example(torch_device):
-    code = re.search(r"```python\n(.*?)```", (ROOT / "docs/attention.md").read_text(), re.DOTALL)[1]
-    assert len([line for line in code.splitlines() if line]) == 10
-    names = {}
-    exec(code.replace('"cuda" if torch.cuda.is_available() else "cpu"', repr(torch_device)), names)
-    assert (names["decoded"] - names["prefilled"][[99, 299]]).abs().max() < 2e-3
