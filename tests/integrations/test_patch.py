@@ -185,6 +185,7 @@ silu = torch.nn.functional.silu
         (lambda self, gate, up: gate * torch.sigmoid(1.702 * gate) * up, False),
         (lambda self, gate, up: torch.dropout(silu(gate) * up, 0.1, self.training), False),
         (lambda self, gate, up: (silu(gate) * up).to(self.down_proj.weight.dtype), False),
+        (lambda self, gate, up: silu(gate.float()) * up, False),  # for a down_proj that stays in float32
     ],
 )
 def test_mlps(hidden, is_taken):
@@ -195,6 +196,27 @@ def test_mlps(hidden, is_taken):
     mlp = model.model.layers[0].mlp
     mlp.__class__, mlp.limit = type("LlamaMLP", (type(mlp),), {"forward": forward}), 1.5
     assert patch_and_compare(model).replaced["activation"] == 1 + is_taken
+
+
+def test_mlp_with_a_step_in_a_container():
+    def forward(self, x):
+        return self.down_proj(self.after(self.act_fn(self.gate_proj(x)) * self.up_proj(x)))
+
+    model = build("llama")
+    mlp = model.model.layers[0].mlp
+    mlp.__class__, mlp.after = type("MLP", (type(mlp),), {"forward": forward}), torch.nn.Sequential(torch.nn.Tanh())
+    assert patch_and_compare(model).replaced["activation"] == 1
+
+
+def test_experts_with_an_optional_weight():
+    def apply_gate(self, gate_up):
+        return base._apply_gate(self, gate_up) * getattr(self, "gain", 1)
+
+    model = build("mixtral")
+    experts = model.model.layers[0].mlp.experts
+    base, experts.gain = type(experts), torch.nn.Parameter(torch.rand(96))
+    experts.__class__ = type("Experts", (base,), {"_apply_gate": apply_gate})
+    assert patch_and_compare(model).replaced["activation"] == 1
 
 
 def test_rotation_that_cuops_lacks(monkeypatch):

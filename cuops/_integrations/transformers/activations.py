@@ -10,7 +10,6 @@ from typing import Any
 import torch
 
 from cuops._integrations.transformers import probing
-from cuops._integrations.transformers.classes import runs_class_forward
 from cuops._integrations.transformers.functions import names_in
 from cuops._integrations.transformers.mlps import Experts, Gate, Mlp
 from cuops._integrations.transformers.probing import Unsuited, agree, normal, outcome
@@ -41,7 +40,8 @@ def _inputs(width: int) -> torch.Tensor:
 
 
 def _gates(module: Any, others: dict[str, Any]) -> Iterator[Gate]:
-    if all(runs_class_forward(child) for child in others.values()):
+    # The stand-in of a container, such as `nn.Sequential`, is empty, and so would pass for one that does nothing.
+    if not any("forward" in vars(child) or child._modules for child in others.values()):
         skipped = tuple([(name, type(child)) for name, child in others.items()])
         limits = [(None, None), *[(name, limit) for name, limit in probing.numbers_of(module).items() if limit >= 1]]
         for (name, limit), kind in itertools.product(limits, KINDS):
@@ -62,7 +62,18 @@ def _own_result(module: Any, method: str, x: torch.Tensor, others: dict[str, Any
 def _projection(outputs: int) -> Callable[[torch.Tensor], torch.Tensor]:
     """Not a module, so that a forward which reads a projection's weight fails."""
     weight, bias = normal(_WIDTH, outputs) / 4, normal(outputs)
-    return lambda x: x @ weight + bias
+    return lambda x: x @ weight.to(x.dtype) + bias.to(x.dtype)
+
+
+def _keeps_16_bits(module: Any, others: dict[str, Any], projections: dict[str, Any]) -> bool:
+    """Whether each projection gets the dtype of the input, and the result has it."""
+
+    def keeps(dtype: torch.dtype) -> bool:
+        checked = {name: lambda x, f=f: f(x) if x.dtype == dtype else None for name, f in projections.items()}
+        result = _own_result(module, "forward", normal(2, 4, _WIDTH).to(dtype), others, **checked)
+        return result is not None and result.dtype == dtype
+
+    return keeps(torch.float16) and keeps(torch.bfloat16)
 
 
 def _recognise_mlp(module: Any, projections: list[str], others: dict[str, Any]) -> Mlp | None:
@@ -75,7 +86,7 @@ def _recognise_mlp(module: Any, projections: list[str], others: dict[str, Any]) 
     for gate in _gates(module, others) if any(result is not None for result in results.values()) else ():
         ours = last(gate.op(*[project(x) for project in first]))
         for order, result in results.items():
-            if agree(result, ours):
+            if agree(result, ours) and _keeps_16_bits(module, others, dict(zip(order, stand_ins, strict=True))):
                 return Mlp(gate, order)
     return None
 

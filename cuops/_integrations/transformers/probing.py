@@ -33,12 +33,16 @@ def normal(*shape: int) -> torch.Tensor:
 
 
 def stand_in(module: Any, *, training: bool = False, **members: Any) -> Any:
-    """A module of the same class and settings, without hooks, and with only these parameters and children."""
+    """A module of the same class and settings, without hooks, and with only these parameters and children.
+
+    The others are there but of no use, so that code which takes one of them only if it exists fails too.
+    """
     other = object.__new__(type(module))
     vars(other).update({name: value for name, value in vars(module).items() if name != "forward"})
     torch.nn.Module.__init__(other)
-    absent = [name for held in (module._parameters, module._modules) for name, value in held.items() if value is None]
-    vars(other).update(dict.fromkeys(absent), training=training, **members)
+    held = module._parameters | module._buffers | module._modules
+    withheld = {name: None if value is None else object() for name, value in held.items()}
+    vars(other).update(withheld, training=training, **members)
     return other
 
 
