@@ -206,6 +206,46 @@ def test_settings_that_change_after_the_patch():
     assert_close(changed(patched("llama")), changed(build("llama")))
 
 
+@pytest.mark.parametrize(
+    "change",
+    [
+        lambda mlp: setattr(mlp, "gain", 2.0),
+        lambda mlp: setattr(mlp, "extra", torch.nn.Tanh()),
+        lambda mlp: setattr(mlp.dropout, "p", 1.0),
+        lambda mlp: setattr(mlp.act_fn, "act", torch.tanh),
+        lambda mlp: setattr(mlp.act_fn, "forward", torch.tanh),
+    ],
+)
+@torch.no_grad()
+def test_settings_that_had_no_effect_when_it_was_patched(change):
+    class Mlp(transformers.models.llama.modeling_llama.LlamaMLP):
+        def forward(self, x):
+            return self.finish(self.dropout(super().forward(x)))
+
+        def finish(self, x):
+            return x * self.gain if self.extra is None else self.extra(x)
+
+    model, x = build("llama", hidden_act="gelu"), torch.randn(3, 64)
+    mlp = model.model.layers[0].mlp
+    mlp.__class__, mlp.gain, mlp.extra, mlp.dropout = Mlp, 1.0, None, torch.nn.Dropout(0)
+    assert cuops.patch(model).replaced["activation"] == LAYERS
+    change(mlp)
+    assert torch.equal(mlp(x), Mlp.forward(mlp, x))
+
+
+@pytest.mark.parametrize("name", ["self_attn", "mlp", "input_layernorm"])
+def test_forward_that_is_assigned_to_a_class_after_the_patch(name, monkeypatch):
+    def forward(*arguments, **options):
+        result = own(*arguments, **options)
+        return (-result[0], None) if name == "self_attn" else -result
+
+    stock, model = build("llama"), patched("llama")
+    kind = type(getattr(stock.model.layers[0], name))
+    own = kind.forward
+    monkeypatch.setattr(kind, "forward", forward)
+    assert_close(run(model)[0], run(stock)[0])
+
+
 # torch.compile
 
 ONE_LAYER = {"num_hidden_layers": 1, "layer_types": ["sliding_attention"]}

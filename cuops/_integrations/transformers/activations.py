@@ -13,6 +13,7 @@ from cuops._integrations.transformers import probing
 from cuops._integrations.transformers.functions import names_in
 from cuops._integrations.transformers.mlps import Experts, Gate, Mlp
 from cuops._integrations.transformers.probing import Unsuited, agree, normal, outcome
+from cuops._integrations.transformers.settings import Settings
 from cuops._ops.layer.gated_activation import KINDS, GatedActivation
 
 _WIDTH = 16
@@ -39,13 +40,14 @@ def _inputs(width: int) -> torch.Tensor:
     return normal(2, 4, width) * torch.tensor([1, 2, 30, 1e5], dtype=torch.float32)[:, None]
 
 
-def _gates(module: Any, others: dict[str, Any]) -> Iterator[Gate]:
+def _gates(module: Any, method: str, others: dict[str, Any]) -> Iterator[Gate]:
     # The stand-in of a container, such as `nn.Sequential`, is empty, and so would pass for one that does nothing.
     if not any("forward" in vars(child) or child._modules for child in others.values()):
-        skipped = tuple([(name, type(child)) for name, child in others.items()])
-        limits = [(None, None), *[(name, limit) for name, limit in probing.numbers_of(module).items() if limit >= 1]]
-        for (name, limit), kind in itertools.product(limits, KINDS):
-            yield Gate(GatedActivation(kind, limit=limit), skipped, name)  # type: ignore[arg-type]
+        settings = Settings.of(module, method)
+        skipped = tuple([(name, type(child), Settings.of(child)) for name, child in others.items()])
+        limits = [None, *[number for number in probing.numbers_of(module) if number >= 1]]
+        for limit, kind in itertools.product(limits, KINDS):
+            yield Gate(GatedActivation(kind, limit=limit), settings, skipped)  # type: ignore[arg-type]
 
 
 def _own_result(module: Any, method: str, x: torch.Tensor, others: dict[str, Any], **members: Any) -> Any:
@@ -83,7 +85,9 @@ def _recognise_mlp(module: Any, projections: list[str], others: dict[str, Any]) 
         order: _own_result(module, "forward", x, others, **dict(zip(order, stand_ins, strict=True)))
         for order in itertools.permutations(projections)
     }
-    for gate in _gates(module, others) if any(result is not None for result in results.values()) else ():
+    if all(result is None for result in results.values()):
+        return None
+    for gate in _gates(module, "forward", others):
         ours = last(gate.op(*[project(x) for project in first]))
         for order, result in results.items():
             if agree(result, ours) and _keeps_16_bits(module, others, dict(zip(order, stand_ins, strict=True))):
@@ -94,7 +98,8 @@ def _recognise_mlp(module: Any, projections: list[str], others: dict[str, Any]) 
 def _recognise_experts(module: Any, others: dict[str, Any]) -> Experts:
     x = _inputs(2 * _WIDTH)
     result = _own_result(module, "_apply_gate", x, others)
-    if not (gate := next((gate for gate in _gates(module, others) if agree(result, gate.op(x))), None)):
+    gates = _gates(module, "_apply_gate", others)
+    if not (gate := next((gate for gate in gates if agree(result, gate.op(x))), None)):
         raise Unsuited("its gate is not SiLU or GELU of one half, times the other")
     implementation = getattr(getattr(module, "config", None), "_experts_implementation", None)
     if implementation in (None, "eager") and "_apply_gate" not in names_in(type(module).forward):

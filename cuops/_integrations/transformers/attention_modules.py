@@ -27,10 +27,15 @@ class AttentionModule:
     """By the global names under which its forward calls them."""
 
     def members(self, base: Any) -> dict[str, Any]:
-        forward = base.forward
-        if self.rotations:
-            space = inspect.unwrap(forward).__globals__
-            forward = with_globals(forward, {name: each.in_place_of(space, name) for name, each in self.rotations})
+        if not self.rotations:
+            return {"_cuops_fallback": self.fallback}
+        probed, space = base.forward, inspect.unwrap(base.forward).__globals__
+        rotating = with_globals(probed, {name: each.in_place_of(space, name) for name, each in self.rotations})
+
+        @functools.wraps(probed)
+        def forward(module: Any, *arguments: Any, **options: Any) -> Any:
+            return (rotating if base.forward is probed else base.forward)(module, *arguments, **options)
+
         return {"forward": forward, "_cuops_fallback": self.fallback}
 
 

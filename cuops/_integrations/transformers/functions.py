@@ -7,6 +7,8 @@ import types
 from collections.abc import Iterator
 from typing import Any
 
+import torch
+
 
 def _codes(function: Any) -> Iterator[types.CodeType]:
     """That of a function under its decorators, and that of the functions and comprehensions in it."""
@@ -27,6 +29,17 @@ def strings_in(function: Any) -> set[str]:
     constants = [constant for code in _codes(function) for constant in code.co_consts]
     members = [member for each in constants if isinstance(each, (tuple, frozenset)) for member in each]
     return {each for each in constants + members if isinstance(each, str)}
+
+
+def reached_from(kind: type, method: str) -> set[str]:
+    """The names and literals in a method, and in the other methods of its class that it uses."""
+    bases = [base for base in kind.__mro__ if base not in torch.nn.Module.__mro__]
+    found, pending = set(), {method}
+    while pending:
+        found |= pending
+        members = [vars(base).get(name) for base in bases for name in pending]
+        pending = {name for each in members if callable(each) for name in names_in(each) | strings_in(each)} - found
+    return found
 
 
 def globals_of(function: Any) -> dict[str, Any]:

@@ -8,30 +8,34 @@ from typing import Any
 import torch
 from torch.nn.modules import module as every_module
 
+from cuops._integrations.transformers.settings import Settings
 from cuops._integrations.transformers.tensors import attempt, ops_take, products_take
 from cuops._ops.layer.decode_mlp import STEP, TOKENS, DecodeMlp
 from cuops._ops.layer.gated_activation import GatedActivation
 
 
-def _is_hooked(module: Any) -> bool:
+def _is_plain(module: Any, kind: type = torch.nn.Linear) -> bool:
+    """Whether calling it runs the forward of that class, and nothing else."""
+    if type(module) is not kind or "forward" in module.__dict__:
+        return False
     hooks = module._forward_hooks or module._forward_pre_hooks
-    return bool(hooks or every_module._global_forward_hooks or every_module._global_forward_pre_hooks)
+    return not (hooks or every_module._global_forward_hooks or every_module._global_forward_pre_hooks)
 
 
 @dataclass(frozen=True)
 class Gate:
     op: GatedActivation
-    skipped: tuple[tuple[str, type], ...]
-    """The children whose work the op does, with their classes."""
-    limit_name: str | None
+    settings: Settings
+    skipped: tuple[tuple[str, type, Settings], ...]
+    """The children whose work the op does, with their classes and settings."""
 
     def still_holds(self, module: Any) -> bool:
-        """False once the user has swapped the activation, or put a hook on it, which has to be called."""
-        for name, kind in self.skipped:
+        """False once the user has changed a setting, swapped the activation, or put a hook on it."""
+        for name, kind, settings in self.skipped:
             child = module._modules.get(name)
-            if type(child) is not kind or _is_hooked(child):
+            if not _is_plain(child, kind) or not settings.hold(child):
                 return False
-        return self.limit_name is None or getattr(module, self.limit_name) == self.op.limit
+        return self.settings.hold(module)
 
 
 @dataclass(frozen=True)
@@ -42,11 +46,11 @@ class Mlp:
 
     def members(self, base: Any) -> dict[str, Any]:
         op, still_holds, names = self.gate.op, self.gate.still_holds, self.projections
-        whole = DecodeMlp(op)
+        probed, whole = base.forward, DecodeMlp(op)
 
         def in_one_call(projections: list[Any], x: Any) -> Any:
             """Decoding waits for the host, to which each of PyTorch's products costs as much as this whole call."""
-            if not _is_decode(x) or not all(map(_is_plain_linear, projections)):
+            if not _is_decode(x) or not all(map(_is_plain, projections)):
                 return None
             held = [projection._parameters for projection in projections]
             if any([each.get("bias") is not None or "weight" not in each for each in held]):
@@ -60,11 +64,11 @@ class Mlp:
             if not ops_take(*inputs) or inputs[0].dtype != inputs[-1].dtype:
                 return None
             # In place, which lowers a prefill's peak of memory, if nothing else can have kept the gate's result.
-            is_own = len(inputs) == 2 and _is_plain_linear(projections[0]) and not torch.compiler.is_compiling()
+            is_own = len(inputs) == 2 and _is_plain(projections[0]) and not torch.compiler.is_compiling()
             return op(*inputs, out=inputs[0] if is_own else None)
 
         def forward(module: Any, *arguments: Any, **options: Any) -> Any:
-            if len(arguments) == 1 and not options and still_holds(module):
+            if len(arguments) == 1 and not options and base.forward is probed and still_holds(module):
                 x, projections = arguments[0], [module._modules[name] for name in names]
                 if (result := in_one_call(projections, x)) is not None:
                     return result
@@ -88,10 +92,6 @@ def _decode_mlp_takes(x: Any, *weights: Any) -> bool:
     return all(each is None or (each.dtype == x.dtype and not any(n % STEP for n in each.shape)) for each in weights)
 
 
-def _is_plain_linear(module: Any) -> bool:
-    return type(module) is torch.nn.Linear and "forward" not in module.__dict__ and not _is_hooked(module)
-
-
 def _needs_no_gradient(module: Any, x: Any) -> bool:
     return ops_take(x) and not (torch.is_grad_enabled() and any([each.requires_grad for each in module.parameters()]))
 
@@ -103,10 +103,11 @@ class Experts:
     gate: Gate
 
     def members(self, base: Any) -> dict[str, Any]:
-        op, still_holds = self.gate.op, self.gate.still_holds
+        op, still_holds, probed = self.gate.op, self.gate.still_holds, base._apply_gate
 
         def apply_gate(module: Any, gate_up: Any) -> Any:
-            new = attempt(op, (gate_up, None, None), ops_take) if still_holds(module) else None
+            is_as_probed = base._apply_gate is probed and still_holds(module)
+            new = attempt(op, (gate_up, None, None), ops_take) if is_as_probed else None
             return new[0] if new else base._apply_gate(module, gate_up)
 
         return {"_apply_gate": apply_gate}

@@ -10,6 +10,7 @@ import torch
 
 from cuops._integrations.transformers import probing
 from cuops._integrations.transformers.probing import Unsuited, agree, normal, outcome
+from cuops._integrations.transformers.settings import Settings
 from cuops._integrations.transformers.tensors import attempt, ops_take
 from cuops._ops.layer.rms_norm import RmsNorm
 
@@ -20,16 +21,17 @@ _WEIGHTLESS_WIDTH = 1536
 @dataclass(frozen=True)
 class Norm:
     op: RmsNorm
-    eps_name: str
+    settings: Settings
     weight_name: str | None
     mixes_dtypes: bool
     """Whether a weight of another dtype leaves the result that of the input. Llama's norm promotes it."""
 
     def members(self, base: Any) -> dict[str, Any]:
-        op, eps_name, weight_name, mixes_dtypes = self.op, self.eps_name, self.weight_name, self.mixes_dtypes
+        op, weight_name, mixes_dtypes = self.op, self.weight_name, self.mixes_dtypes
+        probed, settings_hold = base.forward, self.settings.hold
 
         def forward(module: Any, *arguments: Any, **options: Any) -> Any:
-            if len(arguments) == 1 and not options and getattr(module, eps_name) == op.eps:
+            if len(arguments) == 1 and not options and base.forward is probed and settings_hold(module):
                 x, weight = arguments[0], getattr(module, weight_name) if weight_name else None
                 keeps_dtype = mixes_dtypes or weight is None or weight.dtype == x.dtype
                 if keeps_dtype and (new := attempt(op, (x, weight, None, None), ops_take)):
@@ -49,7 +51,7 @@ def recognise_norm(module: Any) -> Norm | None:
 
 def _probe(module: Any) -> Norm | None:
     shapes = {name: tensor.shape for name, tensor in probing.tensors_of(module).items()}
-    epsilons = {name: value for name, value in probing.numbers_of(module).items() if value < 1}
+    epsilons = [number for number in probing.numbers_of(module) if number < 1]
     weight_name, shape = next(iter(shapes.items()), (None, (_WEIGHTLESS_WIDTH,)))
     if len(shapes) > 1 or len(shape) != 1 or not epsilons or not probing.takes_one_input(type(module).forward):
         return None
@@ -66,8 +68,8 @@ def _probe(module: Any) -> Norm | None:
     rows = (normal(6, *shape) + 0.5) * torch.tensor([1e-8, 1e-4, 1e-2, 1, 1e2, 1e5], dtype=torch.float32)[:, None]
     inputs = [rows, rows.unflatten(0, (2, 3)), rows.unflatten(0, (1, 2, 3))]
     results = [own(x, training=x.ndim == 3) for x in inputs]
-    for (eps_name, eps), offset in itertools.product(epsilons.items(), (0.0, 1.0)):
+    for eps, offset in itertools.product(epsilons, (0.0, 1.0)):
         op = RmsNorm(eps=eps, weight_offset=offset)
         if all(map(agree, results, [op(x, weight) for x in inputs])) and stays_16_bits(torch.bfloat16):
-            return Norm(op, eps_name, weight_name, stays_16_bits(torch.float32))
+            return Norm(op, Settings.of(module), weight_name, stays_16_bits(torch.float32))
     return None

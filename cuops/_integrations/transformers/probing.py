@@ -50,10 +50,9 @@ def tensors_of(module: Any, *, recurse: bool = True) -> dict[str, torch.Tensor]:
     return dict([*module.named_parameters(recurse=recurse), *module.named_buffers(recurse=recurse)])
 
 
-def numbers_of(module: Any) -> dict[str, float]:
+def numbers_of(module: Any) -> list[float]:
     """The settings that might be an epsilon or a limit."""
-    numbers = {name: value for name, value in vars(module).items() if type(value) in (int, float)}
-    return {name: value for name, value in numbers.items() if 0 <= value < 1e30}
+    return [value for value in vars(module).values() if type(value) in (int, float) and 0 <= value < 1e30]
 
 
 def takes_one_input(method: Callable[..., Any]) -> bool:
