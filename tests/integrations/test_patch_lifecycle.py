@@ -196,6 +196,14 @@ def test_hooks_see_what_they_saw_before():
         assert_close(actual, expected)
 
 
+def test_hook_that_asks_for_a_gradient_in_a_frozen_model_runs_once():
+    model, kept = patched("llama").requires_grad_(False), []
+    gate = model.model.layers[0].mlp.gate_proj
+    gate.register_forward_hook(lambda module, inputs, output: kept.append(output.requires_grad_()))
+    model(batch()[0]).logits.sum().backward()
+    assert [output.grad is not None for output in kept] == [True]
+
+
 def test_settings_that_change_after_the_patch():
     def changed(model):
         model.model.norm.variance_epsilon = 30.0

@@ -72,7 +72,7 @@ class Mlp:
                 x, projections = arguments[0], [module._modules[name] for name in names]
                 if (result := in_one_call(projections, x)) is not None:
                     return result
-                if _needs_no_gradient(module, x) and (hidden := activate(projections[:-1], x)) is not None:
+                if _needs_no_gradient(projections, x) and (hidden := activate(projections[:-1], x)) is not None:
                     return projections[-1](hidden)
             return base.forward(module, *arguments, **options)
 
@@ -92,8 +92,13 @@ def _decode_mlp_takes(x: Any, *weights: Any) -> bool:
     return all(each is None or (each.dtype == x.dtype and not any(n % STEP for n in each.shape)) for each in weights)
 
 
-def _needs_no_gradient(module: Any, x: Any) -> bool:
-    return ops_take(x) and not (torch.is_grad_enabled() and any([each.requires_grad for each in module.parameters()]))
+def _needs_no_gradient(projections: list[Any], x: Any) -> bool:
+    """It has to be known before they run, or they would run twice. A hook or a wrapper may bring in a gradient."""
+    if not torch.is_grad_enabled():
+        return ops_take(x)
+    weights = [weight for projection in projections for weight in projection.parameters()]
+    is_frozen = not any([weight.requires_grad for weight in weights])
+    return is_frozen and all([_is_plain(projection) for projection in projections]) and ops_take(x)
 
 
 @dataclass(frozen=True)
