@@ -1,7 +1,6 @@
 """`cuops.patch`: which modules it takes, and that the model then computes what it did. The oracle is the model."""
 
 import copy
-import math
 import types
 
 import pytest
@@ -229,14 +228,21 @@ def test_rotation_that_cuops_lacks(monkeypatch):
         assert_close(earlier(batch()[0]).logits, build("llama")(batch()[0]).logits)
 
 
-def test_eager_attention_that_computes_something_else(monkeypatch):
-    def sharper(*arguments, scaling, **options):
-        return own(*arguments, scaling=scaling * math.log(8), **options)
+@pytest.mark.parametrize("change", [{"scaling": 2.0}, {"softcap": None}])
+def test_eager_attention_that_computes_something_else(change, monkeypatch):
+    model, gemma = build("gemma2"), transformers.models.gemma2.modeling_gemma2
+    own = gemma.eager_attention_forward
+    monkeypatch.setattr(gemma, "eager_attention_forward", lambda *arrays, **options: own(*arrays, **options | change))
+    assert "its eager attention computes something else" in str(patch_and_compare(model))
 
-    llama = transformers.models.llama.modeling_llama
-    own = llama.eager_attention_forward
-    monkeypatch.setattr(llama, "eager_attention_forward", sharper)
-    assert "its eager attention computes something else" in str(patch_and_compare(build("llama")))
+
+@pytest.mark.parametrize("name", ["eager", "sdpa"])
+def test_function_that_is_registered_under_a_stock_name(name, monkeypatch):
+    def values_alone(module, query, key, value, *arguments, **options):
+        return value.repeat_interleave(2, 1).transpose(1, 2), None
+
+    monkeypatch.setitem(transformers.AttentionInterface._global_mapping, name, values_alone)
+    assert f"has been registered as '{name}'" in str(patch_and_compare(build("llama", name)))
 
 
 def test_forward_of_an_instance():

@@ -10,13 +10,17 @@ from typing import Any
 
 import torch
 from transformers import AttentionInterface
+from transformers.integrations.sdpa_attention import sdpa_attention_forward
 
 from cuops._integrations.transformers import probing
-from cuops._integrations.transformers.attention import NAME, eager_of, takes_head_size
+from cuops._integrations.transformers.attention import NAME, attend, eager_of, takes_head_size
 from cuops._integrations.transformers.functions import globals_of, names_in, strings_in, with_globals
 from cuops._integrations.transformers.probing import Unsuited, agree, normal, outcome
 from cuops._integrations.transformers.rotary import Rotation, recognise_rotation
 from cuops._ops.layer.head_major import HeadMajorAttention
+
+_REGISTERED = {"eager": None, "sdpa": sdpa_attention_forward, NAME: attend}
+"""The implementations that cuops stands in for. Each model has its own function for "eager"."""
 
 
 @dataclass(frozen=True)
@@ -39,8 +43,12 @@ class AttentionModule:
         return {"forward": forward, "_cuops_fallback": self.fallback}
 
 
+def _interfaces_of(module: Any) -> list[Any]:
+    return [each for each in globals_of(type(module).forward).values() if isinstance(each, AttentionInterface)]
+
+
 def uses_interface(module: Any) -> bool:
-    return any(isinstance(each, AttentionInterface) for each in globals_of(type(module).forward).values())
+    return bool(_interfaces_of(module))
 
 
 def looks_like_attention(module: Any) -> bool:
@@ -59,17 +67,19 @@ def check_attention(module: Any) -> None:
     config: Any = getattr(module, "config", None)
     if not uses_interface(module) or not hasattr(config, "_attn_implementation"):
         raise Unsuited("it does not go through transformers' AttentionInterface")
-    if config._attn_implementation not in ("eager", "sdpa", NAME):
-        raise Unsuited(f"it runs {config._attn_implementation}; load the model with 'sdpa' or 'eager'")
+    if (name := config._attn_implementation) not in _REGISTERED:
+        raise Unsuited(f"it runs {name}; load the model with 'sdpa' or 'eager'")
+    if any(interface.get(name) is not _REGISTERED[name] for interface in _interfaces_of(module)):
+        raise Unsuited(f"another function has been registered as {name!r}")
     if getattr(config, "output_attentions", False):
         raise Unsuited("its config asks for the attention weights")
     if options := strings_in(type(module).forward) & {"position_bias", "indices", "block_indices"}:
         raise Unsuited(f"it has the option {min(options)}, which cuops lacks")
-    sizes = [getattr(module, name, None) for name in ("qk_head_dim", "v_head_dim")]
+    sizes = [getattr(module, each, None) for each in ("qk_head_dim", "v_head_dim")]
     for size in sizes if any(sizes) else [getattr(module, "head_dim", None)]:
         if isinstance(size, int) and not takes_head_size(size):
             raise Unsuited(f"its heads have {size} elements, and not a multiple of 8 up to 512")
-    if config._attn_implementation == "eager" and not _eager_agrees(module):
+    if name == "eager" and not _eager_agrees(module):
         raise Unsuited("its eager attention computes something else")
 
 
@@ -79,10 +89,13 @@ def _eager_agrees(module: Any) -> bool:
     has_sinks = "sinks" in names_in(type(module).forward) and torch.is_tensor(getattr(module, "sinks", None))
     sinks = normal(2 * group) if has_sinks else None
     mask = torch.full((5, 5), -1e30, dtype=torch.float32).triu(1).expand(2, 1, 5, 5)
+    # cuops applies a softcap that it is handed, and leaves a window to the mask.
+    keywords = strings_in(type(module).forward)
+    options = {name: value for name, value in (("softcap", 2.0), ("sliding_window", 2)) if name in keywords}
     for scale in (0.3, 30.0):  # large scores show a cap
         arguments = probing.stand_in(module, sinks=sinks), query, key, value, mask
-        own = outcome(eager_of(type(module)), *arguments, scaling=scale, dropout=0.0, s_aux=sinks)
-        ours = HeadMajorAttention(scale=scale)(query, key, value, None, None, None, sinks)
+        own = outcome(eager_of(type(module)), *arguments, scaling=scale, dropout=0.0, s_aux=sinks, **options)
+        ours = HeadMajorAttention(scale=scale, softcap=options.get("softcap"))(query, key, value, None, None, None, sinks)
         if own is None or not agree(own[0].flatten(1), ours.flatten(1), 1e-5 * max(scale, 1)):
             return False
     return True
