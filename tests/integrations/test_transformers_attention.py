@@ -85,8 +85,9 @@ def test_model_with_attention_of_its_own_still_gets_its_mask():
 
 
 @torch.no_grad()
-def test_attention_weights():
-    ours, eager = (model(batch()[0], output_attentions=True).attentions for model in pair("llama"))
+@pytest.mark.parametrize("family", ["llama", "stablelm"])  # the second does not pass the option on
+def test_attention_weights(family):
+    ours, eager = (model(batch()[0], output_attentions=True).attentions for model in pair(family))
     assert_close(torch.stack(ours), torch.stack(eager))
 
 

@@ -7,6 +7,7 @@ from typing import Any
 
 import torch
 from transformers.integrations.sdpa_attention import sdpa_attention_forward
+from transformers.utils.output_capturing import _active_collector
 
 from cuops._integrations.transformers.functions import asks_for_implementation, globals_of
 from cuops._integrations.transformers.mask_rules import UNLIMITED
@@ -35,10 +36,18 @@ def _unknown(options: dict[str, Any]) -> list[str]:
     return [name for name, value in options.items() if name not in _KNOWN and value is not None and value is not False]
 
 
+def _collects_weights() -> bool:
+    """Some models, such as OPT, keep `output_attentions` to themselves, and transformers' hooks take the weights."""
+    collected = None if torch.compiler.is_dynamo_compiling() else _active_collector.get()
+    return bool(collected and any(name.endswith("attentions") for name in collected))
+
+
 def attend(
     module: Any, query: Any, key: Any, value: Any, attention_mask: Any, dropout: float = 0.0, **options: Any
 ) -> tuple[Any, Any]:
     """The function for `AttentionInterface`. It takes `[B, H, S, D]`, and returns `[B, S, H, Dv]` and no weights."""
+    if _collects_weights():
+        options["output_attentions"] = True
     seen = None if dropout or _unknown(options) else _visibility(module, attention_mask, query, key, options)
     scale, softcap = options.get("scaling"), options.get("softcap")
     if seen is not None and not isinstance(scale, torch.Tensor):
