@@ -3,6 +3,7 @@
 import warnings
 
 import pytest
+from backends import Torch
 from small_models import LAYERS, STEPS, assert_close, batch, build, counting_ops, prefill_and_decode, torch
 
 pytest.importorskip("cuops.transformers")
@@ -165,8 +166,8 @@ def test_long_window_builds_no_dense_mask():
 @torch.no_grad()
 @pytest.mark.parametrize("padding", ["left", "holes"])
 def test_a_step_waits_once_and_can_be_captured(padding):
-    if not torch.cuda.is_available():
-        pytest.skip("this PyTorch has no CUDA")
+    if problem := (backend := Torch()).problem():
+        pytest.skip(problem)
     model, (tokens, kept) = build("llama").cuda().half(), batch(padding, device="cuda")
     cuops.patch(model)
     expected = model(tokens, attention_mask=kept, use_cache=False).logits
@@ -177,9 +178,9 @@ def test_a_step_waits_once_and_can_be_captured(padding):
             model(tokens, attention_mask=kept, use_cache=False)
     finally:
         torch.cuda.set_sync_debug_mode("default")
-    assert len(waits) == 1
+    assert sum("synchronizing" in str(each.message) for each in waits) == 1
 
-    with torch.cuda.graph(graph := torch.cuda.CUDAGraph()):
-        logits = model(tokens, attention_mask=kept, use_cache=False).logits
-    graph.replay()
+    with backend.side_stream():
+        logits, replay = backend.capture(lambda: model(tokens, attention_mask=kept, use_cache=False).logits)
+    replay()
     assert_close(logits[kept.bool()], expected[kept.bool()], 1e-2)
