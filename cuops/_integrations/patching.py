@@ -18,7 +18,8 @@ def _check_model(model: object) -> None:
     if modeling is None or not isinstance(model, modeling.PreTrainedModel):
         raise TypeError(
             f"model is a {type(model).__name__}, but needs to be a transformers PreTrainedModel; "
-            "of a pipeline or a wrapper, pass the model inside"
+            "of a wrapper, pass the model inside: a pipeline's .model, PEFT's .get_base_model(), "
+            "or the model that was given to torch.compile"
         )
 
 
