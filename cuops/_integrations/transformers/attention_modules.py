@@ -95,7 +95,8 @@ def _eager_agrees(module: Any) -> bool:
     for scale in (0.3, 30.0):  # large scores show a cap
         arguments = probing.stand_in(module, sinks=sinks), query, key, value, mask
         own = outcome(eager_of(type(module)), *arguments, scaling=scale, dropout=0.0, s_aux=sinks, **options)
-        ours = HeadMajorAttention(scale=scale, softcap=options.get("softcap"))(query, key, value, None, None, None, sinks)
+        op = HeadMajorAttention(scale=scale, softcap=options.get("softcap"))
+        ours = op(query, key, value, None, None, None, sinks)
         if own is None or not agree(own[0].flatten(1), ours.flatten(1), 1e-5 * max(scale, 1)):
             return False
     return True

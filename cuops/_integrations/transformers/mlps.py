@@ -14,7 +14,7 @@ from cuops._ops.layer.decode_mlp import STEP, TOKENS, DecodeMlp
 from cuops._ops.layer.gated_activation import GatedActivation
 
 
-def _is_plain(module: Any, kind: type = torch.nn.Linear) -> bool:
+def _is_plain(module: Any, kind: Any = torch.nn.Linear) -> bool:
     """Whether calling it runs the forward of that class, and nothing else."""
     if type(module) is not kind or "forward" in module.__dict__:
         return False
