@@ -1,7 +1,6 @@
 """`cuops.patch`: which modules it takes, and that the model then computes what it did. The oracle is the model."""
 
 import copy
-import math
 import types
 
 import pytest
@@ -185,6 +184,7 @@ silu = torch.nn.functional.silu
         (lambda self, gate, up: gate * torch.sigmoid(1.702 * gate) * up, False),
         (lambda self, gate, up: torch.dropout(silu(gate) * up, 0.1, self.training), False),
         (lambda self, gate, up: (silu(gate) * up).to(self.down_proj.weight.dtype), False),
+        (lambda self, gate, up: silu(gate.float()) * up, False),  # for a down_proj that stays in float32
     ],
 )
 def test_mlps(hidden, is_taken):
@@ -197,6 +197,27 @@ def test_mlps(hidden, is_taken):
     assert patch_and_compare(model).replaced["activation"] == 1 + is_taken
 
 
+def test_mlp_with_a_step_in_a_container():
+    def forward(self, x):
+        return self.down_proj(self.after(self.act_fn(self.gate_proj(x)) * self.up_proj(x)))
+
+    model = build("llama")
+    mlp = model.model.layers[0].mlp
+    mlp.__class__, mlp.after = type("MLP", (type(mlp),), {"forward": forward}), torch.nn.Sequential(torch.nn.Tanh())
+    assert patch_and_compare(model).replaced["activation"] == 1
+
+
+def test_experts_with_an_optional_weight():
+    def apply_gate(self, gate_up):
+        return base._apply_gate(self, gate_up) * getattr(self, "gain", 1)
+
+    model = build("mixtral")
+    experts = model.model.layers[0].mlp.experts
+    base, experts.gain = type(experts), torch.nn.Parameter(torch.rand(96))
+    experts.__class__ = type("Experts", (base,), {"_apply_gate": apply_gate})
+    assert patch_and_compare(model).replaced["activation"] == 1
+
+
 def test_rotation_that_cuops_lacks(monkeypatch):
     llama = transformers.models.llama.modeling_llama
     own, earlier = llama.apply_rotary_pos_emb, build("llama")
@@ -207,14 +228,21 @@ def test_rotation_that_cuops_lacks(monkeypatch):
         assert_close(earlier(batch()[0]).logits, build("llama")(batch()[0]).logits)
 
 
-def test_eager_attention_that_computes_something_else(monkeypatch):
-    def sharper(*arguments, scaling, **options):
-        return own(*arguments, scaling=scaling * math.log(8), **options)
+@pytest.mark.parametrize("change", [{"scaling": 2.0}, {"softcap": None}])
+def test_eager_attention_that_computes_something_else(change, monkeypatch):
+    model, gemma = build("gemma2"), transformers.models.gemma2.modeling_gemma2
+    own = gemma.eager_attention_forward
+    monkeypatch.setattr(gemma, "eager_attention_forward", lambda *arrays, **options: own(*arrays, **options | change))
+    assert "its eager attention computes something else" in str(patch_and_compare(model))
 
-    llama = transformers.models.llama.modeling_llama
-    own = llama.eager_attention_forward
-    monkeypatch.setattr(llama, "eager_attention_forward", sharper)
-    assert "its eager attention computes something else" in str(patch_and_compare(build("llama")))
+
+@pytest.mark.parametrize("name", ["eager", "sdpa"])
+def test_function_that_is_registered_under_a_stock_name(name, monkeypatch):
+    def values_alone(module, query, key, value, *arguments, **options):
+        return value.repeat_interleave(2, 1).transpose(1, 2), None
+
+    monkeypatch.setitem(transformers.AttentionInterface._global_mapping, name, values_alone)
+    assert f"has been registered as '{name}'" in str(patch_and_compare(build("llama", name)))
 
 
 def test_forward_of_an_instance():

@@ -33,12 +33,16 @@ def normal(*shape: int) -> torch.Tensor:
 
 
 def stand_in(module: Any, *, training: bool = False, **members: Any) -> Any:
-    """A module of the same class and settings, without hooks, and with only these parameters and children."""
+    """A module of the same class and settings, without hooks, and with only these parameters and children.
+
+    The others are there but of no use, so that code which takes one of them only if it exists fails too.
+    """
     other = object.__new__(type(module))
     vars(other).update({name: value for name, value in vars(module).items() if name != "forward"})
     torch.nn.Module.__init__(other)
-    absent = [name for held in (module._parameters, module._modules) for name, value in held.items() if value is None]
-    vars(other).update(dict.fromkeys(absent), training=training, **members)
+    held = module._parameters | module._buffers | module._modules
+    withheld = {name: None if value is None else object() for name, value in held.items()}
+    vars(other).update(withheld, training=training, **members)
     return other
 
 
@@ -46,10 +50,9 @@ def tensors_of(module: Any, *, recurse: bool = True) -> dict[str, torch.Tensor]:
     return dict([*module.named_parameters(recurse=recurse), *module.named_buffers(recurse=recurse)])
 
 
-def numbers_of(module: Any) -> dict[str, float]:
+def numbers_of(module: Any) -> list[float]:
     """The settings that might be an epsilon or a limit."""
-    numbers = {name: value for name, value in vars(module).items() if type(value) in (int, float)}
-    return {name: value for name, value in numbers.items() if 0 <= value < 1e30}
+    return [value for value in vars(module).values() if type(value) in (int, float) and 0 <= value < 1e30]
 
 
 def takes_one_input(method: Callable[..., Any]) -> bool:
