@@ -41,7 +41,7 @@ help:
 	@echo "make demo     one serving step, on the GPU if there is one"
 	@echo "make test     the test suite; add EXTRAS=frameworks for PyTorch, transformers, JAX and Paddle"
 	@echo "make bench    the benchmarks, into $(BENCH_JSON); needs a GPU"
-	@echo "make report   the tables and the chart, from $(BENCH_JSON)"
+	@echo "make report   the docs' tables, chart and figures, from $(BENCH_JSON)"
 	@echo "make lint     ruff and mypy"
 
 demo: $(call needs)

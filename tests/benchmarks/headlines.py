@@ -1,4 +1,4 @@
-"""The README's figures, each for the place between `<!-- its name -->` and `<!-- end -->`."""
+"""The figures of the README and the notebook, each for the place between `<!-- its name -->` and `<!-- end -->`."""
 
 import re
 import statistics

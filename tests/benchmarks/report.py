@@ -15,6 +15,7 @@ from matplotlib.ticker import LogLocator, NullLocator
 from results import Results, best_peer, limit, markdown_tables, speeds
 
 MARKER = "<!-- `make report` writes everything below this line. -->"
+QUOTING = ("README.md", "examples/tour.ipynb")
 OFF_THE_CHART = ("Host time", "mask_to_flex", "FusedRotary, mrope")
 """Times on the host, and one of cuops against itself."""
 
@@ -67,9 +68,10 @@ def main():
     prose = page.read_text().partition(MARKER)[0] if page.exists() else ""
     draw(results, machine, arguments.docs / "performance.png")
     page.write_text(f"{prose}{MARKER}\n\nMeasured on: {machine}.\n\n{markdown_tables(results)}\n")
-    readme = arguments.docs.parent / "README.md"
-    readme.write_text(filled_in(readme.read_text(), results))
-    print(f"Wrote {page}, performance.png beside it, and the figures of {readme}")
+    quoting = [path for name in QUOTING if (path := arguments.docs.parent / name).exists()]
+    for path in quoting:
+        path.write_text(filled_in(path.read_text(encoding="utf-8"), results), encoding="utf-8")
+    print(f"Wrote {page}, performance.png beside it, and the figures in", *quoting)
 
 
 if __name__ == "__main__":
