@@ -29,6 +29,12 @@ def plans_of(name, arch, tokens=5):
     return samples.make(name, tokens).plans(samples.gpu(arch))
 
 
+def allowed_spill(module):
+    if module.file == "attention/hopper/attend.cu":
+        return 256  # with three consumers, the producer, which runs ahead, has too few registers
+    return 24 if module.arch == 120 and dict(module.constants).get("MASK_COLUMNS") else 0  # all 255 are in use
+
+
 def assert_compiles_cleanly(plans, arch):
     for module in {plan._module for plan in plans}:
         assert arch == 90 or not module.hopper_only
@@ -36,9 +42,7 @@ def assert_compiles_cleanly(plans, arch):
         cubin, log = compile_once(source.assemble(module), target, "--ptxas-options=-v")
         assert cubin.startswith(b"\x7fELF")
         assert all(f"function '{plan.kernel}'" in log for plan in plans if plan._module == module), log
-        # With three consumers, Hopper's attention gives its producer, which runs ahead, too few registers.
-        allowed = 256 if module.file == "attention/hopper/attend.cu" else 0
-        assert max(map(int, re.findall(r"(\d+) bytes spill", log))) <= allowed, log
+        assert max(map(int, re.findall(r"(\d+) bytes spill", log))) <= allowed_spill(module), log
         assert "warning" not in log.lower(), log
 
 

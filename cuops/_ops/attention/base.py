@@ -104,8 +104,9 @@ class AttentionBase(AttentionOp):
         **extras: Any,
     ) -> Job:
         """`key` and `value` are as a `Problem` has them, and the rest as the caller gave them."""
+        query = check_rows(query)
         result, lse, new = self._results(query, value.shape[3], sinks, out, return_lse)
-        arrays = {"query": check_rows(query), "out": result, "lse": lse, "tree": extras.pop("tree", None)}
+        arrays = {"query": query, "out": result, "lse": lse, "tree": extras.pop("tree", None)}
         extras |= {name: by_sequence(array, query, batch) for name, array in arrays.items() if array}
         scoring = self._scoring(query.shape[-1])
         problem = Problem(batch, scoring, key=key, value=value, sinks=sinks, empty_lse=self._empty_lse, **extras)
