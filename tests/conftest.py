@@ -1,5 +1,6 @@
 import contextlib
 import functools
+import gc
 import os
 
 import pytest
@@ -13,18 +14,29 @@ from cuops._runtime.device import get_device
 
 os.environ.setdefault("XLA_PYTHON_CLIENT_PREALLOCATE", "false")  # JAX would take most of the GPU
 os.environ.setdefault("OPENBLAS_NUM_THREADS", "1")  # for xdist workers, whose pools would fight over the cores
+os.environ.setdefault("TORCHINDUCTOR_VEC_ISA_OK", "0")  # Inductor's probe of the CPU takes up to a minute
 
 # Seeded and few: under the emulator, most examples compile a kernel.
 settings.register_profile(
-    "quick", max_examples=15, derandomize=True, deadline=None, database=None, suppress_health_check=list(HealthCheck)
+    "quick", max_examples=10, derandomize=True, deadline=None, database=None, suppress_health_check=list(HealthCheck)
 )
 settings.register_profile("thorough", settings.get_profile("quick"), max_examples=300)
 settings.load_profile("quick")
 
 
+def pytest_addoption(parser):
+    parser.addoption("--variants", action="store_true", help="also run the slow variants of tests that always run")
+
+
+def pytest_collection_finish():
+    gc.freeze()  # or each full collection would go through all of the frameworks and the tests again
+
+
 def pytest_runtest_setup(item):
     if item.get_closest_marker("gpu") and gpu_problem():
         pytest.skip(gpu_problem())
+    if item.get_closest_marker("variant") and not item.config.getoption("--variants"):
+        pytest.skip("a slow variant, which --variants runs")
 
 
 def _backend(request):

@@ -10,6 +10,7 @@ import functools
 from unittest import mock
 
 import numpy as np
+import pytest
 from backends import CuPy, assert_same_bits
 
 from cuops._core import OPS, Example, Inputs
@@ -165,6 +166,12 @@ KERNEL_NAMES = tuple(_PROBES)
 """Calls that between them reach every .cu file."""
 NAMES = tuple(name for name in KERNEL_NAMES if name not in ("flex_blocks", "kvcache_append", "rotary_by_token"))
 """Less the private ops behind mask_to_flex, flash_attn_with_kvcache and patch, which follow other rules."""
+
+
+def one_for_each_op(names=NAMES):
+    """As the parameters of a slow test, with an op's further samples marked as variants."""
+    firsts = {_OWNERS[name]: name for name in reversed(names)}.values()
+    return [pytest.param(name, marks=[pytest.mark.variant] * (name not in firsts)) for name in names]
 
 
 def make(name, tokens=5, seed=0):

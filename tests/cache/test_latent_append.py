@@ -84,7 +84,7 @@ def zeros(*shape, dtype=BFLOAT16):
         ({"cache": zeros(2, 4, 656, dtype=FP8)}, ValueError, "rows of 656 .* no format for the 512"),
         ({"cache": zeros(2, 4, 584)}, ValueError, "rows of 584 bfloat16"),
         ({"cache": zeros(2, 4, 600, dtype=FP8)[..., :584]}, ValueError, "cache .* each page contiguous"),
-        ({"cache": zeros(2, 3, 584, dtype=FP8)}, ValueError, "cache .* each page .* 16 bytes"),
+        ({"cache": zeros(2, 3, 584, dtype=FP8)}, ValueError, "cache has pages .* multiple of 16: use an even"),
         ({"cache": zeros(2, 4, 1, 584, dtype=FP8)}, ValueError, "cache has shape"),
         ({"cache": zeros(2, 4, 512, dtype="float16")}, TypeError, "cache has dtype"),
         ({"rows": zeros(2, 512, dtype="float16")}, TypeError, "rows has dtype float16.* needs bfloat16"),

@@ -18,6 +18,9 @@ from cuops._runtime.plan import Gpu
 from emulator.build import build
 from emulator.memory import DEVICE, Allocation, EmulatedArray, EmulatedLibrary, bytes_at, views_at
 
+# Kernels have no heap, and without the records of it the machine's queues run faster.
+ASAN_OPTIONS = "detect_leaks=0:detect_stack_use_after_return=0:malloc_context_size=0:quarantine_size_mb=0"
+
 
 class KernelError(AssertionError):
     """A sanitizer stopped a kernel."""
@@ -67,7 +70,7 @@ class EmulatedDevice:
                 [program],
                 input="\n".join(" ".join(map(str, line)) for line in lines),
                 pass_fds={view[0] for view in views},
-                env={**os.environ, "ASAN_OPTIONS": "detect_leaks=0:detect_stack_use_after_return=0"},
+                env={**os.environ, "ASAN_OPTIONS": ASAN_OPTIONS},
                 capture_output=True,
                 text=True,
             )

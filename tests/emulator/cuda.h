@@ -1,6 +1,8 @@
 // As much of CUDA as the kernels use, for g++. Stands in for the compiler's built-ins and for include/ptx.cuh.
 #pragma once
+#define _GLIBCXX_INCLUDE_NEXT_C_HEADERS  // C's math.h, since that of C++ takes as long to compile as a small kernel
 #include <math.h>
+#undef _GLIBCXX_INCLUDE_NEXT_C_HEADERS
 #include <string.h>
 
 #define __device__
@@ -87,6 +89,7 @@ void expect_running(unsigned rank);
 // transposed unless `panel_bytes` is 0. The type is e4m3, half or bfloat16, by its first letter.
 void multiply_rows(float* products, int count, const void* rows, unsigned long b, int panel_bytes, int column,
                    char type);
+void add_floats(float* to, const float* from, int count);
 
 // The blocks of a cluster have their dynamic shared memory this far apart.
 constexpr int SHARED_SPACING = 256 * 1024;

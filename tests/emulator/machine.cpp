@@ -242,6 +242,27 @@ void expect_running(unsigned rank) {
     fail("an access to the shared memory of a block that has ended");
 }
 
+template <class Bits, class Widen>
+static void multiply_rows_of(float* products, int count, const Bits* rows, unsigned long b, int panel_bytes, int column,
+                             Widen widen) {
+  constexpr int DEPTH = 32 / sizeof(Bits);
+  float left[2][DEPTH];
+  for (int i = 0; i < 2 * DEPTH; ++i) left[i / DEPTH][i % DEPTH] = widen(rows[i]);
+  const unsigned long step = panel_bytes ? 128 : sizeof(Bits);
+  const unsigned long end = (unsigned long)dynamic_shared_bytes() + shared_bytes;
+  for (int i = 0; i < count / 2; ++i) {
+    const int n = column + i / 2 * 8 + i % 2;
+    unsigned long at = b + (panel_bytes ? n / 64 * panel_bytes + n % 64 * 2 : 128 * n);
+    if (at + (DEPTH - 1) * step >= end) fail("a wgmma reads past the shared memory");
+    float upper = 0, lower = 0;
+    for (int k = 0; k < DEPTH; ++k, at += step) {
+      const float right = widen(*(const Bits*)(at ^ (at >> 3 & 0x70)));
+      upper += left[0][k] * right, lower += left[1][k] * right;
+    }
+    products[i / 2 * 4 + i % 2] = upper, products[i / 2 * 4 + 2 + i % 2] = lower;
+  }
+}
+
 void multiply_rows(float* products, int count, const void* rows, unsigned long b, int panel_bytes, int column,
                    char type) {
   static const auto fp8_values = [] {
@@ -252,22 +273,21 @@ void multiply_rows(float* products, int count, const void* rows, unsigned long b
     }
     return all;
   }();
-  const auto value_at = [=](unsigned long address) {
-    if (type == 'e') return fp8_values[*(const unsigned char*)address];
-    const unsigned short bits = *(const unsigned short*)address;
-    return type == 'h' ? half_to_float(bits) : __builtin_bit_cast(float, unsigned(bits) << 16);
+  static const auto half_values = [] {
+    std::vector<float> all(1 << 16);
+    for (int bits = 0; bits < 1 << 16; ++bits) all[bits] = half_to_float(bits);
+    return all;
+  }();
+  const auto multiply = [&](auto* typed, auto widen) {
+    multiply_rows_of(products, count, typed, b, panel_bytes, column, widen);
   };
-  const int size = type == 'e' ? 1 : 2, depth = 32 / size;
-  float left[2][32];
-  for (int i = 0; i < 2 * depth; ++i) left[i / depth][i % depth] = value_at((unsigned long)rows + i * size);
-  std::fill_n(products, count, 0);
-  for (int i = 0; i < count / 2; ++i)
-    for (int k = 0, n = column + i / 2 * 8 + i % 2; k < depth; ++k) {
-      const auto at = b + (panel_bytes ? n / 64 * panel_bytes + 128 * k + n % 64 * 2 : 128 * n + k * size);
-      if (at >= (unsigned long)dynamic_shared_bytes() + shared_bytes) fail("a wgmma reads past the shared memory");
-      const float right = value_at(at ^ (at >> 3 & 0x70));
-      for (int row = 0; row < 2; ++row) products[i / 2 * 4 + 2 * row + i % 2] += left[row][k] * right;
-    }
+  if (type == 'e') multiply((const unsigned char*)rows, [&](int bits) { return fp8_values[bits]; });
+  else if (type == 'h') multiply((const unsigned short*)rows, [&](int bits) { return half_values[bits]; });
+  else multiply((const unsigned short*)rows, [](unsigned bits) { return __builtin_bit_cast(float, bits << 16); });
+}
+
+void add_floats(float* to, const float* from, int count) {
+  for (int i = 0; i < count; ++i) to[i] += from[i];
 }
 
 const char* exchange(const void* message, int size) {

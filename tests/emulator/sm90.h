@@ -142,7 +142,8 @@ template <int N, class Dot> void start_product(float (&d)[N], bool add, Dot dot)
   defer(thread_queue(PRODUCTS), [=, &d] {
     float products[N];
     dot(products, column);
-    for (int i = 0; i < N; ++i) d[i] = (!add ? 0 : in_flight ? d[i] : before[i]) + products[i];
+    if (add) add_floats(products, in_flight ? d : before.element, N);
+    memcpy(d, products, sizeof(d));
   });
 }
 

@@ -72,14 +72,14 @@ def test_one_graph_serves_every_token_count(one_graph, name, device):
         placed.check(compiled(attributes(placed)), get)
 
 
-@pytest.mark.parametrize("name", samples.NAMES)
+@pytest.mark.parametrize("name", samples.one_for_each_op())
 def test_op_is_constructed_inside_the_graph(name):
     placed, get = tensors_of(samples.make(name))
     compiled = torch.compile(as_function(placed, construct=True), fullgraph=True, backend="aot_eager")
     placed.check(compiled(attributes(placed)), get)
 
 
-@pytest.mark.parametrize("name", samples.NAMES)
+@pytest.mark.parametrize("name", samples.one_for_each_op())
 def test_zero_tokens(name):
     placed, get = tensors_of(samples.make(name, 0))
     compiled = torch.compile(as_function(placed), fullgraph=True, backend="aot_eager")
@@ -99,7 +99,7 @@ class OperatorCalls(TorchDispatchMode):
         return operator(*arguments, **(options or {}))
 
 
-@pytest.mark.parametrize("name", samples.NAMES)
+@pytest.mark.parametrize("name", samples.one_for_each_op())
 def test_opcheck(name):
     placed, _ = tensors_of(samples.make(name))
     seen = OperatorCalls()

@@ -154,13 +154,12 @@ def test_output_projection_names_what_is_wrong_with_a_file(content, message, tmp
 
 @pytest.fixture(scope="module")
 def pretrained_model(one_thread):
-    pytest.importorskip("transformers")
-    from huggingface_hub import snapshot_download
-
+    transformers = pytest.importorskip("transformers")
     try:
-        return snapshot_download(PRETRAINED, allow_patterns=["*.json", "merges.txt", "model.safetensors"])
-    except Exception as error:  # what a failed request raises depends on the hub client's version
-        pytest.skip(f"{PRETRAINED} cannot be downloaded ({type(error).__name__})")
+        transformers.AutoModelForCausalLM.from_pretrained(PRETRAINED)
+    except OSError as error:
+        pytest.skip(f"{PRETRAINED} cannot be downloaded ({error})")
+    return PRETRAINED
 
 
 @pytest.mark.parametrize("name", MODEL_EXAMPLES)

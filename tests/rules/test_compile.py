@@ -12,7 +12,8 @@ import samples
 import cuops
 from cuops._runtime import compiler, source
 
-ARCHS = (75, 80, 89, 90, 100, 120)  # sm_86 has the instructions of sm_80, and the plans of sm_89
+# sm_86 has the instructions of sm_80, and the plans of sm_89, which are those of sm_120.
+ARCHS = (75, 80, 90, 120, *(pytest.param(arch, marks=pytest.mark.variant) for arch in (89, 100)))
 TINY = 'extern "C" __global__ void tiny(int* x) { *x = 1; }'
 
 compile_once = functools.cache(compiler.compile_cubin)  # samples share modules

@@ -92,7 +92,7 @@ def test_pieces_do_not_change_a_result(monkeypatch, name):
             assert_same_bits(actual, wanted)
 
 
-@pytest.mark.parametrize("name", samples.KERNEL_NAMES)
+@pytest.mark.parametrize("name", samples.one_for_each_op(samples.KERNEL_NAMES))
 def test_temporaries_on_the_host_do_not_grow_with_the_tokens(monkeypatch, name):
     """With small pieces, so that small inputs are many pieces. A benchmark has the figures at full size."""
     monkeypatch.setattr(pieces, "PIECE", 2**13)
