@@ -14,7 +14,7 @@ from cuops._runtime.device import get_device
 
 os.environ.setdefault("XLA_PYTHON_CLIENT_PREALLOCATE", "false")  # JAX would take most of the GPU
 os.environ.setdefault("OPENBLAS_NUM_THREADS", "1")  # for xdist workers, whose pools would fight over the cores
-os.environ.setdefault("TORCHINDUCTOR_VEC_ISA_OK", "0")  # Inductor's probe of the CPU takes up to a minute
+os.environ.setdefault("TORCHINDUCTOR_VEC_ISA_OK", "1")  # Inductor's probe of the CPU takes up to a minute
 
 # Seeded and few: under the emulator, most examples compile a kernel.
 settings.register_profile(

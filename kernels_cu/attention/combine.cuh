@@ -4,7 +4,6 @@
 //   VALUE_SIZE, Data, Sink
 //   SLICE        the elements of a value that one team takes
 //   JOIN_WARPS   the warps that join pieces, for each team that makes them
-//   JOIN_RUNS    the runs of four sums that a lane joins at once, from evenly spaced columns of one row
 #pragma once
 #include "attention/softmax.cuh"
 #include "attention/work.cuh"
@@ -47,6 +46,9 @@ struct Results {
   }
 };
 
+// A lane joins so many runs of four sums, from evenly spaced columns of one row, and reads so many pieces at once. With
+// fewer it waits longer for memory, and with more, fewer warps have the registers to start under the kernel before.
+constexpr u32 JOIN_RUNS = 2, IN_FLIGHT = 3;
 using Runs = Vec<Vec<float, 4>, JOIN_RUNS>;
 
 // The weighted mean of pieces, by their LSEs.
@@ -112,7 +114,7 @@ __device__ inline CutItem item_cut_by(const Work<>& work, u32 team) {
 // Each cut has JOIN_WARPS warps, and those of all the cuts in an item join it together. So however the lengths fall,
 // each has about two pieces' worth to read.
 __device__ inline void join_pieces(const Work<>& work, const Results& results) {
-  constexpr u32 SPACING = SLICE / JOIN_RUNS, ROW_VECTORS = SPACING / 4, IN_FLIGHT = JOIN_RUNS > 1 ? 8 / JOIN_RUNS : 5;
+  constexpr u32 SPACING = SLICE / JOIN_RUNS, ROW_VECTORS = SPACING / 4;
   constexpr u32 BLOCKS_PER_CUT = ceil_div(32 * JOIN_WARPS * LANES, u32(THREADS));
   const u32 warp = blockIdx.x % BLOCKS_PER_CUT * (THREADS / 32) + uniform_warp(), lane = threadIdx.x % 32;
   const Team team(1 + blockIdx.x / BLOCKS_PER_CUT, warp / JOIN_WARPS);

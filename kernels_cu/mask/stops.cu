@@ -22,11 +22,14 @@ struct Params {
 
 extern "C" __global__ void __launch_bounds__(THREADS, ONE_BLOCK_ON_BLACKWELL)
     mask_scan_stops(const __grid_constant__ Params p) {
+  i64 query = (i64(blockIdx.x) << p.tile_shift) + threadIdx.x;
+  prefetch_parameters(p);
+  if (query < p.stop_count) prefetch(p.stops.bytes.row(query));
   wait_for_previous_kernel();
   p.pdl.release_next_kernel();  // only now, so that it can read the offsets before its own wait
   const Batch& batch = p.batch;
   const auto stop_of = [&](i64 query) { return query < p.stop_count ? p.stops(query) : 0; };
-  i64 query = (i64(blockIdx.x) << p.tile_shift) + threadIdx.x, next_stop = stop_of(query);
+  i64 next_stop = stop_of(query);
   int carried = 0;
   for (const i64 end = query + (1 << p.tile_shift); query < end; query += THREADS) {
     const i64 stop = next_stop;

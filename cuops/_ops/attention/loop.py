@@ -34,4 +34,3 @@ class Loop(NamedTuple):
     """Scratch that a kernel before the loop fills, with a warp for each row."""
     join_warps: int = 0
     """For each share. By default, as many as give a lane 8 sums of a piece."""
-    join_runs: int = 1

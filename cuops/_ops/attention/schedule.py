@@ -74,7 +74,7 @@ class Schedule:
                 gpu,
                 loop.file,
                 kernel,
-                {**self._constants(), **loop.constants, "JOIN_WARPS": join_warps, "JOIN_RUNS": loop.join_runs},
+                {**self._constants(), **loop.constants, "JOIN_WARPS": join_warps},
                 {**self._fields(work, pieces), "taken": taken, **loop.fields},
                 thread_blocks=blocks if self.rows else 0,
                 threads=loop.threads,

@@ -107,7 +107,6 @@ def latent_loop(gpu: Gpu, problem: Problem, shape: Shape) -> Loop:
         blocks=shape.blocks,
         on_hopper=shape.is_wide,
         join_warps=24 if shape.rows > 16 else 12,  # as many as can all run at once
-        join_runs=4,
     )
 
 
