@@ -15,9 +15,10 @@ from cuops._core.op import concerns_pytorch
 from cuops._ops import checks
 from cuops._ops.fp8 import formats
 from cuops._ops.fp8.einsum import aligned_rows
-from cuops._ops.fp8.einsum_plan import Operands, plan_einsum, plan_every_tiling
+from cuops._ops.fp8.einsum_plan import Operands
 from cuops._ops.fp8.einsum_reference import output_projection
 from cuops._ops.fp8.inverse_rope_quant import Unrotation
+from cuops._ops.fp8.projection_plan import Projection
 from cuops._ops.fp8.quant_reference import BLOCK
 from cuops._ops.rotary.rope import BAD_EXAMPLE, ROPE_ARGUMENTS, table_arrays
 
@@ -113,18 +114,16 @@ class Project(Op):
         checks.shape(result, *shape)
         result = checks.contiguous_rows(result)
 
-        einsum = Operands(a, a_scales, w, w_scales), result, self.portable
-        return Job(
-            on_host(output_projection, result, w, w_scales, step.o, *step.rope),
-            lambda gpu: [step.plan(gpu, scratch=step.results), plan_einsum(gpu, *einsum)],
-            new,
-            alternatives=lambda gpu: plan_every_tiling(gpu, *einsum),
-        )
+        projection = Projection(step, Operands(a, a_scales, w, w_scales), result, self.portable)
+        reference = on_host(output_projection, result, w, w_scales, step.o, *step.rope)
+        return Job(reference, projection.plans, new, alternatives=projection.alternatives)
 
     @staticmethod
     def _examples(inputs: Inputs) -> Iterator[Example]:
-        held = dict(zip(("weight", "weight_scales"), inputs.quantised(256, 256, block_rows=BLOCK), strict=True))
-        for name, out in (("", {}), ("_out", {"out": np.ones((inputs.tokens, 2, 128), "bfloat16")})):
+        for name, columns in (("", 128), ("_out", 512)):  # which are enough for Hopper's fused kernel
+            weights = inputs.quantised(2 * columns, 256, block_rows=BLOCK)
+            held = dict(zip(("weight", "weight_scales"), weights, strict=True))
+            out = {"out": np.ones((inputs.tokens, 2, columns), "bfloat16")} if name else {}
             yield Example(
                 f"output_projection{name}",
                 lambda weight, weight_scales: OutputProjection(weight, weight_scales, 2),
