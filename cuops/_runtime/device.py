@@ -69,6 +69,7 @@ class Device:
             raise RuntimeError(f"GPU {index} is sm_{self._arch}, but cuops needs sm_{OLDEST_ARCH} or later")
 
         self._context = Context(index)
+        self._probe: Any = None  # kept, since unloading a module waits for the GPU
         self.gpu = Gpu(self._arch, multiprocessors, shared_bytes, self._count_quads(shared_bytes))
         self._held = Held(self._context)
         self._modules: dict[Module, Any] = {}
@@ -80,17 +81,16 @@ class Device:
         self.faults = FaultRecord(record.value or 0, record.value or 0)  # unified addressing: one address for both
 
     def _count_quads(self, shared_bytes: int) -> int:
-        """The driver tells this only for a kernel, whose blocks here take a multiprocessor each."""
+        """`Gpu.quads`. The driver tells it only for a kernel, whose blocks here take a multiprocessor each."""
         if self._arch != 90:
             return 0
         count, block = c_int(), _BLOCK.pack(1, 32, 1, 1, shared_bytes)
         with self._context.entered():
-            module = compiler.load_text(_EMPTY_QUAD, "sm_90")
-            function = c_void_p(module.get_function("quad").ptr)
+            self._probe = compiler.load_text(_EMPTY_QUAD, "sm_90")
+            function = c_void_p(self._probe.get_function("quad").ptr)
             driver.call("cuFuncSetAttribute", function, _MAX_DYNAMIC_SHARED, shared_bytes)
             config = _LAUNCH_CONFIG.pack(4, 1, block, 0, bytes(8), 0)
-            driver.call("cuOccupancyMaxActiveClusters", byref(count), function, config)
-            self._probe = module  # unloading it would wait for the GPU
+            driver.library().cuOccupancyMaxActiveClusters(byref(count), function, config)  # a refusal leaves 0
         return count.value
 
     def _module(self, module: Module) -> Any:

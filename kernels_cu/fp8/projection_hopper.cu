@@ -20,7 +20,8 @@ struct Params {
 
 constexpr int PRODUCERS = 128, OWN_ROWS = PRODUCERS / BLOCK_LANES, HEAD_BLOCKS = COLUMNS / BLOCK;
 constexpr int RUNS = SHARE / LANE_RUN, PRODUCERS_MEET = 1;
-static_assert(OWN_ROWS * ABREAST == TILE_M && ABREAST == PRODUCERS / 32);
+constexpr int PRODUCER_REGISTERS = 72, PRODUCER_ARRIVALS = 1;  // the former are the fewest that hold a share
+static_assert(OWN_ROWS * ABREAST == TILE_M && ABREAST == PRODUCERS / 32 && SPLIT == 1);
 using Quant = Quantizer<float, false, COLUMNS, LANE_RUN, LANE_RUN>;
 using Raw = Panels<OWN_ROWS, BLOCK>;
 
@@ -40,11 +41,14 @@ struct Fetcher {
       Tiles tiles{p.einsum, index};
       if (!tiles.more()) return;
       const Tile tile = tiles.current();
-      token = tile.top + tiles.rank * OWN_ROWS, block = tile.group * tile.end_block, end_block = block + tile.end_block;
+      token = tile.top + tiles.rank * OWN_ROWS;
+      block = tile.group * tile.end_block;
+      end_block = block + tile.end_block;
       tiles.advance();
       index = tiles.index;
     }
-    const int element = block % HEAD_BLOCKS * BLOCK, top = token, head = block++ / HEAD_BLOCKS;
+    const int element = block % HEAD_BLOCKS * BLOCK, top = token, head = block / HEAD_BLOCKS;
+    ++block;
     fetched[stage].arrive_and_expect(sizeof(Raw));
     for (int panel = 0; panel < Raw::PANELS; ++panel)
       p.o.copy(raw.chunks[panel], fetched[stage], {element + 64 * panel, top, head});
@@ -58,7 +62,7 @@ struct Shared {
 };
 static_assert(sizeof(Shared) <= SHARED_BYTES);
 
-// Among the block's own. A warp's eight rows come with their bits reversed, so that no access meets another in a bank.
+// Among the block's own. With bits 0 and 2 swapped, no two accesses to swizzled rows meet in a bank.
 __device__ inline u32 own_row() {
   const u32 row = threadIdx.x / BLOCK_LANES;
   return (row & ~5) | (row & 1) << 2 | (row & 4) >> 2;
@@ -79,7 +83,7 @@ __device__ inline void write_share(Ring& ring, u32 row, const Codes& codes) {
   const u32 first = row * BLOCK + (column_of(0, 0) ^ own_row() % 8 * 16);
 #pragma unroll
   for (int run = 0; run < RUNS; ++run) {
-    u8* place = reinterpret_cast<u8*>(ring.a) + (first ^ run * BLOCK_LANES * LANE_RUN);
+    u8* place = reinterpret_cast<u8*>(ring.a) + (first ^ (run * BLOCK_LANES * LANE_RUN));
     *reinterpret_cast<uint2*>(place) = {codes[2 * run], codes[2 * run + 1]};
   }
 }
@@ -98,7 +102,7 @@ __device__ inline void produce(const Params& p, Shared& shared, int warp) {
   Cursor at;
   for_each_tile(p.einsum, [&](const Tile& tile) {
     const u32 token = tile.top + top + own_row();
-    const bool is_first = tile.group == 0 && tile.left < Tiles::COLUMNS && threadIdx.x % BLOCK_LANES == 0;
+    const bool is_first = tile.group == 0 && tile.left < Tiles::WIDTH && threadIdx.x % BLOCK_LANES == 0;
     Position position = p.rope.position(0, lesser(token, tokens - 1));
     if (!p.rope.accepts(position, token, is_first && token < tokens)) position = {};
     const auto w_scales = p.einsum.w_scales.row(tile.group, tile.left / BLOCK + threadIdx.x % PARTS);
@@ -122,6 +126,8 @@ __device__ inline void produce(const Params& p, Shared& shared, int warp) {
       fence_for_wgmma();
       meet_at(PRODUCERS_MEET, PRODUCERS);
 
+      // The others' rows may land before this block arrives on its `full`, whose phase cannot end without that. And the
+      // source of a copy stays as it is until the stage is empty, for which all receivers have to have had it.
       Barrier& full = ring.full[at.stage];
       if (leads && warp == 0) {
         full.arrive_and_expect(TILE_N * BLOCK + (ABREAST - 1) * OWN_BYTES);
@@ -145,5 +151,5 @@ extern "C" __global__ void __launch_bounds__(THREADS, 1) __cluster_dims__(CLUSTE
     shared.fetcher.start(p.einsum);
     publish_barriers();
   }
-  run_roles<72>(p.einsum, shared.ring, 1, [&](int warp) { produce(p, shared, warp); });
+  run_roles<PRODUCER_REGISTERS>(p.einsum, shared.ring, PRODUCER_ARRIVALS, [&](int warp) { produce(p, shared, warp); });
 }

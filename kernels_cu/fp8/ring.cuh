@@ -49,10 +49,10 @@ struct Tile { int group, top, left, first_block, end_block; };
 // This block's tiles. Tiles that run at the same time share rows of `a`, which so come from memory once, and one
 // group's weights, which stay in the L2 cache.
 struct Tiles {
-  static constexpr u32 ROWS = PAIRED ? 2 * TILE_M : TILE_M, COLUMNS = ABREAST * TILE_N;  // of a cluster
+  static constexpr u32 HEIGHT = PAIRED ? 2 * TILE_M : TILE_M, WIDTH = ABREAST * TILE_N;  // of a cluster
   const Einsum& p;
   u32 index = blockIdx.x / CLUSTER;
-  const u32 across = ceil_div<u32>(p.columns, COLUMNS), down = ceil_div<u32>(p.tokens, ROWS);
+  const u32 across = ceil_div<u32>(p.columns, WIDTH), down = ceil_div<u32>(p.tokens, HEIGHT);
   const u32 rank = CLUSTER > 1 ? cluster_rank() : 0;
 
   __device__ bool more() const { return index < across * down * u32(p.groups); }
@@ -60,8 +60,8 @@ struct Tiles {
 
   __device__ Tile current() const {
     const u32 share = SPLIT > 1 ? rank : 0, k_tiles = p.k_tiles;
-    const int top = index / across % down * ROWS + (PAIRED ? rank * TILE_M : 0);
-    const int left = index % across * COLUMNS + (ABREAST > 1 ? rank * TILE_N : 0);
+    const int top = index / across % down * HEIGHT + (PAIRED ? rank * TILE_M : 0);
+    const int left = index % across * WIDTH + (ABREAST > 1 ? rank * TILE_N : 0);
     return {int(index / across / down), top, left, int(share * k_tiles / SPLIT), int((share + 1) * k_tiles / SPLIT)};
   }
 };

@@ -3,6 +3,7 @@
 import fp8_oracle as fp8
 import numpy as np
 import pytest
+import samples
 from backends import BFLOAT16, assert_same_bits
 from test_projection import assert_close, checkpoint
 
@@ -18,10 +19,10 @@ on_devices = pytest.mark.parametrize(
 
 @pytest.fixture
 def fuse(backend, pretend, monkeypatch):
-    """Always, with tiles of one width, and on one cluster, which so takes several."""
+    """Always, with tiles of one width, and on two clusters, which so take several."""
 
     def fuse(width):
-        pretend(backend, 90, 4)
+        pretend(backend, 90, 8)
         monkeypatch.setattr(projection_plan, "_WAVE_TIMES", {width: 0})
 
     return fuse
@@ -104,6 +105,30 @@ def test_what_the_tma_cannot_fetch_takes_two_kernels(change):
     assert [op.plan(each, *rest).kernel for each in (o, change(o))] == ["projection_hopper", "einsum_hopper"]
 
 
+def test_out_that_overlaps_o_takes_two_kernels():
+    op, rows = OutputProjection(*checkpoint(2, 512, 512), 2), np.zeros((4096, 2, 512), BFLOAT16)
+    arguments = rows[:2048], np.zeros(2048, np.int32), fp8.rotary_table(1, 64)
+    kernels = [op.plan(*arguments, out=out).kernel for out in (rows[2048:], rows[2047:-1], rows[-2:2046:-1])]
+    assert kernels == ["projection_hopper", "einsum_hopper", "einsum_hopper"]
+
+
+def test_warm_up_without_tokens_compiles_it():
+    plans = samples.make("output_projection_out", 0).job().alternatives(samples.gpu(90))
+    assert "projection_hopper" in [plan.kernel for plan in plans]
+
+
+def test_every_run_at_model_size_has_the_bits_of_two_steps(gpu_backend):
+    """All clusters take several tiles, and no call waits for the one before."""
+    case, put = Case(4099, 2, 1024, 8, 512), gpu_backend.put
+    op, arguments = (
+        OutputProjection(put(case.codes), put(case.scales), 2),
+        (put(case.o), put(case.positions), put(case.table)),
+    )
+    expected = case.in_two_steps(gpu_backend)
+    for result in [op(*arguments) for _ in range(20)]:
+        assert_same_bits(gpu_backend.get(result), expected)
+
+
 @pytest.mark.parametrize("backend", ["emulator"], indirect=True)
 @pytest.mark.parametrize(
     "wait",
@@ -113,7 +138,7 @@ def test_what_the_tma_cannot_fetch_takes_two_kernels(change):
     ],
 )
 def test_emulator_notices_a_missing_wait(backend, fuse, plant, wait):
-    case = Case(70, 2, 512, 4, 256)
+    case = Case(70, 3, 512, 4, 256)
     fuse(128)
     expected = case.run(backend)
     plant(wait, "")

@@ -80,7 +80,9 @@ def exercise_einsums():
             op = cuops.Fp8Einsum(portable=portable)
             assert (backend.get(op(a, w)).astype(np.float32) == 128 * blocks).all()
             kernels.add(op.plan(a, w).kernel)
-    print("ran", *sorted(kernels))
+    projection = samples.make("output_projection_out", 4099).map(lambda array: tight(backend, array))
+    projection.check(backend.run(projection), backend.get)
+    print("ran", *sorted(kernels), projection.plan().kernel)
 
 
 def read_past_a_table():

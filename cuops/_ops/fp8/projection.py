@@ -120,9 +120,9 @@ class Project(Op):
 
     @staticmethod
     def _examples(inputs: Inputs) -> Iterator[Example]:
-        for name, columns in (("", 128), ("_out", 512)):  # which are enough for Hopper's fused kernel
-            weights = inputs.quantised(2 * columns, 256, block_rows=BLOCK)
-            held = dict(zip(("weight", "weight_scales"), weights, strict=True))
+        weight, block_scales = inputs.quantised(1024, 256, block_rows=BLOCK)
+        for name, columns in (("", 128), ("_out", 512)):  # Hopper's fused kernel needs the latter
+            held = {"weight": weight[: 2 * columns], "weight_scales": block_scales[: 2 * columns // BLOCK]}
             out = {"out": np.ones((inputs.tokens, 2, columns), "bfloat16")} if name else {}
             yield Example(
                 f"output_projection{name}",

@@ -19,6 +19,8 @@ from cuops._runtime.fields import Fields, TensorMap
 from cuops._runtime.plan import Gpu, Plan, ceil_div, plan_launch
 
 _ROWS, _ABREAST = 128, 4
+_SMALL_BYTES = 3 * 1024
+"""Of shared memory, for scales and barriers."""
 _WAVE_TIMES = {128: 20.0, 256: 30.0}
 """By the columns of a fused tile, as those of einsum_plan.py are measured."""
 _QUANTISER_TIME = 0.0043
@@ -40,21 +42,28 @@ class Projection(NamedTuple):
         if times and tokens > 64:
             width = min(times, key=times.__getitem__)
             einsum_time = min(tiling_times(tokens, groups, columns, gpu.multiprocessors).values())
-            if times[width] < einsum_time + tokens * groups * _QUANTISER_TIME:
+            if times[width] < einsum_time + tokens * groups * _QUANTISER_TIME and not self._may_overwrite_o():
                 return [self._fused(gpu, width)]
-        return [self.step.plan(gpu, scratch=self.step.results), plan_einsum(gpu, *self[1:])]
+        einsum = plan_einsum(gpu, self.operands, self.out, self.portable)
+        return [self.step.plan(gpu, scratch=self.step.results), einsum]
 
     def alternatives(self, gpu: Gpu) -> list[Plan]:
         fused = [self._fused(gpu, width) for width in self._fused_widths(gpu)]
-        return [self.step.plan(gpu), *plan_every_tiling(gpu, *self[1:]), *fused]
+        return [self.step.plan(gpu), *plan_every_tiling(gpu, self.operands, self.out, self.portable), *fused]
 
     def _fused_widths(self, gpu: Gpu) -> list[int]:
         """The columns of the tiles that the one kernel can have here."""
         o = self.step.o
-        suits_tma = o.itemsize == 2 and o.width == 8 and all(0 < stride < 2**39 for stride in o.strides)
+        has_strides = o.size == 0 or all(0 < stride < 2**39 for stride in o.strides)  # `warm_up` may get no tokens
+        suits_tma = o.itemsize == 2 and o.width == 8 and has_strides
         if self.portable or not suits_tma or not suits_hopper(gpu, self.operands, self.out) or not gpu.quads:
             return []
         return [width for width in _WAVE_TIMES if self.out.shape[2] % (_ABREAST * width) == 0]
+
+    def _may_overwrite_o(self) -> bool:
+        """Two kernels have read all of it before they write, and one has not."""
+        (start, end), (out_start, out_end) = self.step.o.extent(), self.out.extent()
+        return bool(start < out_end and out_start < end)
 
     def _tiles(self, width: int) -> int:
         """Of a cluster."""
@@ -66,10 +75,9 @@ class Projection(NamedTuple):
 
     def _fused(self, gpu: Gpu, width: int) -> Plan:
         o, rope, own_rows = self.step.o, self.step.rope, _ROWS // _ABREAST
-        # See `Shared`, whose size is a multiple of 1024.
-        stage_bytes = (2 * own_rows + _ROWS + width) * BLOCK + _ROWS * 4 + 40
-        stages = (gpu.shared_bytes - 32) // stage_bytes
-        shared_bytes = 1024 * ceil_div(stages * stage_bytes + 32, 1024)
+        stage_bytes = (2 * own_rows + _ROWS + width) * BLOCK  # raw rows, codes and weights
+        stages = (gpu.shared_bytes - _SMALL_BYTES) // stage_bytes
+        shared_bytes = stages * stage_bytes + _SMALL_BYTES
         common, einsum = einsum_struct(self.operands.w, self.operands.w_scales, self.out)
         constants = {
             **common,
