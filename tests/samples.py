@@ -147,8 +147,7 @@ class Sample:
 
 
 def gpu(arch, multiprocessors=132):
-    shared_bytes = 1024 * {75: 64, 80: 163, 90: 227, 100: 227}.get(arch, 99)
-    return Gpu(arch, multiprocessors, shared_bytes, min(multiprocessors // 4, 32) * (arch == 90))
+    return Gpu(arch, multiprocessors, 1024 * {75: 64, 80: 163, 90: 227, 100: 227}.get(arch, 99))
 
 
 def rope_table(positions, rotary_dim, dtype=np.float32, theta=10000.0):

@@ -105,12 +105,6 @@ class Layout:
         strides = (*[stride * self.itemsize for stride in self.strides[:-1]], 1)
         return Layout(self.name, "uint8", 1, shape, strides, self.address, self.offset)
 
-    def extent(self) -> tuple[int, int]:
-        """The address of the lowest byte, and that after the highest."""
-        spans = [stride * (length - 1) * self.itemsize for length, stride in zip(self.shape, self.strides, strict=True)]
-        first = self.address + self.offset
-        return first + sum(min(span, 0) for span in spans), first + sum(max(span, 0) for span in spans) + self.itemsize
-
     def overlaps_itself(self) -> bool:
         """False if each axis steps over all that the finer axes span, as in any slice or transpose of an array."""
         if self.size == 0:

@@ -31,14 +31,8 @@ def load(module: Module, arch: int) -> Any:
         with contextlib.suppress(OSError):  # it also fails if it cannot write to its cache
             # Not the RawModule itself, which only borrows this from a cache that `cupy.clear_memo()` empties.
             return cupy.RawModule(code=source, options=OPTIONS).module
-    return load_text(source, "sm_90a" if module.hopper_only else nearest_target(arch, known))
-
-
-def load_text(source: str, target: str) -> Any:
-    import cupy
-
     loaded = cupy.cuda.Module()
-    loaded.load(cached_cubin(source, target))
+    loaded.load(cached_cubin(source, "sm_90a" if module.hopper_only else nearest_target(arch, known)))
     return loaded
 
 

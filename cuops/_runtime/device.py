@@ -31,7 +31,6 @@ _LAUNCH_CONFIG, _BLOCK = struct.Struct("2I24sQ8sI4x"), struct.Struct("5I4x")
 _MAX_DYNAMIC_SHARED, _CARVEOUT = 8, 9  # CUfunction_attribute
 # One CUlaunchAttribute: programmatic stream serialization (6), switched on.
 _PDL_ATTRIBUTE = ctypes.create_string_buffer(struct.pack("I4xI60x", 6, 1))
-_EMPTY_QUAD = 'extern "C" __global__ void __cluster_dims__(4, 1, 1) quad() {}'
 
 PDL = SimpleNamespace(enabled=os.environ.get("CUOPS_PDL", "1").strip().lower() not in ("0", "false", "off", "no"))
 
@@ -65,12 +64,11 @@ class Device:
             cupy.cuda.runtime.deviceGetAttribute(attribute, index) for attribute in (75, 76, 16, 97)
         ]
         self._arch = 10 * major + minor
+        self.gpu = Gpu(self._arch, multiprocessors, shared_bytes)
         if self._arch < OLDEST_ARCH:
             raise RuntimeError(f"GPU {index} is sm_{self._arch}, but cuops needs sm_{OLDEST_ARCH} or later")
 
         self._context = Context(index)
-        self._probe: Any = None  # kept, since unloading a module waits for the GPU
-        self.gpu = Gpu(self._arch, multiprocessors, shared_bytes, self._count_quads(shared_bytes))
         self._held = Held(self._context)
         self._modules: dict[Module, Any] = {}
         self._module_locks: dict[Module, threading.Lock] = {}
@@ -79,19 +77,6 @@ class Device:
         with self._context.entered():
             driver.call("cuMemHostAlloc", byref(record), c_size_t(RECORD_BYTES), portable_and_mapped)
         self.faults = FaultRecord(record.value or 0, record.value or 0)  # unified addressing: one address for both
-
-    def _count_quads(self, shared_bytes: int) -> int:
-        """`Gpu.quads`. The driver tells it only for a kernel, whose blocks here take a multiprocessor each."""
-        if self._arch != 90:
-            return 0
-        count, block = c_int(), _BLOCK.pack(1, 32, 1, 1, shared_bytes)
-        with self._context.entered():
-            self._probe = compiler.load_text(_EMPTY_QUAD, "sm_90")
-            function = c_void_p(self._probe.get_function("quad").ptr)
-            driver.call("cuFuncSetAttribute", function, _MAX_DYNAMIC_SHARED, shared_bytes)
-            config = _LAUNCH_CONFIG.pack(4, 1, block, 0, bytes(8), 0)
-            driver.library().cuOccupancyMaxActiveClusters(byref(count), function, config)  # a refusal leaves 0
-        return count.value
 
     def _module(self, module: Module) -> Any:
         with self._module_locks.setdefault(module, threading.Lock()):

@@ -23,11 +23,9 @@ class Gpu(NamedTuple):
     multiprocessors: int
     shared_bytes: int
     """The most shared memory that a block may have."""
-    quads: int = 0
-    """On Hopper, the clusters of four multiprocessors that can run at once. It differs between chips of one model."""
 
 
-H100 = Gpu(arch=90, multiprocessors=132, shared_bytes=227 * 1024, quads=32)
+H100 = Gpu(arch=90, multiprocessors=132, shared_bytes=227 * 1024)
 """The GPU that `op.plan` plans for when the arrays are in host memory."""
 
 Constants: TypeAlias = Mapping[str, int | str]

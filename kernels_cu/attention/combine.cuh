@@ -48,7 +48,7 @@ struct Results {
 
 // A lane joins so many runs of four sums, from evenly spaced columns of one row, and reads so many pieces at once. With
 // fewer it waits longer for memory, and with more, fewer warps have the registers to start under the kernel before.
-constexpr u32 JOIN_RUNS = 2, IN_FLIGHT = 3;
+constexpr u32 JOIN_RUNS = 2, IN_FLIGHT = 4;
 using Runs = Vec<Vec<float, 4>, JOIN_RUNS>;
 
 // The weighted mean of pieces, by their LSEs.

@@ -6,12 +6,13 @@
 // instructions, since the scales change with every block.
 //
 // Compiled in:
-//   AFormat, WFormat   of the scales, as far as they are inputs; see scales.cuh
+//   AFormat, WFormat   of the scales; see scales.cuh
 //   Out, OUT_WIDTH     the element type of the result, and its alignment in elements
 #pragma once
 #include "fp8/scales.cuh"
 
 struct Einsum {
+  Scales<AFormat, 2> a_scales;  // [group, token]
   Scales<WFormat, 2> w_scales;  // [group, block of columns]
   View<Out, 2> out;             // [group, token]
   i64 tokens, groups, columns, k_tiles;  // a K tile is one block of the sum

@@ -8,8 +8,7 @@
 #include "fp8/einsum.cuh"
 
 struct Params {
-  View<const Fp8, 2> a, w;      // [group, token], [group, column]
-  Scales<AFormat, 2> a_scales;  // [group, token]
+  View<const Fp8, 2> a, w;  // [group, token], [group, column]
   Einsum einsum;
   Pdl pdl;
 };
@@ -68,7 +67,7 @@ template <int ROWS, int COLUMNS> struct Tile {
   __device__ u32 token(int row) const { return lesser<u32>(top + row, p.einsum.tokens - 1); }
   __device__ const Fp8* a(int row) const { return p.a.row(group, token(row)); }
   __device__ const Fp8* w(int row) const { return p.w.row(group, lesser<i64>(left + row, p.einsum.columns - 1)); }
-  __device__ ScaleRow<AFormat> a_scales(int row) const { return p.a_scales.row(group, token(row)); }
+  __device__ ScaleRow<AFormat> a_scales(int row) const { return p.einsum.a_scales.row(group, token(row)); }
   __device__ ScaleRow<WFormat> w_scales() const { return p.einsum.w_scales.row(group, left / BLOCK); }
 };
 

@@ -5,7 +5,8 @@
 //   GROUP_HEADS  the heads whose values lie together; it divides HEADS
 //   PACKED       the scales that lie together
 //   LONG_HEADS   the heads per lane of inverse_rope_quant_long; it divides HEADS
-#include "fp8/unrotate.cuh"
+#include "fp8/quant.cuh"
+#include "rotary/rope.cuh"
 
 using Quant = Quantizer<Scale, EXACT, COLUMNS, VEC, OUT_VEC>;
 
@@ -17,6 +18,10 @@ struct Params {
   i64 tokens;
   Pdl pdl;
 };
+
+constexpr int FIRST_ROTATED = COLUMNS - ROTARY_DIM;
+// The elements that are all rotated or all not: a whole run, unless the rotated part starts inside one.
+constexpr int STEP = ROTARY_DIM % LANE_RUN == 0 ? LANE_RUN : 2;
 
 // A lane takes the same share of COUNT heads, which share one read of the table.
 template <int COUNT> __device__ void quantize_heads(const Params& p) {
@@ -33,13 +38,21 @@ template <int COUNT> __device__ void quantize_heads(const Params& p) {
   for (int i = 0; i < COUNT; ++i) shares[i] = Quant::load_share(p.o.row(token, first_head + i), block);
   if (!p.rope.accepts(position, token, live && within_token == 0 && threadIdx.x % BLOCK_LANES == 0)) position = {};
 
-  Angles<STEP / 2> angles[SHARE / STEP];
-  for_each_rotated(block, [&](int e) { angles[e / STEP] = angles_at(p.rope, position, block, e); });
+  // Most heads are much longer than their rotated part, and then the compiler drops the first run's rotation.
+  const auto rotates = [&](int element) {
+    return (element >= LANE_RUN ? PAIRS > 0 : ROTARY_DIM > BLOCK / 2) && column_of(block, element) >= FIRST_ROTATED;
+  };
+  Angles<STEP / 2> angles[2 * LANE_RUN / STEP];
+#pragma unroll
+  for (int e = 0; e < 2 * LANE_RUN; e += STEP)
+    if (rotates(e)) angles[e / STEP] = p.rope.angles<STEP / 2>(position, (column_of(block, e) - FIRST_ROTATED) / 2);
 
 #pragma unroll
   for (int i = 0; i < COUNT; ++i) {
     Share<float> values = widen<float>(shares[i]);
-    for_each_rotated(block, [&](int e) { rotate_interleaved(values.element + e, angles[e / STEP]); });
+#pragma unroll
+    for (int e = 0; e < 2 * LANE_RUN; e += STEP)
+      if (rotates(e)) rotate_interleaved(values.element + e, angles[e / STEP]);
     const int head = first_head + i, group = GROUP_HEADS < HEADS ? head / GROUP_HEADS : 0;
     Scale* scale = p.scales.row(token, head, block / PACKED) + block % PACKED;
     Quant::quantize_block(values, live, p.values.row(token, group, head - group * GROUP_HEADS), block, scale);

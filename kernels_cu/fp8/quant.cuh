@@ -1,30 +1,26 @@
 // Quantisation of blocks of 128 to FP8, in registers.
 //
-// A few lanes share a block, and take its runs of 8 elements in turn. That makes every access of those lanes one
-// contiguous piece, and the search for the largest magnitude two or three shuffles.
-//
-// Compiled in:
-//   BLOCK_LANES   4 or 8
+// Eight lanes share a block, each with one run of 8 elements from either half of it. That makes every access of those
+// lanes one contiguous piece, and the search for the largest magnitude three shuffles.
 #pragma once
 #include "fp8/scales.cuh"
 
-constexpr int LANE_RUN = 8, SHARE = BLOCK / BLOCK_LANES;
+constexpr int BLOCK_LANES = 8, LANE_RUN = 8;
 
-template <class T> using Share = Vec<T, SHARE>;  // a lane's part of a block
-using Codes = Vec<u32, SHARE / 4>;  // the same in FP8. As bytes, the compiler would take it apart and join it again
+template <class T> using Share = Vec<T, 2 * LANE_RUN>;  // a lane's part of a block
 
 // The column of element i of this lane's share.
 __device__ inline int column_of(int block, int i) {
-  return block * BLOCK + (i / LANE_RUN * BLOCK_LANES + threadIdx.x % BLOCK_LANES) * LANE_RUN + i % LANE_RUN;
+  return block * BLOCK + i / LANE_RUN * (BLOCK / 2) + threadIdx.x % BLOCK_LANES * LANE_RUN + i % LANE_RUN;
 }
 
 // The largest finite magnitude. Infinities become NaN, which fmaxf skips and the conversion to FP8 keeps.
 template <int N> __device__ float finite_max(Vec<float, N>& values) {
   const auto scan = [&] {
-    float most[2] = {};  // two chains, so that neither instruction waits for the one before
+    float most = 0;
 #pragma unroll
-    for (int i = 0; i < N; ++i) most[i % 2] = fmaxf(most[i % 2], fabsf(values[i]));
-    return fmaxf(most[0], most[1]);
+    for (int i = 0; i < N; ++i) most = fmaxf(most, fabsf(values[i]));
+    return most;
   };
   const float most = scan();
   if (most < infinity()) return most;
@@ -51,9 +47,9 @@ template <class Scale, bool EXACT, int COLUMNS, int VEC, int OUT_VEC> struct Qua
 
   // Zeros past the end of the row.
   template <class T> __device__ static Share<T> load_share(const T* row, int block) {
-    Vec<Vec<T, VEC>, SHARE / VEC> pieces{};
+    Vec<Vec<T, VEC>, 2 * LANE_RUN / VEC> pieces{};
 #pragma unroll
-    for (int i = 0; i < SHARE; i += VEC)
+    for (int i = 0; i < 2 * LANE_RUN; i += VEC)
       if (in_row(column_of(block, i))) pieces[i / VEC] = load<VEC>(row + column_of(block, i));
     return bit_cast<Share<T>>(pieces);
   }
@@ -67,23 +63,15 @@ template <class Scale, bool EXACT, int COLUMNS, int VEC, int OUT_VEC> struct Qua
 
   __device__ static Scale encode(float scale) { return is_same<Scale, float> ? scale : bit_cast<u32>(scale) >> 23; }
 
-  __device__ static Codes codes_of(Share<float> values, float scale) {
+  __device__ static void store_share(Fp8* row, int block, Share<float> values, float scale) {
     // A power of two has an exact reciprocal. Any other scale needs a true division to match NumPy.
     const float reciprocal = reciprocal_of_power(scale);
 #pragma unroll
-    for (int i = 0; i < SHARE; ++i) values[i] = EXACT ? __fdiv_rn(values[i], scale) : values[i] * reciprocal;
-    const auto pair = [&](int i) -> u32 { return floats_to_fp8x2(values[i], values[i + 1]); };
-    Codes codes;
-#pragma unroll
-    for (int i = 0; i < SHARE / 4; ++i) codes[i] = pair(4 * i) | pair(4 * i + 2) << 16;
-    return codes;
-  }
-
-  __device__ static void store_share(Fp8* row, int block, const Share<float>& values, float scale) {
-    const auto pieces = bit_cast<Vec<Vec<Fp8, OUT_VEC>, SHARE / OUT_VEC>>(codes_of(values, scale));
+    for (int i = 0; i < 2 * LANE_RUN; ++i) values[i] = EXACT ? __fdiv_rn(values[i], scale) : values[i] * reciprocal;
+    const auto pieces = bit_cast<Vec<Vec<Fp8, OUT_VEC>, 2 * LANE_RUN / OUT_VEC>>(narrow<Fp8>(values));
     // Kept in the L2 cache, for the einsum that usually follows.
 #pragma unroll
-    for (int i = 0; i < SHARE; i += OUT_VEC)
+    for (int i = 0; i < 2 * LANE_RUN; i += OUT_VEC)
       if (in_row(column_of(block, i))) store<OUT_VEC, true>(row + column_of(block, i), pieces[i / OUT_VEC]);
   }
 

@@ -67,14 +67,8 @@ __device__ inline double widen(double x) { return x; }
 
 template <class Real, class T, int N> __device__ Vec<Real, N> widen(const Vec<T, N>& narrow) {
   Vec<Real, N> wide;
-  if constexpr (is_same<T, BFloat16> && N % 2 == 0) {  // by words, which saves the compiler an instruction for each
-    const auto words = bit_cast<Vec<u32, N / 2>>(narrow);
 #pragma unroll
-    for (int i = 0; i < N; ++i) wide[i] = bit_cast<float>(i % 2 ? words[i / 2] & 0xffff0000 : words[i / 2] << 16);
-  } else {
-#pragma unroll
-    for (int i = 0; i < N; ++i) wide[i] = Real(widen(narrow[i]));
-  }
+  for (int i = 0; i < N; ++i) wide[i] = Real(widen(narrow[i]));
   return wide;
 }
 

@@ -52,32 +52,24 @@ struct Barrier {
 inline void fence_for_wgmma() {}  // not modelled: there is only one path to shared memory here
 
 struct NamedBarrierState { u32 arrived, phase; };
-inline NamedBarrierState named_barriers[8][16];
+inline NamedBarrierState named_barriers[16];
 
 inline void arrive_at(u32 name, u32 threads) {
   __syncwarp();
-  NamedBarrierState& barrier = named_barriers[cluster_rank()][name];
+  NamedBarrierState& barrier = named_barriers[name];
   if (++barrier.arrived == threads) barrier = {0, barrier.phase + 1};
   note_progress();
 }
 
 inline void meet_at(u32 name, u32 threads) {
-  const u32 phase = named_barriers[cluster_rank()][name].phase;
+  const u32 phase = named_barriers[name].phase;
   arrive_at(name, threads);
-  while (named_barriers[cluster_rank()][name].phase == phase) give_way();
+  while (named_barriers[name].phase == phase) give_way();
   note_progress();
 }
 
 // Where the 16 bytes at this address are really kept.
 inline u8* swizzled(u64 address) { return reinterpret_cast<u8*>(address ^ (address >> 3 & 0x70)); }
-
-inline void copy_to_block(u32 rank, const void* from, u32 bytes, Barrier& done) {
-  void* to = address_in_block(const_cast<void*>(from), rank);
-  Barrier* there = address_in_block(&done, rank);
-  memset(to, POISON, bytes);
-  defer(barrier_queue(there), [=] { memcpy(to, from, bytes), there->update(0, -bytes); });
-  commit_group(barrier_queue(there));
-}
 
 template <int RANK> using Coordinates = Vec<int, RANK>;
 

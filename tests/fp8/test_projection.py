@@ -78,7 +78,7 @@ def test_it_equals_its_two_halves_at_model_size(gpu_backend, portable):
     put, (codes, scales) = gpu_backend.put, checkpoint(2, 1024, 4096)
     op = OutputProjection(put(codes), put(scales), 2, portable=portable)
     w, table = (put(codes.reshape(2, 1024, 4096)), put(scales.reshape(2, 8, 32))), put(TABLE)
-    inputs = [(*map(put, attention(tokens, 16, 512)), table) for tokens in (1, 7, 65, 1031, 9000)]
+    inputs = [(*map(put, attention(tokens, 16, 512)), table) for tokens in (1, 7, 65, 1031)]
     # No wait between the calls: each reuses the workspace that the one before may still be reading.
     results = [op(*arguments) for arguments in inputs * 3]
     expected = [Fp8Einsum(portable=portable)(InverseRopeQuant(2)(*arguments), w) for arguments in inputs]
@@ -115,7 +115,7 @@ def test_a_bad_position(backend, position):
 
 
 @pytest.mark.parametrize("portable", [False, True])
-def test_it_needs_few_modules(portable):
+def test_it_needs_no_more_modules_than_the_einsum(portable):
     weight, scales = np.empty((2048, 4096), FP8), np.empty((16, 32), np.float32)
     o, positions = np.empty((16384, 16, 512), BFLOAT16), np.zeros(16384, np.int64)
     op, counts = OutputProjection(weight, scales, 2, portable=portable), [*range(1, 200), *range(200, 16384, 61)]

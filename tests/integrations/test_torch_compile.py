@@ -305,7 +305,7 @@ def test_compat_function(one_graph, name, call):
         assert_equal(actual, expected)
 
 
-@pytest.mark.parametrize("name", samples.one_for_each_op(["rotary", "rotary_new", "rotary_mrope", "mask", "merge"]))
+@pytest.mark.parametrize("name", ["rotary", "rotary_new", "rotary_mrope", "mask", "merge"])
 def test_other_arrays_run_outside_the_graph(backend, name):
     placed = samples.make(name).on(backend)
     function = as_function(placed)

@@ -80,7 +80,7 @@ def named(name):
     return samples.make(name, TOKEN_COUNTS[0]).example
 
 
-@pytest.mark.parametrize("name", samples.one_for_each_op(samples.KERNEL_NAMES))
+@pytest.mark.parametrize("name", samples.KERNEL_NAMES)
 def test_check_passes_under_the_emulator(name, emulator_backend, capsys):
     status = run_examples([named(name)], emulator_backend.put, emulator_backend.get)
     assert status == 0, capsys.readouterr().out

@@ -70,17 +70,8 @@ def test_hopper_einsum_has_few_tilings_and_none_spills(nvrtc_version):
     assert_compiles_cleanly([plan for plans in by_groups for plan in plans.values()], 90)
 
 
-@pytest.mark.parametrize("tokens", [1024, 16384])
-def test_fused_projection_does_not_spill(nvrtc_version, tokens):
-    op = cuops.OutputProjection(np.empty((2048, 4096), np.uint8), np.empty((16, 32), np.float32), 2)
-    plan = op.plan(np.empty((tokens, 16, 512), "bfloat16"), np.zeros(tokens, np.int32), samples.rope_table(1, 64))
-    assert plan.kernel == "projection_hopper"
-    assert_compiles_cleanly([plan], 90)
-
-
 def test_samples_reach_every_kernel_file():
-    plans = [plan for name in samples.KERNEL_NAMES for arch in (80, 90) for plan in plans_of(name, arch)]
-    used = {plan._module.file for plan in [*plans, *plans_of("output_projection_out", 90, 1031)]}
+    used = {plan._module.file for name in samples.KERNEL_NAMES for arch in (80, 90) for plan in plans_of(name, arch)}
     assert used == {path.relative_to(source.KERNEL_FOLDER).as_posix() for path in source.KERNEL_FOLDER.rglob("*.cu")}
 
 

@@ -456,8 +456,7 @@ def test_a_hundred_captures_do_not_hold_a_hundred_workspaces():
 
     backend = CuPy()
     with backend.side_stream():
-        sample = samples.make("output_projection_out", 8192)
-        placed = sample.replace(o=sample.arrays["o"].astype("float32")).on(backend)  # so with a workspace, of 4 MiB
+        placed = samples.make("output_projection_out", 8192).on(backend)  # with a workspace of 4 MiB
         backend.run(placed)
         before = backend.memory()[0]
         replays = [backend.capture(placed)[1] for _ in range(100)]

@@ -9,7 +9,6 @@ import samples
 from backends import CuPy, run_python
 
 import cuops
-from cuops._ops.fp8 import projection_plan
 
 pytestmark = [
     pytest.mark.gpu,
@@ -81,10 +80,7 @@ def exercise_einsums():
             op = cuops.Fp8Einsum(portable=portable)
             assert (backend.get(op(a, w)).astype(np.float32) == 128 * blocks).all()
             kernels.add(op.plan(a, w).kernel)
-    projection_plan._WAVE_TIMES = {128: 0}  # fused wherever it can be
-    projection = samples.make("output_projection_out", 4099).map(lambda array: tight(backend, array))
-    projection.check(backend.run(projection), backend.get)
-    print("ran", *sorted(kernels), projection.plan().kernel)
+    print("ran", *sorted(kernels))
 
 
 def read_past_a_table():
@@ -108,7 +104,6 @@ def test_memcheck_is_clean(part):
 def test_memcheck_is_clean_in_each_einsum_configuration():
     report = memcheck("exercise_einsums()")
     assert "einsum_streaming einsum_tiled" in report
-    assert ("projection_hopper" in report) == ("einsum_hopper" in report)
     assert "ERROR SUMMARY: 0 errors" in report, report[:4000]
 
 

@@ -22,7 +22,7 @@ class Operands(NamedTuple):
 
 
 class Tiling(NamedTuple):
-    """A configuration of einsum_hopper.cu, which with ring.cuh explains the fields."""
+    """A configuration of einsum_hopper.cu, which explains the fields."""
 
     rows: int
     columns: int
@@ -51,19 +51,13 @@ def choose_tiling(tokens: int, groups: int, columns: int, k_tiles: int, multipro
     if tokens <= 64:
         return _SMALL
 
-    times = tiling_times(tokens, groups, columns, multiprocessors)
-    return min(times, key=times.__getitem__)
-
-
-def tiling_times(tokens: int, groups: int, columns: int, multiprocessors: int) -> dict[Tiling, float]:
-    """Of those that suit more than 64 tokens."""
     times = {}
     for tiling, wave_time in _WAVE_TIMES.items():
         if tiling != _LARGE or tokens > 256:  # below that, the time goes into reading the weights
             tiling = tiling._replace(paired=tokens > tiling.rows)
             thread_blocks = tiling.tiles(tokens, groups, columns) * (1 + tiling.paired)
             times[tiling] = ceil_div(thread_blocks, multiprocessors) * wave_time
-    return times
+    return min(times, key=times.__getitem__)
 
 
 def all_tilings(groups: int, columns: int, k_tiles: int, multiprocessors: int) -> set[Tiling]:
@@ -73,34 +67,34 @@ def all_tilings(groups: int, columns: int, k_tiles: int, multiprocessors: int) -
     return few | {tiling._replace(paired=True) for tiling in _WAVE_TIMES}
 
 
-def einsum_struct(w: Layout, w_scales: Layout, out: Layout) -> tuple[Constants, Fields]:
+def _common(operands: Operands, out: Layout) -> tuple[Constants, Fields]:
     """The constants and the `Einsum` struct of einsum.cuh."""
+    a, a_scales, w, w_scales = operands
     tokens, groups, columns = out.shape
+    checks.row_size(a, groups, a.shape[2])
     checks.row_size(w, groups, columns)
-    return {"WFormat": formats.scale_format(w_scales), "Out": out.dtype, "OUT_WIDTH": out.width}, {
+    constants: Constants = {
+        "AFormat": formats.scale_format(a_scales),
+        "WFormat": formats.scale_format(w_scales),
+        "Out": out.dtype,
+        "OUT_WIDTH": out.width,
+    }
+    return constants, {
+        "a_scales": formats.scale_fields(a_scales.permute(1, 0, 2)),
         "w_scales": formats.scale_fields(w_scales),
         "out": out.permute(1, 0, 2),
         "tokens": tokens,
         "groups": groups,
         "columns": columns,
-        "k_tiles": w.shape[2] // BLOCK,
+        "k_tiles": a.shape[2] // BLOCK,
     }
-
-
-def _common(operands: Operands, out: Layout) -> tuple[Constants, Fields]:
-    """The constants and fields that both einsum kernels have."""
-    a, a_scales, w, w_scales = operands
-    checks.row_size(a, a.shape[1], a.shape[2])
-    constants, einsum = einsum_struct(w, w_scales, out)
-    fields: Fields = {"a_scales": formats.scale_fields(a_scales.permute(1, 0, 2)), "einsum": einsum}
-    return {"AFormat": formats.scale_format(a_scales), **constants}, fields
 
 
 def _plan_hopper(gpu: Gpu, operands: Operands, out: Layout, tiling: Tiling, scratch: tuple[Layout, ...]) -> Plan:
     tokens, groups, columns = out.shape
     rows, width, split, paired, prefetch = tiling
 
-    # The stages take what the inbox leaves. See `Ring`.
+    # The stages take what the inbox leaves. See `Shared`.
     inbox_bytes = ceil_div(rows // 16, split) * (split - 1) * 16 * width * 4 + 16
     stage_bytes = (rows + width) * BLOCK + rows * 4 + 32
     stages = min((gpu.shared_bytes - inbox_bytes) // stage_bytes, 16)
@@ -110,14 +104,13 @@ def _plan_hopper(gpu: Gpu, operands: Operands, out: Layout, tiling: Tiling, scra
     tiles = tiling.tiles(tokens, groups, columns)
     clusters = tiles if split > 1 else min(tiles, max(gpu.multiprocessors // cluster, 1))
 
-    common, common_fields = _common(operands, out)
+    common, einsum = _common(operands, out)
     constants = {
         **common,
         "TILE_M": rows,
         "TILE_N": width,
         "SPLIT": split,
         "PAIRED": paired,
-        "ABREAST": 1,
         "PREFETCH": prefetch,
         "STAGES": stages,
         "SHARED_BYTES": shared_bytes,
@@ -126,7 +119,7 @@ def _plan_hopper(gpu: Gpu, operands: Operands, out: Layout, tiling: Tiling, scra
     fields: Fields = {
         "a": TensorMap(operands.a.permute(1, 0, 2), (1, fetched_rows, BLOCK)),
         "w": TensorMap(operands.w, (1, width // 2 if paired else width, BLOCK)),
-        **common_fields,
+        "einsum": einsum,
         "a_tile_bytes": fetched_rows * BLOCK,
     }
     return plan_launch(
@@ -151,13 +144,13 @@ def _plan_portable(gpu: Gpu, operands: Operands, out: Layout, scratch: tuple[Lay
     waves = ceil_div(panels * ceil_div(tokens, 128), gpu.multiprocessors)
     streaming = panels * ceil_div(tokens, 16) <= 2 * waves * gpu.multiprocessors
     kernel, rows, width = ("einsum_streaming", 16, 32) if streaming else ("einsum_tiled", 128, 128)
-    constants, fields = _common(operands, out)
+    constants, einsum = _common(operands, out)
     return plan_launch(
         gpu,
         "fp8/einsum_portable.cu",
         kernel,
         constants,
-        {"a": operands.a.permute(1, 0, 2), "w": operands.w, **fields},
+        {"a": operands.a.permute(1, 0, 2), "w": operands.w, "einsum": einsum},
         thread_blocks=groups * ceil_div(tokens, rows) * ceil_div(columns, width),
         threads=256,
         shared_bytes=0 if streaming else 48 * 1024,
@@ -165,7 +158,7 @@ def _plan_portable(gpu: Gpu, operands: Operands, out: Layout, scratch: tuple[Lay
     )
 
 
-def suits_hopper(gpu: Gpu, operands: Operands, out: Layout) -> bool:
+def _suits_hopper(gpu: Gpu, operands: Operands, out: Layout) -> bool:
     # The TMA takes only positive strides below 2^40, and the kernel counts rows and tiles in 32 bits.
     strides = operands.a.strides + operands.w.strides
     countable = out.shape[0] <= 2**31 - 256 and _SMALL.tiles(*out.shape) < 2**30
@@ -173,7 +166,7 @@ def suits_hopper(gpu: Gpu, operands: Operands, out: Layout) -> bool:
 
 
 def plan_einsum(gpu: Gpu, operands: Operands, out: Layout, portable: bool, scratch: tuple[Layout, ...] = ()) -> Plan:
-    if portable or not suits_hopper(gpu, operands, out):
+    if portable or not _suits_hopper(gpu, operands, out):
         return _plan_portable(gpu, operands, out, scratch)
     tokens, groups, columns = out.shape
     tiling = choose_tiling(tokens, groups, columns, operands.a.shape[2] // BLOCK, gpu.multiprocessors)
@@ -181,7 +174,7 @@ def plan_einsum(gpu: Gpu, operands: Operands, out: Layout, portable: bool, scrat
 
 
 def plan_every_tiling(gpu: Gpu, operands: Operands, out: Layout, portable: bool) -> list[Plan]:
-    if portable or not suits_hopper(gpu, operands, out):
+    if portable or not _suits_hopper(gpu, operands, out):
         return []
     tilings = all_tilings(out.shape[1], out.shape[2], operands.a.shape[2] // BLOCK, gpu.multiprocessors)
     return [_plan_hopper(gpu, operands, out, tiling, ()) for tiling in tilings]

@@ -50,7 +50,6 @@ def quant_constants(values: Layout, scales: Layout, x: Layout, exact: bool) -> C
     columns = x.shape[-1]
     return {
         "Data": x.dtype,
-        "BLOCK_LANES": 8,
         "Scale": scales.dtype,
         "EXACT": exact,
         "COLUMNS": columns or 1,

@@ -15,10 +15,9 @@ from cuops._core.op import concerns_pytorch
 from cuops._ops import checks
 from cuops._ops.fp8 import formats
 from cuops._ops.fp8.einsum import aligned_rows
-from cuops._ops.fp8.einsum_plan import Operands
+from cuops._ops.fp8.einsum_plan import Operands, plan_einsum, plan_every_tiling
 from cuops._ops.fp8.einsum_reference import output_projection
 from cuops._ops.fp8.inverse_rope_quant import Unrotation
-from cuops._ops.fp8.projection_plan import Projection
 from cuops._ops.fp8.quant_reference import BLOCK
 from cuops._ops.rotary.rope import BAD_EXAMPLE, ROPE_ARGUMENTS, table_arrays
 
@@ -114,16 +113,18 @@ class Project(Op):
         checks.shape(result, *shape)
         result = checks.contiguous_rows(result)
 
-        projection = Projection(step, Operands(a, a_scales, w, w_scales), result, self.portable)
-        reference = on_host(output_projection, result, w, w_scales, step.o, *step.rope)
-        return Job(reference, projection.plans, new, alternatives=projection.alternatives)
+        einsum = Operands(a, a_scales, w, w_scales), result, self.portable
+        return Job(
+            on_host(output_projection, result, w, w_scales, step.o, *step.rope),
+            lambda gpu: [step.plan(gpu, scratch=step.results), plan_einsum(gpu, *einsum)],
+            new,
+            alternatives=lambda gpu: plan_every_tiling(gpu, *einsum),
+        )
 
     @staticmethod
     def _examples(inputs: Inputs) -> Iterator[Example]:
-        weight, block_scales = inputs.quantised(1024, 256, block_rows=BLOCK)
-        for name, columns in (("", 128), ("_out", 512)):  # Hopper's fused kernel needs the latter
-            held = {"weight": weight[: 2 * columns], "weight_scales": block_scales[: 2 * columns // BLOCK]}
-            out = {"out": np.ones((inputs.tokens, 2, columns), "bfloat16")} if name else {}
+        held = dict(zip(("weight", "weight_scales"), inputs.quantised(256, 256, block_rows=BLOCK), strict=True))
+        for name, out in (("", {}), ("_out", {"out": np.ones((inputs.tokens, 2, 128), "bfloat16")})):
             yield Example(
                 f"output_projection{name}",
                 lambda weight, weight_scales: OutputProjection(weight, weight_scales, 2),

@@ -52,7 +52,7 @@ struct Barrier {
 // Shows newly initialised barriers to the TMA and to the rest of the cluster.
 __device__ inline void publish_barriers() { asm volatile("fence.mbarrier_init.release.cluster;" ::: "memory"); }
 
-// Shows what ordinary stores and cp.async have written to shared memory to wgmma and the TMA, which take another path.
+// Shows what ordinary stores and cp.async have written to shared memory to wgmma, which reads it by another path.
 __device__ inline void fence_for_wgmma() { asm volatile("fence.proxy.async.shared::cta;" ::: "memory"); }
 
 // Named barriers, from 1 to 15, at which so many of a block's threads meet. One that only arrives does not wait.

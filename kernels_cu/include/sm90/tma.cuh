@@ -2,14 +2,6 @@
 #pragma once
 #include "include/sm90/mbarrier.cuh"
 
-// Copies bytes of this block's shared memory, in multiples of 16, to the same place in another block of the cluster.
-// They count on that block's `done` as they land.
-__device__ inline void copy_to_block(u32 rank, const void* from, u32 bytes, Barrier& done) {
-  asm volatile("cp.async.bulk.shared::cluster.shared::cta.mbarrier::complete_tx::bytes [%0], [%1], %2, [%3];"
-               ::"r"(address_in_block(from, rank)), "r"(shared_address(from)), "r"(bytes),
-               "r"(address_in_block(&done, rank)) : "memory");
-}
-
 // The corner of a box, with the innermost axis first.
 template <int RANK> using Coordinates = Vec<int, RANK>;
 

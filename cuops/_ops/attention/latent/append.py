@@ -92,7 +92,7 @@ class LatentAppend(Op):
                 "slots": slot_fields(slots, cache.capacity, skipped),
                 "scale": static_scale_fields(scale, BAD_SCALES[0]),
             }
-            file, constants = "attention/latent/append.cu", {**cache.constants(latent), **widths, "BLOCK_LANES": 8}
+            file, constants = "attention/latent/append.cu", {**cache.constants(latent), **widths}
             count = ceil_div(slots.size * 8 * ceil_div(cache.head_size, 128), _THREADS)
             return [plan_launch(gpu, file, "latent_append", constants, fields, thread_blocks=count, threads=_THREADS)]
 
