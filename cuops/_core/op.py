@@ -110,8 +110,8 @@ def _checked(plannable: Any, arguments: Sequence[Any], options: dict[str, Any]) 
 
 
 @functools.lru_cache(maxsize=256)
-def _shared_by_equals(op: Op, own_results: bool) -> Specialisations:
-    """So that an op for each layer, or a new one for each call, costs no more than one op does."""
+def _shared_by_alikes(*settings: object) -> Specialisations:
+    """So that an op for each layer, or a new one with another scale for each call, costs no more than one op does."""
     return Specialisations()
 
 
@@ -154,8 +154,10 @@ class Op(Plannable):
 
     @functools.cached_property
     def _specialisations(self) -> Specialisations:
-        is_own = OPS.get(type(self).__name__) is type(self)  # a user's subclass may have fields that cannot be hashed
-        return _shared_by_equals(self, self._own_results) if is_own else Specialisations()
+        if OPS.get(type(self).__name__) is not type(self):  # a user's subclass may have fields that cannot be hashed
+            return Specialisations()
+        settings = [(name, float if type(value) is float else value) for name, value in vars(self).items()]
+        return _shared_by_alikes(type(self).__name__, *settings)
 
     def _set(self, **fields: object) -> None:
         """Stores the checked form of fields, in `__post_init__`."""
@@ -176,14 +178,14 @@ class Op(Plannable):
     def _run_if_known(self, values: tuple[Any, ...]) -> Sequence[Array] | None:
         """Runs a GPU call of a kind that has run before, and no other. It saves a caller the checks of its own."""
         for match in () if is_traced() else self._specialisations.matchers:
-            if (new := match(values)) is not None:
+            if (new := match(values, self)) is not None:
                 return new
         return None
 
     def _run_eagerly(self, values: tuple[Any, ...], from_pytorch: bool = False) -> Sequence[Array]:
         try:
             for match in self._specialisations.matchers:
-                if (new := match(values)) is not None:
+                if (new := match(values, self)) is not None:
                     return new
             if not from_pytorch and concerns_pytorch(values):
                 return pytorch().run(self, values)  # type: ignore[no-any-return]

@@ -5,10 +5,13 @@ takes each length, stride and number as fixed until a call brings another. From 
 arguments, as addresses always are, and checks and plans see it as a symbol. Each way through their branches gets a
 launcher. So a server's token count costs a trace when it first changes and when it first picks another kernel, and
 otherwise nothing is kept for it.
+
+An op's float settings, such as a scale, count as numbers of the call. Ops that differ only in those share all of this.
 """
 
 from __future__ import annotations
 
+import copy
 import dataclasses
 import weakref
 from collections.abc import Hashable, Sequence
@@ -30,8 +33,13 @@ Numbers: TypeAlias = dict[str, Any]
 """A call's addresses, lengths, strides and numbers, by their names in generated source."""
 
 
+def _float_settings(op: Op) -> dict[str, str]:
+    """Each one's field, by its name in generated source."""
+    return {f"{name}_setting": name for name, value in vars(op).items() if type(value) is float}
+
+
 def _numbers(op: Op, described: Sequence[Any]) -> Numbers:
-    numbers = {}
+    numbers = {name: getattr(op, field) for name, field in _float_settings(op).items()}
     for argument, each in zip(op._ARGUMENTS, described, strict=True):
         name = argument.identifier
         if isinstance(each, Description):
@@ -75,7 +83,7 @@ class Specialisation:
         self.varying = [name for name in _numbers(op, described) if name not in fixed]
         self.launchers: tuple[Launcher, ...] = ()
         self.match: Launcher = self._write_matcher(op, values, described)
-        """Takes a call's values. Runs it if they are of this kind and one of the launchers takes them."""
+        """Takes a call's values and its op. Runs it if they are of this kind and one of the launchers takes them."""
 
     def _write_matcher(self, op: Op, values: Sequence[Any], described: Sequence[Any]) -> Any:
         source = Source()
@@ -97,6 +105,9 @@ class Specialisation:
                 reads[pattern] = name if type(value) is type(each) else f"{type(each).__name__}({name})"
             elif not is_constant:
                 conditions.append(f"{name} == {source.bind(each)}")
+        for name, field in _float_settings(op).items():
+            reads[name] = f"_op.{field}"
+            conditions += [f"_op.{field} == {source.bind(self.fixed[name])}"] if name in self.fixed else []
         for library, expected in arrays.items():
             conditions += library.conditions(expected, source.bind)
 
@@ -110,7 +121,7 @@ class Specialisation:
             f"for _launch in {source.bind(self)}.launchers:",
             f"    if (_new := _launch({', '.join(['_values', *self.varying])})) is not None: return _new",
         ]
-        return source.define("match", ["_values"], body)
+        return source.define("match", ["_values", "_op"], body)
 
     def run(self, op: Op, place: Place, values: Sequence[Any], described: Sequence[Any]) -> Sequence[Array]:
         """Runs a call of this kind, for which there may be no launcher yet."""
@@ -121,6 +132,9 @@ class Specialisation:
                 return new
         trace = Trace()
         symbols = {name: trace.input(name, numbers[name]) for name in self.varying}
+        if settings := {field: symbols[name] for name, field in _float_settings(op).items() if name in symbols}:
+            op = copy.copy(op)
+            op._set(**settings)
         call = Call(op, place, values, _with_numbers(op, described, numbers | symbols))
         launch = write_launcher(trace, call, self.varying)
         self.launchers = (launch, *self.launchers[: MAX_LAUNCHERS - 1])

@@ -1,5 +1,7 @@
 """An op remembers its calls as generated code, which has to do all that checking and planning each call would."""
 
+import dataclasses
+import functools
 import gc
 import itertools
 import math
@@ -200,6 +202,27 @@ def test_numbers_vary_without_a_check(arrays, checks):
     checks.clear()
     placed.replace(v_scale=9.0)()
     assert not checks
+
+
+@pytest.mark.parametrize(
+    ("name", "setting"),
+    [
+        ("attention", "scale"),
+        ("paged_mixed_fp8", "softcap"),
+        ("latent_decode", "scale"),
+        ("rms_norm", "eps"),
+        ("gated_gelu", "limit"),
+        ("rotary_append_norm", "norm_eps"),
+    ],
+)
+def test_float_settings_vary_without_a_check(arrays, checks, name, setting):
+    placed, values = arrays.with_tokens(name, 50), [0.5, 0.25, 1e-30, *np.linspace(0.1, 9, 600).tolist()]
+    calls = [functools.partial(placed, dataclasses.replace(placed.op, **{setting: value})) for value in values]
+    expected = [afresh(arrays, call) for call in calls[:5]]
+    assert expected[0] != expected[1]
+    specialise.forget_calls(), checks.clear()
+    assert [arrays.outcome(call) for call in calls][:5] == expected
+    assert len(checks) <= 3
 
 
 def test_equal_ops_share_their_calls_and_hold_no_array(arrays, checks):
