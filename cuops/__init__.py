@@ -30,8 +30,9 @@ from cuops._ops.rotary.fused import FusedRotary
 from cuops._pickles import _new as _new
 from cuops._pickles import settle_names as _settle_names
 from cuops._rope_spec import RopeSpec
-from cuops._runtime.device import set_pdl, synchronize
+from cuops._runtime.device import synchronize
 from cuops._runtime.faults import check_faults
+from cuops._runtime.pdl import set_pdl
 
 __version__ = "0.2.0"
 

@@ -11,8 +11,9 @@ from cuops._arrays import Array, Layout
 from cuops._arrays.library import tuple_source
 from cuops._core.call import Call
 from cuops._core.symbols import Symbol, Trace, text_of
-from cuops._runtime.device import PDL, get_device
+from cuops._runtime.device import get_device
 from cuops._runtime.fields import FAULT_RECORD, PDL_SWITCH, TensorMap, lay_out
+from cuops._runtime.pdl import OFF, PDL
 from cuops._runtime.plan import Plan, scratch_of
 
 Launcher: TypeAlias = Callable[..., Sequence[Array] | None]
@@ -61,14 +62,15 @@ class _Writer:
             sizes = [text_of(size) for axes in (array.shape, strides, value.box) for size in reversed(axes)]
             encode = self.bind(self.device.tensor_map_encoder(array.itemsize, array.ndim))
             return Symbol(self.trace, f"{encode}({self._address(array).name}, {', '.join(sizes)})", 0)
-        if value is PDL_SWITCH:
-            return Symbol(self.trace, "pdl", 0)
         return self.device.faults.device_address if value is FAULT_RECORD else value
 
-    def pack(self, plan: Plan) -> str:
+    def pack(self, plan: Plan, release: str) -> str:
         """Source for the bytes of `Params`. Each run of members that never change is packed now."""
         members, size = lay_out(plan._fields)
-        pairs = [(member.format, self._value(member.value)) for member in members]
+        pairs = [
+            (member.format, Symbol(self.trace, release, 0) if member.value is PDL_SWITCH else self._value(member.value))
+            for member in members
+        ]
         layout, values = "<", list[str]()
         for varies, run in itertools.groupby(pairs, lambda pair: isinstance(pair[1], Symbol)):
             formats, numbers = zip(*run, strict=True)
@@ -94,9 +96,10 @@ def write_launcher(trace: Trace, call: Call, parameters: Sequence[str]) -> Launc
     for layout in scratch_of(plans):
         writer.scratch(layout)
     lines.append(f"stream = {bind(writer.library.stream)}({writer.index})")
-    lines.append(f"pdl = {bind(PDL)}.enabled" if device.gpu.arch >= 90 else "pdl = False")
+    lines.append("pdl, inner, last = " + (f"{bind(PDL)}.setting" if device.gpu.arch >= 90 else f"False, {OFF}, {OFF}"))
     # All is packed before the first launch, so that a value that does not fit its field stops the call in time.
-    lines += [f"packed_{i} = {writer.pack(plan)}" for i, plan in enumerate(plans)]
+    for i, plan in enumerate(plans):
+        lines.append(f"packed_{i} = {writer.pack(plan, 'last' if plan is plans[-1] else 'inner')}")
     for i, plan in enumerate(plans):
         columns, rows, _ = map(text_of, plan.grid)
         lines.append(f"{bind(device.load(plan))}({columns}, {rows}, stream, pdl, packed_{i})")

@@ -5,13 +5,11 @@ from __future__ import annotations
 import atexit
 import contextlib
 import ctypes
-import os
 import struct
 import threading
 from collections.abc import Callable, Iterable
 from concurrent.futures import ThreadPoolExecutor
 from ctypes import addressof, byref, c_char_p, c_int, c_size_t, c_void_p
-from types import SimpleNamespace
 from typing import Any, TypeAlias
 
 from cuops._runtime import compiler, driver
@@ -31,19 +29,6 @@ _LAUNCH_CONFIG, _BLOCK = struct.Struct("2I24sQ8sI4x"), struct.Struct("5I4x")
 _MAX_DYNAMIC_SHARED, _CARVEOUT = 8, 9  # CUfunction_attribute
 # One CUlaunchAttribute: programmatic stream serialization (6), switched on.
 _PDL_ATTRIBUTE = ctypes.create_string_buffer(struct.pack("I4xI60x", 6, 1))
-
-PDL = SimpleNamespace(enabled=os.environ.get("CUOPS_PDL", "1").strip().lower() not in ("0", "false", "off", "no"))
-
-
-def set_pdl(enabled: bool) -> None:
-    """Turns programmatic dependent launch on or off, for all later calls. `CUOPS_PDL=0` starts with it off.
-
-    With it, on sm_90 and later, a kernel is set up while the one before it still runs, and lets the next one do so.
-    Turn it off if that next kernel is another library's, is launched with PDL, and does not wait for its inputs.
-    """
-    if not isinstance(enabled, bool):
-        raise TypeError(f"enabled is {enabled!r}, but needs to be True or False")
-    PDL.enabled = enabled
 
 
 class _PerThread(threading.local):

@@ -77,7 +77,7 @@ def lay_out(fields: Fields) -> tuple[list[Field], int]:
     """The members of `Params`, which ends with the PDL switch, and its size."""
     members = [member for name, value in fields.items() for member in _members(name, value)]
     placed, end, widest = [], 0, 8
-    for path, code, value in [*members, ("pdl.enabled", "q", PDL_SWITCH)]:
+    for path, code, value in [*members, ("pdl.release", "q", PDL_SWITCH)]:
         size, alignment = _SIZE_AND_ALIGNMENT[code]
         padding = -end % alignment
         placed.append(Field(path, f"{padding}x{code}" if padding else code, value, end + padding))

@@ -113,7 +113,7 @@ __device__ inline CutItem item_cut_by(const Work<>& work, u32 team) {
 
 // Each cut has JOIN_WARPS warps, and those of all the cuts in an item join it together. So however the lengths fall,
 // each has about two pieces' worth to read.
-__device__ inline void join_pieces(const Work<>& work, const Results& results) {
+__device__ inline void join_pieces(const Work<>& work, const Results& results, const Pdl& pdl) {
   constexpr u32 SPACING = SLICE / JOIN_RUNS, ROW_VECTORS = SPACING / 4;
   constexpr u32 BLOCKS_PER_CUT = ceil_div(32 * JOIN_WARPS * LANES, u32(THREADS));
   const u32 warp = blockIdx.x % BLOCKS_PER_CUT * (THREADS / 32) + uniform_warp(), lane = threadIdx.x % 32;
@@ -135,7 +135,7 @@ __device__ inline void join_pieces(const Work<>& work, const Results& results) {
   u32 width = 32, turns = 1;
   while (vectors && width > 1 && warps * (width / 2) >= vectors) width /= 2, turns *= 2;
   const u32 rank = (team.number - first - 1) * JOIN_WARPS + warp % JOIN_WARPS, turn = lane * turns / 32;
-  wait_for_previous_kernel();
+  pdl.wait_and_release();
 
   for (u32 base = rank * width; base < vectors; base += warps * width) {
     const u32 vector = lesser(base + (lane & (width - 1)), vectors - 1);

@@ -14,7 +14,7 @@ extern "C" __global__ void __launch_bounds__(THREADS) prepare(const __grid_const
 
 extern "C" __global__ void __launch_bounds__(THREADS, JOIN_RUNS > 1 ? 1024 / THREADS : ONE_BLOCK_ON_BLACKWELL)
     combine(const __grid_constant__ Params p) {
-  p.pdl.release_next_kernel();
+  p.pdl.release_before_wait();
   prefetch_parameters(p);
-  join_pieces(p.work, p.results);
+  join_pieces(p.work, p.results, p.pdl);
 }

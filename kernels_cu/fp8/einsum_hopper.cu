@@ -80,8 +80,7 @@ __device__ inline void produce_rows(const Params& p, Shared& shared) {
       if (tile.top < (PAIRED ? 2 : 1) * TILE_M)
         for (int block = tile.first_block; block < lesser(tile.end_block, tile.first_block + PREFETCH); ++block)
           p.w.prefetch({block * BLOCK, tile.left + w_row, tile.group});
-      wait_for_previous_kernel();
-      p.pdl.release_next_kernel();  // only now, or later kernels would pile up on the multiprocessors left idle
+      p.pdl.wait_and_release();  // only now, or later kernels would pile up on the multiprocessors left idle
       first_tile = false;
     }
     for (int block = tile.first_block; block < tile.end_block; ++block, at.advance()) {

@@ -124,19 +124,30 @@ struct Fault {
 };
 
 // Programmatic dependent launch (PDL), as `cuops.set_pdl` has it. The last field of every Params.
+//
+// By default, only the next kernel of the same call is released, since another library's may read without waiting. And
+// that happens only after the wait, or it could overtake the kernel before this one too.
 struct Pdl {
-  i64 enabled;
+  enum { OFF, NEVER, AFTER_WAIT, BEFORE_WAIT };
+  i64 release;
 
-  __device__ void release_next_kernel() const {
-    if (enabled) launch_dependents();
+  __device__ bool may_start_early() const { return release != OFF; }
+
+  __device__ void release_before_wait() const {
+    if (release == BEFORE_WAIT) launch_dependents();
+  }
+
+  __device__ void wait_and_release() const {
+    wait_for_previous_kernel();
+    if (release >= AFTER_WAIT) launch_dependents();
   }
 };
 
 // Comes before a kernel's first access to global memory. The next kernel's blocks take room while they wait, and crowd
 // onto whichever multiprocessors have some first. So a kernel whose blocks run long calls only the wait.
 __device__ inline void begin_kernel(const Pdl& pdl) {
-  pdl.release_next_kernel();
-  wait_for_previous_kernel();
+  pdl.release_before_wait();
+  pdl.wait_and_release();
 }
 
 // A kernel's parameters come through the constant cache, which misses once for every 64 bytes. For a large struct those

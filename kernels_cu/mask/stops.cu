@@ -25,8 +25,7 @@ extern "C" __global__ void __launch_bounds__(THREADS, ONE_BLOCK_ON_BLACKWELL)
   i64 query = (i64(blockIdx.x) << p.tile_shift) + threadIdx.x;
   prefetch_parameters(p);
   if (query < p.stop_count) prefetch(p.stops.bytes.row(query));
-  wait_for_previous_kernel();
-  p.pdl.release_next_kernel();  // only now, so that it can read the offsets before its own wait
+  p.pdl.wait_and_release();  // only now, so that it can read the offsets before its own wait
   const Batch& batch = p.batch;
   const auto stop_of = [&](i64 query) { return query < p.stop_count ? p.stops(query) : 0; };
   i64 next_stop = stop_of(query);
@@ -50,13 +49,13 @@ extern "C" __global__ void __launch_bounds__(THREADS, ONE_BLOCK_ON_BLACKWELL)
 extern "C" __global__ void __launch_bounds__(THREADS, ONE_BLOCK_ON_BLACKWELL)
     mask_from_stops(const __grid_constant__ Params p) {
   __shared__ int max_up_to_tile[THREADS];
-  p.pdl.release_next_kernel();
+  p.pdl.release_before_wait();
   const Batch& batch = p.batch;
   const i64 first_key = thread_index() / 32 * 32 * KEYS + threadIdx.x % 32;
   const int queries = batch.query_offsets[batch.sequences];
   Sequence sequences[KEYS];
   for_each_key<KEYS>(batch, first_key, [&](int i, const Sequence& sequence) { sequences[i] = sequence; });
-  wait_for_previous_kernel();
+  p.pdl.wait_and_release();
   if (batch.check_offsets_if_spare(p.mask.key_blocks)) return;
 
   const int own_tile_max = threadIdx.x < p.tiles ? p.tile_max[threadIdx.x] : 0;

@@ -14,16 +14,23 @@ from cuops._arrays import LIBRARIES
 from cuops._runtime.device import DEVICES
 from cuops._runtime.faults import RECORD_BYTES, FaultRecord
 from cuops._runtime.fields import lay_out
+from cuops._runtime.pdl import AFTER_WAIT, BEFORE_WAIT, NEVER, OFF
 from cuops._runtime.plan import Gpu
 from emulator.build import build
 from emulator.memory import DEVICE, Allocation, EmulatedArray, EmulatedLibrary, bytes_at, views_at
 
 # Kernels have no heap, and without the records of it the machine's queues run faster.
 ASAN_OPTIONS = "detect_leaks=0:detect_stack_use_after_return=0:malloc_context_size=0:quarantine_size_mb=0"
+ALLOWED_RELEASES = {
+    OFF: ["never"],
+    NEVER: ["never"],
+    AFTER_WAIT: ["never", "after its wait"],
+    BEFORE_WAIT: ["never", "after its wait", "before its wait"],
+}
 
 
 class KernelError(AssertionError):
-    """A sanitizer stopped a kernel."""
+    """A sanitizer or the machine stopped a kernel."""
 
 
 class EmulatedDevice:
@@ -35,8 +42,8 @@ class EmulatedDevice:
         self.faults = FaultRecord(memory.bytes.ctypes.data, memory.address)
         self.backwards = False
         """Runs blocks and threads last to first. A missing barrier often shows in one order only."""
-        self.released = False
-        """Whether the latest kernel let the next one start early."""
+        self.releases = []
+        """For each launch, when it let the next kernel start."""
 
     @staticmethod
     def tensor_map_encoder(itemsize, rank):
@@ -76,7 +83,9 @@ class EmulatedDevice:
             )
             if result.returncode:
                 raise KernelError(f"{kernel} on {columns} x {rows} blocks\n{result.stderr[:3000]}")
-            self.released = "released" in result.stdout
+            self.releases.append(released := result.stdout.strip())
+            if released not in ALLOWED_RELEASES[words[members[-1].offset // 8]]:
+                raise KernelError(f"{kernel} releases the next kernel too early, {released}")
 
         return launch
 

@@ -3,7 +3,7 @@
 // Standard input: kernel, grid x and y, threads, cluster size, dynamic shared bytes, whether to run threads last to
 // first, the parameters in hex, and for each view that the kernel may touch: a file descriptor, that file's address and
 // size, the view's ends, and whether it may be read before the PDL wait.
-// It prints "released" if the kernel let the next one start.
+// It prints when the kernel let the next one start: "before its wait", "after its wait" or "never".
 #include <sanitizer/asan_interface.h>
 #include <signal.h>
 #include <stdio.h>
@@ -61,7 +61,8 @@ alignas(64) char stacks[MAX_THREADS][STACK_BYTES];
 char mailboxes[2][MAX_THREADS * MAILBOX_BYTES];
 int turn[MAX_THREADS];
 unsigned step, running;  // the running thread's place in the order, and its number
-bool progress, released;
+bool progress;
+bool has_waited[MAX_THREADS], any_has_waited, released, released_early;
 
 Queue thread_queues[MAX_THREADS][2];
 std::map<const void*, Queue> barrier_queues;
@@ -141,6 +142,7 @@ void release(unsigned count, State barrier) {
 void run_cluster() {
   std::fill_n(state, cluster_threads, UNSTARTED);
   std::fill_n(turn, cluster_threads, 0);
+  std::fill_n(has_waited, cluster_threads, false);
   poisoned.clear();
   for (unsigned rank = 0; rank < cluster_size; ++rank) memset(shared_memory[rank], POISON, shared_bytes);
   do {
@@ -198,9 +200,10 @@ void note_progress() { progress = true; }
 
 void wait_for_previous_kernel() {
   if (previous_kernel_runs) wait_at(AT_PREVIOUS_KERNEL);
+  has_waited[running] = any_has_waited = true;
 }
 
-void launch_dependents() { released = true; }
+void launch_dependents() { released = true, released_early |= !has_waited[running]; }
 
 char* dynamic_shared_bytes() { return shared_memory[cluster_rank()]; }
 
@@ -359,5 +362,6 @@ int main() {
     let_previous_kernel_run(i < 8 || blocks - i <= 8);  // for the blocks at either end, since it is slow
     run_cluster();
   }
-  if (released) puts("released");
+  if (!any_has_waited) fail("the kernel ends without waiting for the previous one, which the next could so overtake");
+  puts(released_early ? "before its wait" : released ? "after its wait" : "never");
 }

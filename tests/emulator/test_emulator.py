@@ -88,6 +88,27 @@ def test_access_before_the_pdl_wait(emulator, plant, name):
         run(samples.make(name), Emulator())
 
 
+@pytest.mark.parametrize(
+    ("name", "old", "new", "when"),
+    [
+        ("rotary", "if (release >= AFTER_WAIT)", "if (release >= NEVER)", "after"),
+        (
+            "mask_stops",
+            "  p.pdl.wait_and_release();  //",
+            "launch_dependents(), wait_for_previous_kernel(); //",
+            "before",
+        ),
+    ],
+    ids=["by a call's last kernel", "before the wait"],
+)
+def test_release_that_comes_too_early(emulator, monkeypatch, plant, name, old, new, when):
+    monkeypatch.setattr(emulator.EMULATOR, "gpu", H100._replace(multiprocessors=1))
+    run(samples.make(name), Emulator())
+    plant(old, new)
+    with pytest.raises(emulator.KernelError, match=f"releases the next kernel too early, {when} its wait"):
+        run(samples.make(name), Emulator())
+
+
 def test_read_of_unwritten_shared_memory(plant):
     """With zeros there, the sums would be right."""
     plant("warp_totals[warp][i][lane] = total[i];", "if (warp < 2) warp_totals[warp][i][lane] = total[i];")
@@ -104,7 +125,7 @@ def test_read_of_unwritten_shared_memory(plant):
         ("shared.full[at.stage].arrive_after_copies();", "shared.full[at.stage].arrive();"),
         ("      shared.full[at.stage].wait(at.phase);", ""),
         ("      shared.empty[at.stage].wait(at.phase ^ 1);\n      full", "full"),
-        ("      wait_for_previous_kernel();\n      p.pdl", "p.pdl"),
+        ("      p.pdl.wait_and_release();", ""),
         ("*slot_of(at.stage, i)", "*slot_of(at.stage, i)"),
     ],
     ids=["commit", "wgmma wait", "late wgmma wait", "cp.async wait", "full", "empty", "PDL wait", "none"],

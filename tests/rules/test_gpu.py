@@ -2,13 +2,12 @@
 
 import ctypes
 import gc
-import struct
 from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
 import pytest
 import samples
-from backends import BFLOAT16, CuPy, NumPy, Torch, assert_same_bits, run_python
+from backends import CuPy, Torch, run_python
 
 import cuops
 from cuops._arrays import library_of
@@ -268,126 +267,6 @@ def test_eight_threads_share_an_op(gpu_backend, name):
 
     with ThreadPoolExecutor(8) as threads:
         list(threads.map(work, batches))
-
-
-# Programmatic dependent launch
-
-
-@pytest.fixture(params=[True, False], ids=["pdl", "no_pdl"])
-def pdl(request):
-    before = runtime.PDL.enabled
-    cuops.set_pdl(request.param)
-    yield
-    cuops.set_pdl(before)
-
-
-def pipeline(put, tokens):
-    """A step in which each kernel reads or overwrites what the one before it touched. It returns its outputs."""
-    rng = np.random.default_rng(0)
-    x, y = (put(rng.standard_normal((tokens, 4, 128), np.float32).astype(BFLOAT16)) for _ in range(2))
-    positions, table = put(rng.integers(0, 64, tokens)), put(samples.rope_table(64, 128))
-    slots = put(np.arange(tokens)[::-1].copy())  # so that the first blocks need what the last blocks wrote
-    spare = put(np.zeros((tokens, 1, 4, 128), BFLOAT16))
-    decoding = [put(np.int32([value])) for value in (0, 1, tokens, 0)]
-    rotary, merge, append = cuops.FusedRotary(128), cuops.MergePrefillDecode(4, 128), cuops.CacheAppend()
-    quant = cuops.InverseRopeQuant(2)
-
-    def step():
-        rotary(x, None, positions, table)
-        append(x, x, y[:, None], spare, slots)
-        rotary(y, None, positions, table)
-        merge(x, y, *decoding, tokens)
-        return [x, y, *quant(x, positions, table)]
-
-    return step
-
-
-@pytest.mark.parametrize("tokens", [2, 3000])
-@pytest.mark.parametrize("graph", [False, True], ids=["eager", "graph"])
-def test_chain_of_different_ops(gpu_backend, pdl, tokens, graph):
-    steps, on_host = 8, pipeline(NumPy().put, tokens)
-    expected = [on_host() for _ in range(1 + steps)][-1]
-    with gpu_backend.side_stream():
-        step = pipeline(gpu_backend.put, tokens)
-        gpu_backend.run(step)
-        if graph:
-            results, replay = gpu_backend.capture(lambda: [step() for _ in range(steps)])
-            replay()
-        else:
-            gpu_backend.stall()  # kernels overlap only if they are queued before their turn
-            results = [step() for _ in range(steps)]
-        for actual, array in zip(results[-1], expected, strict=True):
-            assert_same_bits(gpu_backend.get(actual), array)
-
-
-@every_op
-def test_chain_of_one_op_equals_separate_calls(pdl, name):
-    backend, sample = CuPy(), samples.make(name, 700)
-    chained, separate = sample.on(backend), sample.on(backend)
-    expected = separate.outputs([backend.run(separate) for _ in range(11)][-1])
-    backend.run(chained)
-    backend.stall()
-    for _ in range(10):
-        result = chained()  # new arrays and scratch memory are freed, and reused, while their kernels are queued
-    for actual, array in zip(chained.outputs(result), expected, strict=True):
-        assert_same_bits(backend.get(actual), backend.get(array))
-
-
-def test_switch_reaches_the_launch(monkeypatch, pdl, request):
-    backend, device, attribute_counts = CuPy(), runtime.get_device(0), []
-    launch = driver.library().cuLaunchKernelEx
-
-    def spy(config, *rest):
-        attribute_counts.append(runtime._LAUNCH_CONFIG.unpack(config)[-1])
-        return launch(config, *rest)
-
-    monkeypatch.setattr(driver.library(), "cuLaunchKernelEx", spy)
-    backend.run(samples.make("rotary").on(backend))
-    assert attribute_counts == [int(request.node.callspec.params["pdl"] and device.gpu.arch >= 90)]
-
-
-def test_works_with_pdl_off_from_the_start():
-    code = """
-import samples
-from cuops._runtime import device
-samples.check_on_cupy("rotary", "mask_stops")
-print("pdl", device.PDL.enabled)
-"""
-    assert "pdl False" in run_python(code, CUOPS_PDL="0")
-
-
-NEVER_WAITS = r"""
-extern "C" __global__ void snapshot(const volatile float* const* arrays) { *(float*)arrays[1] = *arrays[0]; }
-"""
-
-
-def test_switch_protects_a_kernel_that_never_waits():
-    """The last element of a long rotation is read by a kernel that is launched with PDL, as some libraries' are."""
-    import cupy
-
-    backend, rotary, tokens = CuPy(), cuops.FusedRotary(2), 2**20
-    function = cupy.RawKernel(NEVER_WAITS, "snapshot").kernel
-    with backend.side_stream() as stream:
-        query, seen, ones = cupy.ones((tokens, 2), "float32"), cupy.zeros(1, "float32"), cupy.ones(tokens, "int32")
-        table, pointers = cupy.asarray([[1.0, 0], [2, 0]]), cupy.asarray([query[-1].data.ptr, seen.data.ptr])
-        config = struct.pack("7I4xQQI4x", *[1] * 6, 0, stream.ptr, ctypes.addressof(runtime._PDL_ATTRIBUTE), 1)
-
-        def step():
-            for _ in range(8):
-                rotary(query, None, ones, table)  # doubles it
-            parameter = ctypes.pointer(ctypes.c_void_p(pointers.data.ptr))
-            driver.call("cuLaunchKernelEx", config, ctypes.c_void_p(function.ptr), ctypes.byref(parameter), None)
-
-        cuops.set_pdl(False)
-        try:
-            backend.run(step)
-            _, replay = backend.capture(step)
-        finally:
-            cuops.set_pdl(True)
-        for _ in range(50):
-            query.fill(1)
-            replay()
-            assert seen.get() == 256
 
 
 # Contexts

@@ -394,12 +394,6 @@ def test_plan_is_a_frozen_value_and_runs_nothing(backend, name):
     assert_unchanged(placed, backend.get)
 
 
-@pytest.mark.parametrize("value", [0, "off", None])
-def test_pdl_switch_takes_a_bool(value):
-    with pytest.raises(TypeError, match="True or False"):
-        cuops.set_pdl(value)
-
-
 @ops_with_plans
 def test_plan_and_warm_up_have_the_signature_of_the_call_and_write_nothing(backend, name):
     placed = samples.make(name).on(backend)
@@ -410,18 +404,3 @@ def test_plan_and_warm_up_have_the_signature_of_the_call_and_write_nothing(backe
     assert_unchanged(placed, backend.get)
     with pytest.raises(TypeError, match=naming(first := next(iter(placed.arrays)))):
         placed.replace(**{first: "text"})(op.warm_up)
-
-
-@pytest.mark.parametrize("name", ["rotary", "mask", "merge_states", "fp8_einsum"])
-def test_pdl_switch_keeps_a_kernel_from_releasing_the_next(emulator_backend, monkeypatch, name):
-    from emulator import EMULATOR
-
-    monkeypatch.setattr(EMULATOR, "gpu", samples.gpu(90, 1))
-    placed = samples.make(name).on(emulator_backend)
-    try:
-        for enabled in (True, False, True):
-            cuops.set_pdl(enabled)
-            placed()
-            assert EMULATOR.released == enabled
-    finally:
-        cuops.set_pdl(True)

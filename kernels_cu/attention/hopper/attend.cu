@@ -48,9 +48,8 @@ extern "C" __global__ void __launch_bounds__(THREADS, 1) attend(const __grid_con
   prefetch_parameters(static_cast<const KeyValueProblem&>(p));
   __syncthreads();
   const u32 warp = uniform_warp();
-  if (warp == 0 && p.pdl.enabled) prefetch_first_step(p);
-  wait_for_previous_kernel();
-  p.pdl.release_next_kernel();  // only now, which join_pieces counts on
+  if (warp == 0 && p.pdl.may_start_early()) prefetch_first_step(p);
+  p.pdl.wait_and_release();  // only now, which join_pieces counts on
 
   if (warp < TEAM_WARPS) {
     grow_registers<CONSUMER_REGISTERS>();

@@ -142,8 +142,7 @@ extern "C" __global__ void __launch_bounds__(THREADS, BLOCKS) attend(const __gri
   const u32 warp = uniform_warp();
   prefetch_parameters(p);
   prefetch_first_task(p);
-  wait_for_previous_kernel();
-  p.pdl.release_next_kernel();  // only now, which join_pieces counts on
+  p.pdl.wait_and_release();  // only now, which join_pieces counts on
   for_each_task(p, [&](const Task& task) { attend_to(p, task, warp % TEAM_WARPS, warp / TEAM_WARPS); });
   p.work.batch.check();
 }

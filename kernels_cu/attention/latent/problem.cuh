@@ -44,7 +44,7 @@ template <class Visit> __device__ void for_each_task(const Params& p, Visit visi
 
 // Has the L2 cache fetch what the block will likely start with, before the PDL wait. A wrong guess only costs time.
 __device__ inline void prefetch_first_task(const Params& p) {
-  if (!p.pdl.enabled || block_index() >= i64(p.work.teams) * KEY_HEADS) return;
+  if (!p.pdl.may_start_early() || block_index() >= i64(p.work.teams) * KEY_HEADS) return;
   const auto& work = reinterpret_cast<const Work<true>&>(p.work);
   const Share share = work.share_of(u32(block_index()) / KEY_HEADS);
   if (share.tiles == 0) return;

@@ -163,8 +163,7 @@ extern "C" __global__ void __launch_bounds__(THREADS, 1) attend(const __grid_con
   prefetch_parameters(p);
   __syncthreads();
   prefetch_first_task(p);
-  wait_for_previous_kernel();
-  p.pdl.release_next_kernel();  // only now, which join_pieces counts on
+  p.pdl.wait_and_release();  // only now, which join_pieces counts on
 
   // Each thread starts with 168 registers. The scorer needs more, for its scores beside its sums.
   const u32 warpgroup = uniform_warp() / 4;

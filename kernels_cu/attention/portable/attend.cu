@@ -203,10 +203,9 @@ extern "C" __global__ void __launch_bounds__(THREADS, BLOCKS) attend(const __gri
   const u64 index = block_index() * TEAMS + warp / TEAM_WARPS;
   const Team team(index / LANES, index % LANES);
   prefetch_parameters(p);
-  if (PREFETCH > 0 && p.pdl.enabled && team.number < p.work.teams)
+  if (PREFETCH > 0 && p.pdl.may_start_early() && team.number < p.work.teams)
     prefetch_keys<PREFETCH>(p.work, p.keys, team.number, team.head);
-  wait_for_previous_kernel();
-  p.pdl.release_next_kernel();  // only now, which join_pieces counts on
+  p.pdl.wait_and_release();  // only now, which join_pieces counts on
   if (team.number < p.work.teams && p.work.is_chosen())
     p.work.for_each_piece(team.number, [&](const Item& item, u32 first, u32 end, bool whole) {
       attend_to_tiles(p, team, warp, item, first, end, whole);

@@ -1,0 +1,34 @@
+"""Programmatic dependent launch (PDL): when each kernel of a call lets the next one start."""
+
+from __future__ import annotations
+
+import os
+from types import SimpleNamespace
+
+OFF, NEVER, AFTER_WAIT, BEFORE_WAIT = range(4)
+"""When a kernel releases the next one, as `Pdl` in core.cuh has it. With `OFF`, it does not start early either."""
+
+PDL = SimpleNamespace()
+"""`PDL.setting` is whether it is on, then the release of a call's inner kernels, and that of its last."""
+
+
+def set_pdl(enabled: bool, *, early: bool = False) -> None:
+    """Turns programmatic dependent launch on or off, for all later calls. `CUOPS_PDL=0` starts with it off.
+
+    With it, on sm_90 and later, a kernel is set up while the one before it ends, and the kernels of one call overlap.
+    That is safe beside any other kernel.
+
+    Args:
+        early: Also lets the kernel after a call start at once, which saves small calls about a microsecond. It needs
+            every later kernel that is launched with PDL to wait before it reads anything that an earlier one writes.
+    """
+    for name, value in (("enabled", enabled), ("early", early)):
+        if not isinstance(value, bool):
+            raise TypeError(f"{name} is {value!r}, but needs to be True or False")
+    if early and not enabled:
+        raise ValueError("early is True, but needs enabled to be True as well")
+    releases = (BEFORE_WAIT, BEFORE_WAIT) if early else (AFTER_WAIT, NEVER) if enabled else (OFF, OFF)
+    PDL.setting = enabled, *releases
+
+
+set_pdl(os.environ.get("CUOPS_PDL", "1").strip().lower() not in ("0", "false", "off", "no"))
