@@ -1,24 +1,25 @@
-"""The attention shapes that are timed. A peer's planning is not, and nor is the cast of its query for an FP8 cache."""
+"""The attention shapes that are timed."""
 
-import ctypes
 import functools
-import struct
-from types import SimpleNamespace
+import os
 
 import torch
+from batches import AWKWARD, Batch, sweep
 from cases import Case, ints, peer, randn, table
+from engine import Calls, fa3
+from foreign import launch_with_pdl
 from torch.nn.attention import SDPBackend, sdpa_kernel
 from torch.nn.attention.flex_attention import create_block_mask, flex_attention
 
 import cuops
-from cuops._runtime import device, driver
 
-PAGE_SIZE, FP8 = 16, torch.float8_e4m3fn
+SWEEP_SEED, SWEEP_BATCHES = int(os.environ.get("SWEEP_SEED", 2027)), 48
+"""Tune on other seeds than the one that the docs report."""
 
 _READ = """
 extern "C" __global__ void __launch_bounds__(256, 4) read_all(uint4* data, size_t count) {
 #if __CUDA_ARCH__ >= 900
-  asm volatile("griddepcontrol.launch_dependents; griddepcontrol.wait;" ::: "memory");
+  asm volatile("griddepcontrol.wait;" ::: "memory");
 #endif
   unsigned seen = 0;
   for (size_t i = 0; i < 4; ++i) {
@@ -29,119 +30,38 @@ extern "C" __global__ void __launch_bounds__(256, 4) read_all(uint4* data, size_
 }"""
 
 
-@functools.cache
-def _read_kernel():
-    import cupy
-
-    return cupy.RawKernel(_READ, "read_all").kernel
-
-
 def read_of(traffic):
     """The limit that memory sets for decode: a kernel that only reads as many contiguous bytes, with PDL."""
 
     def read(data):
         count, stream = traffic // 16, torch.cuda.current_stream().cuda_stream
-        attribute = ctypes.addressof(device._PDL_ATTRIBUTE)
-        config = struct.pack("7I4xQQI4x", -(-count // 1024), 1, 1, 256, 1, 1, 0, stream, attribute, 1)
-        values = [ctypes.c_uint64(value) for value in (data.data_ptr(), count)]
-        pointers = (ctypes.c_void_p * 2)(*map(ctypes.addressof, values))
-        driver.call("cuLaunchKernelEx", config, ctypes.c_void_p(_read_kernel().ptr), pointers, None)
+        launch_with_pdl(_READ, "read_all", -(-count // 1024), 256, stream, data.data_ptr(), count)
 
     return lambda: (randn(traffic // 2),), read
 
 
-def fa3():
-    return peer("vllm.vllm_flash_attn.flash_attn_interface")
+def decode(shape, keys, queries=1, **options):
+    calls = Calls(Batch(keys, [queries] * len(keys), **options), sinks="window" in options)
+    xqa = {"XQA": calls.run_xqa} if queries == 1 else {}  # which needs a mask array for more
+    return calls.case("PagedAttention, decode", shape, {**xqa, "read": read_of(calls.traffic)}, flops=False)
 
 
-class Paged:
-    """A batch over shuffled pages, and the calls of each contender on it."""
-
-    def __init__(self, keys, queries=1, heads=(32, 8), size=128, window=None, fp8=False):
-        self.keys, self.heads, self.size, self.window, self.fp8 = keys, heads, size, window, fp8
-        self.queries = queries if isinstance(queries, list) else [queries] * len(keys)
-        self.op = cuops.PagedAttention(window=window)
-        self.traffic = sum(min(n, window or n) for n in keys) * heads[1] * size * (2 if fp8 else 4)
-
-    @functools.cached_property
-    def indices(self):
-        counts = [-(-n // PAGE_SIZE) for n in self.keys]
-        pages = torch.randperm(sum(counts), dtype=torch.int32, device="cuda").split(counts)
-        return SimpleNamespace(
-            table=torch.nn.utils.rnn.pad_sequence(pages, batch_first=True),
-            lengths=ints(self.keys),
-            offsets=ints([0, *self.queries]).cumsum(0, dtype=torch.int32),
-            sinks=randn(self.heads[0]) if self.window else None,
-            pages=sum(counts),
-        )
-
-    def make(self):
-        dtype = FP8 if self.fp8 else torch.bfloat16
-        caches = [randn(self.indices.pages, PAGE_SIZE, self.heads[1], self.size).to(dtype) for _ in "kv"]
-        return randn(sum(self.queries), self.heads[0], self.size), *caches
-
-    def ours(self, query, keys, values):
-        at, most = self.indices, max(self.queries)
-        offsets = at.offsets if most > 1 else None
-        return self.op(query, keys, values, at.table, at.lengths, offsets, sinks=at.sinks, max_query_len=most)
-
-    @functools.cached_property
-    def fa3_options(self):
-        at, batch, sides = self.indices, len(self.keys), (self.window - 1, 0) if self.window else (-1, -1)
-        sizes = batch, max(self.queries), max(self.keys), *self.heads, self.size
-        mask = {"causal": True, "window_size": sides, "cu_seqlens_q": at.offsets}
-        schedule = fa3().get_scheduler_metadata(
-            *sizes, at.lengths, FP8 if self.fp8 else torch.bfloat16, page_size=PAGE_SIZE, **mask
-        )
-        scale = torch.ones(1, device="cuda").expand(batch, self.heads[1]) if self.fp8 else None
-        return {
-            **mask,
-            **{"max_seqlen_q": sizes[1], "max_seqlen_k": sizes[2], "seqused_k": at.lengths, "block_table": at.table},
-            **dict.fromkeys(("q_descale", "k_descale", "v_descale"), scale),
-            **{"s_aux": at.sinks, "scheduler_metadata": schedule, "fa_version": 3},
-        }
-
-    def make_for_fa3(self):
-        query, keys, values = self.make()
-        return query.to(keys.dtype), keys, values
-
-    def run_fa3(self, *arrays):
-        return fa3().flash_attn_varlen_func(*arrays, **self.fa3_options)
-
-    @functools.cached_property
-    def xqa_options(self):
-        at = self.indices
-        return {
-            "workspace_buffer": torch.zeros(2**28, dtype=torch.uint8, device="cuda"),
-            **{"block_tables": at.table, "seq_lens": at.lengths, "max_seq_len": max(self.keys)},
-            **{"bmm1_scale": self.size**-0.5, "window_left": (self.window or 0) - 1},
-            "sinks": None if at.sinks is None else at.sinks.float(),
-        }
-
-    def run_xqa(self, query, *caches):
-        return peer("flashinfer.decode").xqa_batch_decode_with_kv_cache(query, caches, **self.xqa_options)
+def chunk(shape, keys, queries):
+    return Calls(Batch(keys, queries)).case("PagedAttention, chunks", shape)
 
 
-def decode(shape, keys, **options):
-    batch = Paged(keys, **options)
-    peers = {"FA3": (batch.make_for_fa3, batch.run_fa3), "XQA": batch.run_xqa, "read": read_of(batch.traffic)}
-    if batch.queries[0] > 1:
-        del peers["XQA"]  # which needs a mask array for that
-    return Case("PagedAttention, decode", shape, batch.traffic, batch.make, batch.ours, peers)
-
-
-def chunk(shape, keys, queries, **options):
-    batch = Paged(keys, queries, **options)
-    pairs = sum(q * k - q * (q - 1) // 2 for q, k in zip(batch.queries, keys, strict=True))
-    peers = {} if options else {"FA3": batch.run_fa3}
-    return Case("PagedAttention, chunks", shape, batch.traffic, batch.make, batch.ours, peers, 4 * pairs * 32 * 128)
+def any_batch(op, shape, batch):
+    calls = Calls(batch)
+    return calls.case(
+        op, shape, {"cuops, as vLLM": calls.run_compat_vllm, "cuops, as flash_attn": calls.run_compat_flash_attn}
+    )
 
 
 def chain(batch, keys):
-    """A decode step's rotary, append and attention, each after another kernel. The peers' append is cuops' too."""
-    paged, rotary, append = Paged([keys] * batch), cuops.FusedRotary(128), cuops.CacheAppend()
+    """A decode step's rotary, append and attention, with no kernel between them. The peers' append is cuops' too."""
+    paged, rotary, append = Calls(Batch([keys] * batch, [1] * batch)), cuops.FusedRotary(128), cuops.CacheAppend()
     fused = cuops.RotaryAppend(rotary)
-    places = functools.cache(lambda: cuops.paged_slots(paged.indices.table, paged.indices.lengths, page_size=PAGE_SIZE))
+    places = functools.cache(lambda: cuops.paged_slots(paged.at.table, paged.at.lengths, page_size=16))
 
     def make():
         return *paged.make(), randn(batch, 8, 128), randn(batch, 8, 128)
@@ -156,8 +76,16 @@ def chain(batch, keys):
         append(key, value, key_cache, value_cache, places()[1])
         return attend(query, key_cache, value_cache)
 
+    def run_early(*arrays):
+        cuops.set_pdl(True, early=True)
+        try:
+            return run(*arrays)
+        finally:
+            cuops.set_pdl(True)
+
     attentions = {"FlashInfer and FA3": paged.run_fa3, "FlashInfer and XQA": paged.run_xqa}
     peers = {name: functools.partial(run_peers, attend) for name, attend in attentions.items()}
+    peers["cuops, early PDL"] = run_early
     return Case("Rotary, append and decode, as a chain", f"{batch} x {keys}", paged.traffic, make, run, peers)
 
 
@@ -219,6 +147,16 @@ def masked(shape, lengths, window=None):
     )
 
 
+def documents(count, length=256):
+    """A mask of many short documents, beside the same as offsets."""
+    tokens, masked, packed_op = count * length, cuops.MaskedAttention(), cuops.Attention(causal=True)
+    offsets = functools.cache(lambda: ints(range(0, tokens + 1, length)))
+    mask = functools.cache(lambda: cuops.AttnMaskQ()(offsets(), offsets(), None, tokens))
+    (make, traffic), peers = packed(tokens, (8, 2)), {"Attention": lambda *arrays: packed_op(*arrays, offsets())}
+    shape, flops = f"{count} x {length}, 8/2 heads", 2 * tokens * (length + 1) * 8 * 128
+    return Case("MaskedAttention, many documents", shape, traffic, make, lambda *a: masked(*a, mask()), peers, flops)
+
+
 _PREFILLS = [(1, 512), (64, 256), (16, 1024), (4, 4096), (1, 16384)]
 _EVEN = [(1, 1024), (1, 8192), (1, 131072), (8, 4096), (64, 1024), (64, 4096), (256, 256)]
 
@@ -239,8 +177,10 @@ CASES = [
     chunk("512 queries and 64 decodes, 4096 keys each", [4096] * 65, [512] + [1] * 64),
     chunk("2 prefills of 2048", [2048] * 2, [2048] * 2),
     chunk("a prefill of 2048, and 16 queries over 131072 keys", [2048, 131072], [2048, 16]),
-    chunk("2048 queries over 8192 keys, FP8", [8192], [2048], fp8=True),
+    *(any_batch("Attention, awkward batches", shape, batch) for shape, batch in AWKWARD.items()),
+    *(any_batch("Attention, random batches", str(batch), batch) for batch in sweep(SWEEP_SEED, SWEEP_BATCHES)),
     masked("7 documents in 16384 tokens", [300, 5000, 1111, 77, 2900, 4096, 2900]),
     masked("a window of 1024 in 16384 tokens", [16384], window=1024),
+    *(documents(count) for count in (1024, 10240)),
     *(prefill(*shape, portable=True) for shape in _PREFILLS),
 ]

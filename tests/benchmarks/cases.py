@@ -31,7 +31,7 @@ class Case:
 
     def contenders(self):
         peers = {name: peer if isinstance(peer, tuple) else (self.make, peer) for name, peer in self.peers.items()}
-        return {"cuops": (self.make, self.run), "cuops, no PDL": (self.make, self.run), **peers}
+        return {"cuops": (self.make, self.run), **peers}
 
 
 @functools.cache

@@ -8,9 +8,11 @@ from results import NEW, best_peer, limit, speeds
 ROWS = {
     "Paged decode": ("PagedAttention, decode", best_peer),
     "Prefill": ("Attention, prefill", best_peer),
+    "Attention on random batches": ("Attention, random batches", best_peer),
     "Latent and sparse attention": ("DeepSeek attention", best_peer),
     "`MaskedAttention`": ("MaskedAttention", lambda times: "FlexAttention" if "FlexAttention" in times else None),
-    "A patched Llama": ("A whole model", best_peer),
+    "A patched Llama's prefill": ("A patched model, prefill", best_peer),
+    "Its `generate`": ("A patched model, generate", best_peer),
     "`FusedRotary`": ("FusedRotary", best_peer),
     "`MergePrefillDecode`": ("MergePrefillDecode", limit),
     "`RmsNorm` with a residual": ("RmsNorm, with residual", limit),
@@ -31,10 +33,14 @@ def speed_table(results):
 
 
 def model_sentence(results):
-    prefill, *generate = (
-        times["transformers"] / times["cuops"] for times in results.times.get("A whole model", {}).values()
+    def span(job, other):
+        ratios = [times[other] / times["cuops"] for times in results.times.get(f"A patched model, {job}", {}).values()]
+        return " to ".join(dict.fromkeys(f"{ratio:.2f}x" for ratio in (min(ratios), max(ratios))))
+
+    return (
+        f"{span('prefill', 'transformers')} as fast in prefill, and {span('generate', 'transformers')} in `generate`, "
+        f"which is {span('generate', 'transformers, compiled')} the speed of transformers' compiled loop"
     )
-    return f"{prefill:.2f}x as fast in prefill, and {min(generate):.2f}x to {max(generate):.2f}x in `generate`"
 
 
 def host_sentence(results):

@@ -3,8 +3,9 @@
 import functools
 
 import torch
-from attention_cases import fa3, read_of
+from attention_cases import read_of
 from cases import Case, copy_of, ints, peer, randn
+from engine import fa3
 
 import cuops
 

@@ -15,11 +15,12 @@ import pytest
 
 pytest.importorskip("torch")
 
-import attention_cases
 import samples
 import torch
 from backends import Torch
+from batches import Batch
 from cases import peer, positions, randn, table
+from engine import Calls, fa3
 from results import NEW
 from timing import CLOCK, REPLAYS
 
@@ -97,15 +98,15 @@ def test_host_time_beside_a_peer(record, name):
 @pytest.mark.parametrize("name", ["cuops", "cuops, vLLM's function", "FA3"])
 def test_host_time_of_attention(record, queries, name):
     """FA3's schedule is made beforehand."""
-    batch = attention_cases.Paged([1200] * 8, [queries] + [1] * 7)
+    batch = Calls(Batch([1200] * 8, [queries] + [1] * 7))
     query, *caches = batch.make()
     options = batch.fa3_options if name != "cuops" else {}
     if name == "cuops":
-        at = batch.indices
+        at = batch.at
         caches += [at.table, at.lengths, at.offsets]
         function, options = batch.op, {"max_query_len": queries}
     else:
-        function = (attention_cases.fa3() if name == "FA3" else cuops.compat.vllm).flash_attn_varlen_func
+        function = (fa3() if name == "FA3" else cuops.compat.vllm).flash_attn_varlen_func
     calls = [partial(function, query[:], *caches, **options) for _ in range(CALLS * ROUNDS)]
     shape = "paged attention, " + ("decode" if queries == 1 else "a chunk and decodes")
     time_calls(record("Host time, beside a peer", shape, name), calls)

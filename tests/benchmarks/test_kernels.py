@@ -10,8 +10,6 @@ import latent_cases
 import layer_cases
 from timing import CLOCK, REPLAYS, capture, input_sets
 
-import cuops
-
 CASES = [*attention_cases.CASES, *latent_cases.CASES, *cases.CASES, *layer_cases.CASES]
 pytestmark = [pytest.mark.gpu, pytest.mark.benchmark(timer=CLOCK)]
 
@@ -22,9 +20,5 @@ pytestmark = [pytest.mark.gpu, pytest.mark.benchmark(timer=CLOCK)]
 )
 def test_gpu_time(record, case, name):
     make, run = case.contenders()[name]
-    cuops.set_pdl(name != "cuops, no PDL")
-    try:
-        replay = capture(run, input_sets(make, case.traffic))
-    finally:
-        cuops.set_pdl(True)
+    replay = capture(run, input_sets(make, case.traffic))
     record(case.op, case.shape, name, case.traffic, case.flops).pedantic(replay, rounds=REPLAYS, warmup_rounds=1)
