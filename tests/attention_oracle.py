@@ -18,7 +18,10 @@ def sees(queries, keys, i, causal=True, window=None, tree=None):
     p, j = keys - queries + i, np.arange(keys)
     seen = j <= p if causal else np.ones(keys, bool)
     if tree is not None and queries <= tree.shape[1]:
-        seen = np.array([key < keys - queries or bool(tree[i, key - (keys - queries)]) for key in j], bool)
+        past = keys - queries
+        seen = np.array([key < past or bool(tree[i, key - past]) for key in j], bool)
+        depths = [sum(map(bool, tree[n, :n])) for n in range(queries)]
+        p, j = past + depths[i], np.array([key if key < past else past + depths[key - past] for key in j], int)
     if isinstance(window, int):
         seen &= abs(p - j) < window
     elif window is not None:
@@ -87,8 +90,7 @@ class Case:
         self.scales = [rng.uniform(0.5, 2, key_heads).astype(np.float32) if fp8 else None for fp8 in self.fp8]
         self.keys, self.seen = [], []
         for (queries, keys), start in zip(self.lengths, self.starts, strict=False):
-            # Keys that only the tree hides may not be NaN.
-            mask = self.mask(start) | ({"tree": np.ones((queries, self.tree), bool)} if self.tree else {})
+            mask = self.mask(start)
             self.seen.append(
                 np.any([np.zeros(keys, bool), *(sees(queries, keys, i, **mask) for i in range(queries))], 0)
             )
@@ -99,6 +101,10 @@ class Case:
             for array in self.keys[-1]:
                 array[~self.seen[-1]] = np.nan
         self.rng = rng
+
+    def is_in_tree(self, queries, keys):
+        """A key that only the tree hides still needs its page."""
+        return (np.arange(keys) >= keys - queries) & (0 < queries <= self.tree)
 
     def mask(self, start):
         tree = None if self.tree_mask is None else self.tree_mask[start:]
@@ -133,7 +139,10 @@ class Case:
             }
 
         size = self.page_size
-        needs = [[seen[start : start + size].any() for start in range(0, len(seen), size)] for seen in self.seen]
+        spans = [
+            np.maximum.accumulate(seen) | self.is_in_tree(*n) for seen, n in zip(self.seen, self.lengths, strict=True)
+        ]
+        needs = [[seen[start : start + size].any() for start in range(0, len(seen), size)] for seen in spans]
         pages = iter(self.rng.permutation(count := sum(map(sum, needs)) + 2))
         table = np.full(
             (len(counts), max(map(len, needs), default=0) + 1), -(2**31), np.int32

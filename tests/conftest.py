@@ -88,16 +88,21 @@ def plant(monkeypatch):
     import emulator
     from emulator.build import build_text, text_of
 
+    planted = {}
+
     def plant(old, new):
+        planted[old] = False
+
         @functools.cache
         def build(module):
-            assert old in text_of(module), "the kernel has changed, so this test needs another place for its fault"
+            planted[old] |= old in text_of(module)
             return build_text(text_of(module).replace(old, new))
 
         monkeypatch.setattr(emulator, "build", build)
         forget_calls()
 
-    return plant
+    yield plant
+    assert all(planted.values()), "the kernel has changed, so this test needs another place for its fault"
 
 
 @pytest.fixture

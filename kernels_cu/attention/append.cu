@@ -1,27 +1,25 @@
 // The first half of flash_attn_with_kvcache: stores the new keys and values at the end of their sequences, and on the
 // way rotates keys and queries by their places in the cache.
 //
-// Compiled in, beside the constants of batch.cuh and rope.cuh:
+// Compiled in, beside the constants of pages.cuh and rope.cuh:
 //   QUERY_HEADS   0 if nothing rotates
 //   KEY_HEADS, HEAD_SIZE
 //   VEC           elements per access
 //   THREADS
-#include "attention/batch.cuh"
+#include "attention/pages.cuh"
 #include "rotary/rope.cuh"
 
 struct Params {
   Batch<> batch;  // with the new keys, of which each sequence has `added`
   View<Data, 3> query, rotated, key, value, key_cache, value_cache;  // [sequence or page, token, head]
   Rope rope;
-  TypedIndices<Page, 2> table;  // [sequence, page]
-  i64 table_width, pages;
-  Fault bad_page;
+  PageTable<> table;
   i64 tokens;      // of a sequence: its queries or its new keys, whichever are more
   i64 query_step;  // from one query's position to the next: 0 or 1
   Pdl pdl;
 };
 
-constexpr u32 HEADS = QUERY_HEADS + 2 * KEY_HEADS, LANES = HEAD_SIZE / (2 * VEC), PAGE = greater(PAGE_SIZE, 1);
+constexpr u32 HEADS = QUERY_HEADS + 2 * KEY_HEADS, LANES = HEAD_SIZE / (2 * VEC);
 
 // Each of a head's LANES threads moves two vectors.
 __device__ inline void move_head(const Data* from, Data* to, int lane, const Rope* rope, const Position& position) {
@@ -50,8 +48,8 @@ extern "C" __global__ void __launch_bounds__(THREADS) append_to_cache(const __gr
     return move_head(p.query.row(index, token, own), p.rotated.row(index, token, own), lane, rope, {place});
   }
 
-  const i64 page = PAGE_SIZE ? p.table(index, place / PAGE) : index, slot = PAGE_SIZE ? place % PAGE : place;
-  if (!in_range(page, p.pages)) return p.bad_page.report(index * p.table_width + place / PAGE, page);
+  const int page = p.table.page_of(index, place), slot = p.table.slot_of(0, place);
+  if (page < 0) return;
   const auto &from = rope ? p.key : p.value, &to = rope ? p.key_cache : p.value_cache;
   move_head(from.row(index, token, head % KEY_HEADS), to.row(page, slot, head % KEY_HEADS), lane, rope, {place});
 }

@@ -7,6 +7,7 @@
 //   QueryOffset, KeyOffset, Length, LeftPad, ExtraLength   the types of the index arrays
 #pragma once
 #include "include/offsets.cuh"
+#include "include/search.cuh"
 
 struct Sequence {
   int index, first_query, queries, first_key, keys;
@@ -54,6 +55,11 @@ template <bool EARLY = false> struct Batch {
     }
     if (EXTRA && real) sequence.keys += extra_keys_of(index);
     return sequence;
+  }
+
+  // Of a query, counted through the whole batch.
+  __device__ Sequence sequence_of(int token) const {
+    return (*this)[QUERY_OFFSETS ? first_true(0, sequences, [&](u32 i) { return query_offsets[i + 1] > token; }) : token];
   }
 
   // Every thread of a kernel calls it, and they share the sequences out.

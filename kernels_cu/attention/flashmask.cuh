@@ -1,26 +1,27 @@
-// FlashMask: each key is hidden from up to two ranges of queries, and a team skips the tiles that it cannot see at all.
+// FlashMask: each key is hidden from up to two ranges of queries, and a worker skips the tiles that it cannot see.
 //
-// A kernel before the main one sums up each tile of keys. From that, a few comparisons tell whether an item's queries
-// see none of the tile, all of it, or a part. Only for a part are the keys' own ranges read.
+// summarize.cu sums up each tile of keys. From that, a few comparisons tell whether a work tile's queries see none of
+// those keys, all of them, or a part. Only for a part are the keys' own ranges read. A long mask has further levels,
+// which each sum up 32 summaries of the one below, so that skipping any number of tiles takes a few steps.
 //
 // Compiled in:
 //   MASK_COLUMNS   1, 2 or 4, or 0 for no such mask
 //   MASK_ENDS      whether the columns come in pairs [first, end). If not, they are "from here on" and "before here"
-//   MaskIndex
+//   MaskIndex, TILE_KEYS
 #pragma once
-#include "attention/work.cuh"
+#include "include/range.cuh"
 
 constexpr int NEVER = 1 << 30;  // no query has this number
 
-// For each of a key's two ranges: the queries that are in that of every key of the tile, and in that of any.
-struct alignas(16) TileSummary {
+// For each of a key's two ranges: the queries that are in that of every key summed up, and in that of any.
+struct alignas(16) Summary {
   Range every[2], any[2];
 };
 
 struct FlashMask {
   TypedIndices<MaskIndex, 4> columns;  // [sequence, head, key, column]. Strides of 0 share one mask
-  View<int, 3> summaries;              // [sequence, head, tile], with strides of 0 likewise
-  int sequences, heads, tiles;         // of the summaries
+  View<int, 3> summaries;              // [sequence, head, summary], with strides of 0 likewise. Level follows level
+  int tiles, levels;
 
   __device__ Vec<Range, 2> hidden_from(int sequence, int head, int key) const {
     const auto column = [&](int i) {
@@ -31,51 +32,32 @@ struct FlashMask {
     return {first, {0, MASK_COLUMNS == 2 && !MASK_ENDS ? column(1) : 0}};
   }
 
-  __device__ TileSummary& summary(int sequence, int head, int tile) const {
-    return *reinterpret_cast<TileSummary*>(summaries.row(sequence, head, tile));
-  }
+  __device__ int summaries_of(int level) const { return (tiles - 1 >> 5 * level) + 1; }
 
-  // A warp takes one tile.
-  __device__ void summarize(i64 index, int keys) const {
-    if (index >= i64(sequences) * heads * tiles) return;
-    const int tile = index % tiles, head = index / tiles % heads, sequence = index / tiles / heads;
-    TileSummary sum{{{0, NEVER}, {0, NEVER}}, {{NEVER, 0}, {NEVER, 0}}};
-    for (int key = tile * TILE + threadIdx.x % 32; key < lesser(tile * TILE + TILE, keys); key += 32) {
-      Vec<Range, 2> ranges = hidden_from(sequence, head, key);
-      // Two that touch count as one, so that an item across their seam is known to see nothing.
-      const Range seam = ranges[0].common(ranges[1]);
-      if (seam.first <= seam.end) ranges[0] = ranges[1] = ranges[0].around(ranges[1]);
-      for (int i = 0; i < 2; ++i) {
-        sum.every[i] = sum.every[i].common(ranges[i]);
-        if (!ranges[i].is_empty()) sum.any[i] = sum.any[i].around(ranges[i]);
-      }
-    }
-    const auto least = [](int n) { return reduce_lanes<32>(n, [](int a, int b) { return lesser(a, b); }); };
-    for (int i = 0; i < 2; ++i) {
-      sum.every[i] = {-least(-sum.every[i].first), least(sum.every[i].end)};
-      sum.any[i] = {least(sum.any[i].first), -least(-sum.any[i].end)};
-    }
-    if (threadIdx.x % 32 == 0) summary(sequence, head, tile) = sum;
+  __device__ Summary& summary(int sequence, int head, int level, int index) const {
+#pragma unroll 1
+    for (int below = 0; below < level; ++below) index += summaries_of(below);
+    return *reinterpret_cast<Summary*>(summaries.row(sequence, head, index));
   }
 };
 
-// Goes through the tiles with any of the `wanted` keys, less those that a FlashMask hides from all of an item's
-// queries. The whole warp has to call each method.
-struct Tiles {
+// Goes through the tiles with any of the `wanted` keys, less those that a FlashMask hides from all of these queries.
+// The whole warp has to call each method.
+struct KeyTiles {
   const FlashMask& mask;
   int sequence, head;
   Range queries;
   int tile, end;
   u32 left = 0, partly_hidden = 0;  // with a FlashMask, a bit for each of the 32 tiles from `tile` on
 
-  __device__ Tiles(const FlashMask& mask, const Item& item, int head, Range wanted)
-      : mask(mask), sequence(item.sequence.index), head(head), queries{item.query_of(0), item.query_of(ROWS) + 1},
-        tile(u32(wanted.first) / TILE), end(wanted.is_empty() ? 0 : ceil_div<u32>(wanted.end, TILE)) {
+  __device__ KeyTiles(const FlashMask& mask, int sequence, int head, Range queries, Range wanted)
+      : mask(mask), sequence(sequence), head(head), queries(queries), tile(u32(wanted.first) / TILE_KEYS),
+        end(wanted.is_empty() ? 0 : ceil_div<u32>(wanted.end, TILE_KEYS)) {
     if (MASK_COLUMNS) find_visible();
   }
 
   __device__ bool more() const { return tile < end; }
-  __device__ int first_key() const { return (MASK_COLUMNS ? tile + __ffs(left) - 1 : tile) * TILE; }
+  __device__ int first_key() const { return (MASK_COLUMNS ? tile + __ffs(left) - 1 : tile) * TILE_KEYS; }
   __device__ bool is_partly_hidden() const { return MASK_COLUMNS && left & -left & partly_hidden; }
 
   __device__ void advance() {
@@ -83,29 +65,40 @@ struct Tiles {
     else if (!(left &= left - 1)) tile += 32, find_visible();
   }
 
+  // Looks at 32 summaries at a time: up a level past those that hide everything, and down into the first that does not.
   __device__ void find_visible() {
-    for (; tile < end; tile += 32) {
-      const int own = tile + threadIdx.x % 32;
-      const TileSummary sum = mask.summary(sequence, head, lesser(own, end - 1));
+    int level = 0, from = tile;
+    for (; from % 32 == 0 && level + 1 < mask.levels; ++level) from /= 32;
+#pragma unroll 1
+    while (from << 5 * level < end) {
+      const int first = from / 32 * 32, own = first + threadIdx.x % 32, last = end - 1 >> 5 * level;
+      const Summary sum = mask.summary(sequence, head, level, lesser(own, last));
       const bool hidden = sum.every[0].holds(queries) || sum.every[1].holds(queries);
-      const bool whole = sum.any[0].common(queries).is_empty() && sum.any[1].common(queries).is_empty();
-      partly_hidden = __ballot_sync(FULL_WARP, !whole);
-      if ((left = __ballot_sync(FULL_WARP, own < end && !hidden))) return;
+      left = __ballot_sync(FULL_WARP, from <= own && own <= last && !hidden);
+      if (left && level == 0) {
+        const bool whole = sum.any[0].common(queries).is_empty() && sum.any[1].common(queries).is_empty();
+        partly_hidden = __ballot_sync(FULL_WARP, !whole), tile = first;
+        return;
+      }
+      if (left) from = (first + __ffs(left) - 1) * 32, --level;
+      else if (level + 1 < mask.levels) from = first / 32 + 1, ++level;
+      else from = first + 32;
     }
+    tile = end;
   }
 };
 
 // Which of a warp's queries, at most 32 from `top` on, each key of a tile is hidden from. A lane reads every 32nd key.
 struct HiddenBits {
-  u32 words[ceil_div(TILE, 32)];
+  u32 words[ceil_div(TILE_KEYS, 32)];
 
   HiddenBits() = default;
-  __device__ HiddenBits(const FlashMask& mask, const Sequence& sequence, int head, int first_key, int top) {
+  __device__ HiddenBits(const FlashMask& mask, int sequence, int head, int first_key, int keys, int top) {
     const auto before = [&](int query) { return u32((1ull << lesser(greater(query - top, 0), 32)) - 1); };
 #pragma unroll
-    for (int j = 0; j < ceil_div(TILE, 32); ++j) {
-      const int key = lesser<int>(first_key + 32 * j + threadIdx.x % 32, sequence.keys - 1);
-      const Vec<Range, 2> ranges = mask.hidden_from(sequence.index, head, key);
+    for (int j = 0; j < ceil_div(TILE_KEYS, 32); ++j) {
+      const int key = lesser<int>(first_key + 32 * j + threadIdx.x % 32, keys - 1);
+      const Vec<Range, 2> ranges = mask.hidden_from(sequence, head, key);
       words[j] =
           (before(ranges[0].end) & ~before(ranges[0].first)) | (before(ranges[1].end) & ~before(ranges[1].first));
     }

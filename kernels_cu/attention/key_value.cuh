@@ -1,34 +1,83 @@
 // What the two loops over separate keys and values share. Those in latent/ read both from one row.
+//
+// Compiled in:
+//   KeyStored, ValueStored   the element types: the query's, or Fp8
+//   HEAD_SIZE
+//   HEAD_COPIES              1, unless the heads of a group have masks of their own, and so count as key heads
 #pragma once
 #include "attention/flashmask.cuh"
-#include "attention/keys.cuh"
-#include "attention/rows.cuh"
+#include "attention/pages.cuh"
+#include "attention/store.cuh"
+#include "fp8/static_scale.cuh"
+
+template <class Stored> struct KeyArray {
+  View<const Stored, 3> rows;  // [page, slot, head], or [sequence, key, head]
+  StaticScale scales;
+
+  // Of the elements as the products get them.
+  __device__ float scale(int head) const { return is_same<Stored, Fp8> ? scales.checked(head) * FP8_GAIN : 1; }
+
+  __device__ Chunk chunk_at(const PageTable<>& table, const WorkTile& tile, int key, int element) const {
+    const int page = table.page_of(tile.sequence.index, key);
+    if (page < 0) return {};
+    const Stored* row = rows.row(page, table.slot_of(tile.sequence.first_key, key), tile.head() / HEAD_COPIES);
+    Chunk chunk = widen<float>(load<8>(row + element));
+    for (int i = 0; is_same<Stored, Fp8> && i < 8; ++i) chunk[i] /= FP8_GAIN;
+    return chunk;
+  }
+};
 
 struct KeyValueProblem : Problem {
-  Keys keys;
+  View<const Data, 3> query;  // [sequence, token, head]
+  KeyArray<KeyStored> keys;
+  KeyArray<ValueStored> values;
+  PageTable<> table;
   FlashMask flashmask;
 
-  __device__ void prepare() const {
-    if (MASK_COLUMNS) flashmask.summarize(thread_index() / 32, work.batch.keys);
+  __device__ KeyTiles key_tiles(const WorkTile& tile, Range queries) const {
+    return {flashmask, tile.sequence.index, int(tile.head()), queries, tile.keys};
+  }
+
+  __device__ HiddenBits hidden_bits(const WorkTile& tile, int first_key) const {
+    return {flashmask, tile.sequence.index, int(tile.head()), first_key, tile.sequence.keys, tile.query_of(top_row())};
+  }
+
+  __device__ float score_factor(const WorkTile& tile) const { return scoring.factor(keys.scale(tile.head())); }
+
+  // For redo.cuh.
+  __device__ Chunk query_at(const WorkTile& tile, int row, int element) const {
+    return widen<float>(load<8>(tile.row_in(query, row) + element));
+  }
+  __device__ Chunk key_at(const WorkTile& tile, int key, int at) const { return keys.chunk_at(table, tile, key, at); }
+  __device__ Chunk value_at(const WorkTile& tile, int key, int at) const { return values.chunk_at(table, tile, key, at); }
+
+  template <class Visit> __device__ __forceinline__ void for_each_visible(const WorkTile& tile, int query, Visit visit) const {
+    const Range reach = schedule.mask.keys_of(tile.sequence, query, query).common(tile.keys);
+    for (KeyTiles tiles = key_tiles(tile, {query, query + 1}); tiles.more(); tiles.advance())
+#pragma unroll 1
+      for (int i = fresh_thread() % 32; i < ceil_div(TILE_KEYS, 32) * 32; i += 32) {
+        const int key = tiles.first_key() + i;
+        bool visible = i < TILE_KEYS && reach.holds(key) && schedule.mask.tree_shows(tile.sequence, query, key);
+        if (MASK_COLUMNS && visible) {
+          const Vec<Range, 2> hidden = flashmask.hidden_from(tile.sequence.index, tile.head(), key);
+          visible = !hidden[0].holds(query) && !hidden[1].holds(query);
+        }
+        if (!visit(key, visible)) return;
+      }
   }
 };
 
 // FP8 widens to float16, which holds it exactly and takes one instruction for two elements.
-template <class Stored> struct OperandOf { using Type = Data; };
-template <> struct OperandOf<Fp8> { using Type = Half; };
-using SumOperand = OperandOf<ValueStored>::Type;
-using Sums = Accumulators<SLICE>;
+template <class Stored> using OperandOf = Choice<is_same<Stored, Fp8>, Half, Data>;
+using ValueOperand = OperandOf<ValueStored>;
+using Output = Accumulators<WARP_ROWS, SLICE>;
 
-__device__ inline HiddenBits hidden_bits(const FlashMask& mask, const Item& item, int head, int first_key) {
-  return HiddenBits(mask, item.sequence, head, first_key, item.query_of(top_row()));
-}
-
-__device__ inline void apply_mask(const HiddenBits& bits, const Item& item, Scores& scores) {
+__device__ inline void apply_mask(const HiddenBits& bits, const WorkTile& tile, Scores& scores) {
 #pragma unroll
   for (int i = 0; i < Scores::LANE_COLUMNS; ++i) {
     const u32 hidden = bits.of_key(i / 2 * 8, Scores::column(i % 2));
 #pragma unroll
     for (int r = 0; r < LANE_ROWS; ++r)
-      if (hidden & 1u << (item.query_of(own_row(r)) - item.query_of(top_row()))) scores.at(r, i) = -infinity();
+      if (hidden & 1u << (tile.query_of(own_row(r)) - tile.query_of(top_row()))) scores.at(r, i) = -infinity();
   }
 }

@@ -1,13 +1,11 @@
-// The softmax of a row of scores that arrive a tile at a time. Logits are to base 2, for which the GPU has an
-// instruction.
+// The online softmax of a warp's rows, whose scores arrive a tile at a time. Logits are to base 2, for which the GPU
+// has an instruction.
 //
 // Compiled in:
 //   SOFTCAP
-//   SINK_IN_LSE   false for FlashMLA's LSE, which is that of the keys alone
+//   PLAIN_SCALE   whether a logit is just a positive multiple of its score
 #pragma once
-#include "include/numbers.cuh"
-
-constexpr float LOG2_E = 1.442695041f, LN_2 = 0.693147181f;
+#include "include/mma/accumulators.cuh"
 
 struct Scoring {
   float scale, cap;
@@ -15,57 +13,94 @@ struct Scoring {
   // What a product of query and key is multiplied by first, given the gains of the two.
   __device__ float factor(float gain) const { return gain * (SOFTCAP ? scale / cap : scale * LOG2_E); }
 
-  // The product is rounded on its own. Fused into the later subtraction of a huge peak, it would leave a huge rest.
-  __device__ float logit(float product, float factor) const {
-    return SOFTCAP ? multiply(tanhf(product * factor), cap * LOG2_E) : multiply(product, factor);
+  // The product is rounded on its own. Fused into the later subtraction of a huge row max, it would leave a huge rest.
+  __device__ float logit(float score, float factor) const {
+    return SOFTCAP ? multiply(tanhf(score * factor), cap * LOG2_E) : multiply(score, factor);
+  }
+
+  // Comes before any mask. Returns the factor that is left for the softmax, which applies a plain one for free.
+  template <int ROWS, int KEYS>
+  __device__ __forceinline__ float apply(Accumulators<ROWS, KEYS>& scores, const PerRow<ROWS>& factors) const {
+    if (!PLAIN_SCALE) scores.for_each([&](float& score, int r, int) { score = logit(score, factors[r]); });
+    return PLAIN_SCALE ? factors[0] : 1;
   }
 };
 
-// The four lanes that share a row each have some of its logits. Weights are taken relative to a peak, so that none
-// overflows. Moving the peak means scaling all sums so far, so it stays until a logit is well above it.
-struct RunningSoftmax {
-  static constexpr float SLACK = 8;
+// Probabilities are taken relative to a row max, so that none overflows. Raising it means scaling the output so far, so
+// it stays until a logit is well above it. In its methods, the logits are `factor` times the scores.
+template <int ROWS> struct OnlineSoftmax {
+  static constexpr int LANE_ROWS = ROWS / 8, SLACK = 8;
 
-  float peak = -infinity(), own_mass = 0;
+  PerRow<ROWS> row_max, row_sum = {};  // of the sum, this lane's part
+  bool settled = false;                // whether each row of the warp has a max, and none that is huge
 
-  // Takes the largest of this lane's new logits, and returns the factor for the sums so far.
-  __device__ float meet(float own_largest) {
-    const float largest = reduce_lanes<4>(own_largest, [](float a, float b) { return fmaxf(a, b); });
-    const bool moves = largest - peak > SLACK;  // peak + SLACK could round up
-    const float kept = moves ? fast_exp2(peak - largest) : 1;
-    peak = moves ? largest : peak;
-    own_mass *= kept;
+  __device__ OnlineSoftmax() {
+    for (int r = 0; r < LANE_ROWS; ++r) row_max[r] = -infinity();
+  }
+
+  // One fma can scale a score and subtract the max, unless that is so large that its rounding error would matter.
+  __device__ bool is_moderate(int r) const { return fabsf(row_max[r]) <= 0x1p16f; }
+
+  // Returns this lane's sums of them.
+  template <class T, int KEYS>
+  __device__ __forceinline__ PerRow<ROWS> exponentiate(Accumulators<ROWS, KEYS>& scores, const PerRow<ROWS>& factors,
+                                                       LeftOperand<ROWS, KEYS>& probabilities) const {
+    PerRow<ROWS> sums;
+#pragma unroll
+    for (int i = 0; i < KEYS / 4; i += 2)
+#pragma unroll
+      for (int r = 0; r < LANE_ROWS; ++r) {
+        const float base = row_max[r] == -infinity() ? 0 : row_max[r];
+        const float low = fast_exp2(fmaf(scores.at(r, i), factors[r], -base));
+        const float high = fast_exp2(fmaf(scores.at(r, i + 1), factors[r], -base));
+        sums[r] = i == 0 ? low + high : sums[r] + (low + high);
+        probabilities.pair(r, i) = bit_cast<u32>(narrow<T>(low, high));
+      }
+    return sums;
+  }
+
+  // The first half of a step, with a `factor` above 0. Returns what the output so far has to be multiplied by.
+  template <int KEYS> __device__ __forceinline__ PerRow<ROWS> raise_max(Accumulators<ROWS, KEYS>& scores, float factor) {
+    PerRow<ROWS> largest, kept;
+    scores.for_each([&](float score, int r, int i) { largest[r] = i == 0 ? score : fmaxf(largest[r], score); });
+    bool moderate = true;
+#pragma unroll
+    for (int r = 0; r < LANE_ROWS; ++r) {
+      const float logit = row_maximum(largest[r] * factor);
+      const bool rises = logit - row_max[r] > SLACK;  // row_max + SLACK could round up
+      kept[r] = rises ? fast_exp2(row_max[r] - logit) : 1;
+      row_max[r] = rises ? logit : row_max[r], row_sum[r] *= kept[r];
+      moderate &= is_moderate(r);
+    }
+    settled = !__ballot_sync(FULL_WARP, !moderate);
     return kept;
   }
 
-  __device__ float base() const { return peak == -infinity() ? 0 : peak; }
-
-  __device__ float weigh(float logit) {
-    const float weight = fast_exp2(logit - base());
-    own_mass += weight;
-    return weight;
-  }
-
-  __device__ float mass() const {
-    return reduce_lanes<4>(own_mass, [](float a, float b) { return a + b; });
-  }
-};
-
-// What is left to do for a row whose weights add up to `mass`, relative to `peak`.
-struct Normalization {
-  float factor, lse;  // for its weighted sum of values, and to base 2
-
-  __device__ Normalization(float peak, float mass, float sink = -infinity()) {
-    const float top = fmaxf(peak, sink);
-    const float kept = peak == top ? 1 : fast_exp2(peak - top), sunk = sink == top ? 1 : fast_exp2(sink - top);
-    const float total = mass * kept + sunk;  // with no key and no sink, 1 relative to a top of -inf
-    factor = mass == 0 ? 0 : __fdividef(kept, total);
-    lse = SINK_IN_LSE ? top + __log2f(total) : peak + __log2f(mass);
-  }
-
-  template <int N> __device__ Vec<float, N> apply(Vec<float, N> sums, float gain = 1) const {
+  // The second half.
+  template <class T, int KEYS>
+  __device__ __forceinline__ void add(Accumulators<ROWS, KEYS>& scores, float factor, LeftOperand<ROWS, KEYS>& probabilities) {
+    PerRow<ROWS> factors;
 #pragma unroll
-    for (int i = 0; i < N; ++i) sums[i] *= factor * gain;
-    return sums;
+    for (int r = 0; r < LANE_ROWS; ++r) factors[r] = is_moderate(r) ? factor : 1;
+    if (PLAIN_SCALE && !settled)
+      scores.for_each([&](float& score, int r, int) { score = multiply(score, is_moderate(r) ? 1 : factor); });
+    add_sums(exponentiate<T>(scores, factors, probabilities));
+  }
+
+  // After a work tile's first step, a max hardly ever rises. So this is a whole step without the search for one. It
+  // returns false, and has changed only the probabilities, if those come out so large that one may have to.
+  template <class T, int KEYS>
+  __device__ __forceinline__ bool add_under_old_max(Accumulators<ROWS, KEYS>& scores, float factor,
+                                                    LeftOperand<ROWS, KEYS>& probabilities) {
+    static_assert(LANE_ROWS == 2);
+    if (!settled) return false;
+    const PerRow<ROWS> sums = exponentiate<T>(scores, {factor, factor}, probabilities);
+    if (__ballot_sync(FULL_WARP, fmaxf(sums[0], sums[1]) > 0.98f * (1 << SLACK))) return false;
+    return add_sums(sums), true;
+  }
+
+  __device__ void add_sums(const PerRow<ROWS>& sums) {
+#pragma unroll
+    for (int r = 0; r < LANE_ROWS; ++r) row_sum[r] += sums[r];
   }
 };

@@ -20,6 +20,10 @@ constexpr int ONE_BLOCK = 1, ONE_BLOCK_ON_BLACKWELL = ARCH >= 100 ? 1 : 0;
 template <class A, class B> constexpr bool is_same = false;
 template <class A> constexpr bool is_same<A, A> = true;
 
+template <bool FIRST, class A, class B> struct ChoiceOf { using Type = A; };
+template <class A, class B> struct ChoiceOf<false, A, B> { using Type = B; };
+template <bool FIRST, class A, class B> using Choice = typename ChoiceOf<FIRST, A, B>::Type;
+
 // A plan ends the compiled text with one of these for each field that it packs, so the two sides cannot disagree.
 #define CHECK_FIELD(field, offset, type) \
   static_assert(OFFSET_OF(Params, field) == offset && is_same<decltype(+((Params*)0)->field), type>, #field)
@@ -161,6 +165,35 @@ template <class Params> __device__ void prefetch_parameters(const Params& p) {
 
 // A warp's number in its block. Coming from a shuffle, it is known to be uniform, and so is all that follows from it.
 __device__ inline u32 uniform_warp() { return __shfl_sync(FULL_WARP, threadIdx.x / 32, 0); }
+
+// Another lane's value, of any type that is made of words.
+template <class T> __device__ T shuffle(const T& own, u32 lane) {
+  auto words = bit_cast<Vec<u32, sizeof(T) / 4>>(own);
+#pragma unroll
+  for (int i = 0; i < int(sizeof(T) / 4); ++i) words[i] = __shfl_sync(FULL_WARP, words[i], lane);
+  return bit_cast<T>(words);
+}
+
+// A value that is the same in all lanes, kept in one register of each until it is needed again.
+template <class T> struct Parked {
+  static constexpr int WORDS = sizeof(T) / 4;
+  u32 word;
+
+  __device__ Parked(const T& value) {
+    const auto words = bit_cast<Vec<u32, WORDS>>(value);
+    const u32 lane = fresh_thread() % 32;
+#pragma unroll
+    for (int i = 0; i < WORDS; ++i) word = i == 0 || lane == i ? words[i] : word;
+    word = opaque(word);
+  }
+
+  __device__ T operator*() const {
+    Vec<u32, WORDS> words;
+#pragma unroll
+    for (int i = 0; i < WORDS; ++i) words[i] = __shfl_sync(FULL_WARP, word, i);
+    return bit_cast<T>(words);
+  }
+};
 
 // Combines a value over each aligned run of LANES lanes, a power of two. The whole warp has to call it.
 template <int LANES, class T, class Combine> __device__ T reduce_lanes(T value, Combine combine) {

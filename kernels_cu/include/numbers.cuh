@@ -7,7 +7,7 @@ struct Half { u16 bits; };
 struct BFloat16 { u16 bits; };
 struct Fp8 { u8 bits; };  // e4m3fn: no infinity, 0x7F is NaN, and 448 is the largest value
 
-constexpr float FP8_MAX = 448.0f;
+constexpr float FP8_MAX = 448.0f, LOG2_E = 1.442695041f, LN_2 = 0.693147181f;
 constexpr u32 INFINITY_BITS = 0x7f800000;
 
 __device__ inline float infinity() { return bit_cast<float>(INFINITY_BITS); }

@@ -30,6 +30,19 @@ __device__ inline void keep_alive(unsigned value) {
   asm volatile("{\n.reg .pred rare;\nsetp.eq.u32 rare, %0, 0x12345;\n@rare nanosleep.u32 0;\n}" ::"r"(value));
 }
 
+// threadIdx.x, read anew. What follows from that itself is computed before all loops, and then takes registers.
+__device__ inline unsigned fresh_thread() {
+  unsigned thread;
+  asm volatile("mov.u32 %0, %%tid.x;" : "=r"(thread));
+  return thread;
+}
+
+// Has the value computed here, and not where it is used from all that went into it.
+__device__ inline unsigned opaque(unsigned value) {
+  asm volatile("" : "+r"(value));
+  return value;
+}
+
 // Kernels are compiled to flush subnormal floats to zero. These two keep them, at the same speed.
 __device__ inline float multiply_subnormal(float a, float b) {
   asm("mul.rn.f32 %0, %0, %1;" : "+f"(a) : "f"(b));

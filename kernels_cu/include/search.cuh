@@ -28,7 +28,7 @@ __device__ inline u32 warp_running_sum(u32 value) {
 #pragma unroll
   for (int distance = 1; distance < 32; distance *= 2) {
     const u32 earlier = __shfl_up_sync(FULL_WARP, value, distance);
-    if (threadIdx.x % 32 >= distance) value += earlier;
+    if (fresh_thread() % 32 >= distance) value += earlier;
   }
   return value;
 }

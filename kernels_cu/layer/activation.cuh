@@ -8,7 +8,7 @@
 
 enum Activation { SILU, GELU, GELU_TANH };
 
-constexpr float LOG2_E = 1.44269504f, SQRT_HALF = 0.70710678f, SQRT_2_OVER_PI = 0.79788456f;
+constexpr float SQRT_HALF = 0.70710678f, SQRT_2_OVER_PI = 0.79788456f;
 
 __device__ inline float times_sigmoid(float x, float of) { return __fdividef(x, 1 + fast_exp2(-LOG2_E * of)); }
 

@@ -3,20 +3,21 @@
 Each combination of compiled-in options costs the emulator a build, so the variants cover them pairwise.
 """
 
+import contextlib
+
 import numpy as np
 import pytest
-import samples
 from attention_oracle import Case, assert_close, attend
-from backends import assert_same_bits
+from backends import NumPy, assert_same_bits
 from hypothesis import given
 from hypothesis import strategies as st
+from schedules import WAYS, force
 
 import cuops
-from cuops._core.op import _checked
-from cuops._ops.attention import plan, schedule
 
 DECODES = [(1, keys) for keys in (0, 1, 15, 16, 17, 31, 33, 0, 150, 2, 64)]
 MIXED = [(1, 70), (0, 9), (37, 37), (3, 1), (9, 130), (2, 0), (70, 100), (4, 33)]
+DRAFTS = [(5, 70), (5, 3), (4, 200), (9, 20)]
 LONG = [(1, 70), (0, 9), (37, 37), (6, 1), (9, 530), (7, 0), (70, 256), (20, 129)]
 
 VARIANTS = {
@@ -37,6 +38,8 @@ VARIANTS = {
         Case(MIXED, (6, 1), (32, 40), "bfloat16", 4, (False, True), gaps=8, settings={"scale": -0.3}),
     ),
     "tree": (80, Case(MIXED, (2, 1), page_size=8, tree=9, settings={"window": 7})),
+    "drafts": (80, Case(DRAFTS, (4, 1), (64, 64), page_size=16, sinks=True, options={"max_query_len": 5})),
+    "drafts, FP8": (90, Case(DRAFTS, (8, 1), (32, 32), "bfloat16", 16, (True, True), options={"max_query_len": 5})),
     "packed": (80, Case(MIXED, (4, 1), (128, 128), "bfloat16", padding=5)),
     "packed, encoder": (
         120,
@@ -54,6 +57,7 @@ VARIANTS = {
         90,
         Case(LONG, (3, 1), (32, 24), "bfloat16", 4, (True, True), gaps=8, settings={"scale": -0.3, "softcap": 9.0}),
     ),
+    "Hopper, heads of 88": (90, Case(LONG, (1, 1), (88, 88), settings={"causal": False})),
     "Hopper, heads of 192": (
         90,
         Case([(140, 281)], (1, 1), (192, 128), offsets=False, settings={"window": (130, 3), "causal": False}),
@@ -63,26 +67,21 @@ VARIANTS = {
 }
 
 
-@pytest.fixture
-def cut_everything(monkeypatch):
-    """Items come in shares whatever their lengths."""
-    monkeypatch.setattr(plan, "_SHORT_DECODE", 0)
-    monkeypatch.setattr(plan, "_SHORT_PREFILL", 0)
-    monkeypatch.setattr(plan, "_LEAST_PREFILL_SHARE", 64)
+ON_KERNELS = ["emulator", pytest.param("cupy", marks=pytest.mark.gpu)]
 
 
 @pytest.mark.parametrize("name", VARIANTS)
-def test_whole_items(backend, pretend, monkeypatch, name):
-    arch, case = VARIANTS[name]
-    pretend(backend, arch, 1)
-    monkeypatch.setattr(schedule, "_MOST_SCANNED", 0)
-    case.check(backend)
+def test_numpy_path(name):
+    VARIANTS[name][1].check(NumPy())
 
 
+@pytest.mark.parametrize("backend", [*ON_KERNELS, "emulator_backwards"], indirect=True)
+@pytest.mark.parametrize("way", WAYS)
 @pytest.mark.parametrize("name", VARIANTS)
-def test_items_in_shares(backend, pretend, cut_everything, name):
+def test_each_way_to_hand_out_work(backend, pretend, monkeypatch, name, way):
     arch, case = VARIANTS[name]
-    pretend(backend, arch, 9)
+    pretend(backend, arch, WAYS[way])
+    force(monkeypatch, way)
     case.check(backend)
 
 
@@ -112,21 +111,26 @@ EDGES = st.sampled_from([0, 1, 2, 3, 4, 15, 16, 17, 25, 26, 31, 32, 33, 38, 39, 
 @pytest.mark.parametrize("backend", ["numpy", "emulator", pytest.param("cupy", marks=pytest.mark.gpu)], indirect=True)
 @pytest.mark.parametrize("name", ["mixed", "Hopper, pages"])
 @given(st.lists(st.tuples(EDGES.filter(lambda n: n < 66), EDGES), min_size=1, max_size=4), st.data())
-def test_lengths_either_side_of_every_boundary(backend, pretend, cut_everything, name, lengths, data):
+def test_lengths_either_side_of_every_boundary(backend, pretend, name, lengths, data):
     window = data.draw(st.sampled_from([None, 1, 16, 17, (40, 0)]))
     arch, case = like(name, lengths, settings={"window": window}, padding=data.draw(st.integers(1, 4)))
     pretend(backend, arch, data.draw(st.sampled_from([1, 2, 7, 40])))
-    case.check(backend, max_query_len=data.draw(st.sampled_from([None, 1, 1000])))
+    with pytest.MonkeyPatch.context() as monkeypatch:
+        force(monkeypatch, data.draw(st.sampled_from(list(WAYS))))
+        case.check(backend, max_query_len=data.draw(st.sampled_from([1, 1000])))
 
 
-def test_more_sequences_than_a_warp_has_lanes_twice_over(backend, pretend, cut_everything):
+@pytest.mark.parametrize("backend", ON_KERNELS, indirect=True)
+@pytest.mark.parametrize("way", WAYS)
+def test_more_sequences_than_a_block_has_threads(backend, pretend, monkeypatch, way):
+    force(monkeypatch, way)
     lengths = [(0, 5)] * 1100 + [(1, 40), (20, 70)] + [(0, 0)] * 70 + [(1, 3), (2, 100)] * 5
     arch, case = like("mixed", lengths)
     pretend(backend, arch, 2)
     case.check(backend)
 
 
-def test_one_sequence_in_more_pieces_than_a_warp_has_lanes(backend, pretend):
+def test_one_sequence_in_more_splits_than_a_warp_has_lanes(backend, pretend):
     arch, case = like("decode", [(1, 2700)], padding=0)
     pretend(backend, arch, 132)
     case.check(backend)
@@ -174,7 +178,7 @@ def test_batch_invariant_bits(backend, pretend, name):
 
 @pytest.mark.parametrize("name", ["packed", "Hopper, packed"])
 @pytest.mark.parametrize("gain", [2, 12, 300, 3e5])
-def test_peaks_that_rise_in_a_later_tile(backend, pretend, name, gain):
+def test_row_max_that_rises_in_a_later_tile(backend, pretend, name, gain):
     """By less than the softmax tolerates, by more, past where a weight overflows, and past where an fma is exact."""
     arch, case = like(name, [(20, 400)], padding=0, settings={"batch_invariant": True})
     for key, query in ((150, 3), (270, 4), (383, 19)):
@@ -184,7 +188,7 @@ def test_peaks_that_rise_in_a_later_tile(backend, pretend, name, gain):
 
 
 @pytest.mark.parametrize("arch", [80, 90])
-def test_peak_to_which_the_slack_cannot_be_added_exactly(backend, pretend, arch):
+def test_row_max_to_which_the_slack_cannot_be_added_exactly(backend, pretend, arch):
     query, key = np.zeros((20, 1, 64), "float16"), np.zeros((256, 1, 64), "float16")
     query[..., :2], key[..., 0], key[:128, 0, 1], key[128:, 0, 1] = (12288, 1), 12288, 16, 32
     pretend(backend, arch)
@@ -194,17 +198,25 @@ def test_peak_to_which_the_slack_cannot_be_added_exactly(backend, pretend, arch)
     np.testing.assert_allclose(backend.get(out), 1, atol=2e-3)
 
 
-@pytest.mark.parametrize("backend", ["emulator", pytest.param("cupy", marks=pytest.mark.gpu)], indirect=True)
-@pytest.mark.parametrize("name", ["mixed", "Hopper, pages"])
-@pytest.mark.parametrize(("keys", "idle"), [(3000, "least_share == 0"), (100, "least_share > 0")])
-def test_device_cuts_a_large_call_only_for_a_long_item(backend, pretend, cut_everything, plant, name, keys, idle):
-    arch, case = like(name, [(330, 330), (1, 50), (5, keys)] + [(4, 9)] * 33, padding=0)
-    multiprocessors = 12 if arch == 90 else 6
-    pretend(backend, arch, multiprocessors)
-    trap = f"if (in_shares && {idle}) __builtin_trap();"
-    plant("Share share = share_of(team);", f"Share share = share_of(team); {trap}")
-    plans = _checked(case.op, (), case.arrays).job.plans(samples.gpu(arch, multiprocessors))
-    assert [each.kernel for each in plans[-4:]] == ["prepare", "attend", "combine", "attend"]
+@pytest.mark.parametrize("way", ["shares", "lists"])
+@pytest.mark.parametrize("keys", [3000, 100])
+def test_device_cuts_only_where_a_work_tile_is_long(emulator_backend, pretend, plant, monkeypatch, way, keys):
+    """The sizes of the arrays are the same, and so are the launches."""
+    arch, case = like("Hopper, pages", [(100, 100), (70, keys), (70, 3000)], padding=0)
+    case.arrays["seq_lens"][2], case.arrays["cu_seqlens_q"][3] = 0, 170
+    pretend(emulator_backend, arch, 12)
+    monkeypatch.setattr("cuops._ops.attention.plan.ONE_PASS_SEQUENCES", 0 if way == "lists" else 9)
+    plant("if (whole) store_rows<Data>", "if (!whole) __builtin_trap(); if (whole) store_rows<Data>")
+    with pytest.raises(AssertionError, match="attend on") if keys > 100 else contextlib.nullcontext():
+        case.run(emulator_backend)
+
+
+@pytest.mark.parametrize("backend", ON_KERNELS, indirect=True)
+def test_heads_in_sections(backend, pretend, monkeypatch):
+    force(monkeypatch, "lists")
+    monkeypatch.setattr("cuops._ops.attention.key_value._CACHED_BYTES", 300 * 3 * 128)
+    arch, case = like("packed, encoder", [(200, 250), (140, 900), (3, 3)], heads=(6, 6), sizes=(32, 32))
+    pretend(backend, arch, 30)
     case.check(backend)
 
 
@@ -229,12 +241,13 @@ def test_parts_merge_into_the_whole(backend, pretend):
     [
         ("decode", "    wait_for_copies<STAGES - 2>();", ""),
         ("mixed", "wait_for_copies<STAGES - 2>();", "wait_for_copies<STAGES - 1>();"),
-        ("mixed", "    sync_team();\n    if (to_copy", "if (to_copy"),
-        ("decode", "  wait_for_previous_kernel();\n\n  for (u32 base", "for (u32 base"),
+        ("mixed", "    sync_worker();\n    loader", "loader"),
+        ("decode", "  p.pdl.wait_and_release();\n\n  for (u32 base", "for (u32 base"),
     ],
-    ids=["no wait", "late wait", "no barrier", "no wait for the pieces"],
+    ids=["no wait", "late wait", "no barrier", "no wait for the partials"],
 )
-def test_emulator_notices_a_missing_wait(emulator_backend, pretend, plant, cut_everything, name, old, new):
+def test_emulator_notices_a_missing_wait(emulator_backend, pretend, plant, monkeypatch, name, old, new):
+    force(monkeypatch, "shares")
     arch, case = VARIANTS[name]
     pretend(emulator_backend, arch, 9)
     plant(old, new)
@@ -246,21 +259,20 @@ def test_emulator_notices_a_missing_wait(emulator_backend, pretend, plant, cut_e
 HOPPERS_WAITS = {
     "keys": "    shared.key_ring.wait_until_filled(n);\n",
     "values": "    shared.value_ring.wait_until_filled(n);\n",
-    "queries": "if (flags & OPENS) shared.query_ring.wait_until_filled(tasks);",
+    "queries": "if (flags & OPENS) shared.query_ring.wait_until_filled(flags / TASK);",
     "scores": "wait_for<PENDING>(scores);",
-    "sums": "wait_for<0>(sums);",
+    "output": "wait_for<0>(output);",
     "an empty buffer": "emptied[n % SIZE].wait(n / SIZE % 2 ^ 1),",
     "the first queries": "    shared.query_ring.wait_until_filled(0);\n",
-    "the next item": "meet_at(PRODUCERS_MEET, PRODUCER_THREADS);",
+    "the next work tile": "meet_at(PRODUCERS_MEET, PRODUCER_THREADS);",
     "new barriers": "  __syncthreads();\n  const u32 warp = uniform_warp();",
-    "registers": "  wgmma_fence();\n  wgmma<Data, false>",
-    "cleared values": "meet_at(WARPGROUP_MEETS + group, 128);",
+    "registers": "  wgmma_fence();\n  wgmma<T, false>",
 }
 
 
 @pytest.mark.parametrize("name", HOPPERS_WAITS)
 def test_emulator_notices_a_missing_wait_on_hopper(emulator_backend, pretend, plant, name):
-    variant = "Hopper, pages" if name == "the next item" else "Hopper, packed"  # with several warps to a producer
+    variant = "Hopper, pages" if name == "the next work tile" else "Hopper, packed"  # with several warps to a producer
     arch, case = like(variant, LONG, settings={"batch_invariant": True})  # so that all runs on this loop
     pretend(emulator_backend, arch, 1)
     plant(HOPPERS_WAITS[name], HOPPERS_WAITS[name].partition("\n")[2])

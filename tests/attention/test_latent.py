@@ -5,13 +5,11 @@ import functools
 
 import numpy as np
 import pytest
-from backends import assert_same_bits
+from backends import NumPy, assert_same_bits
 from hypothesis import given
 from hypothesis import strategies as st
 from latent_oracle import Dense, Sparse
-
-from cuops._ops.attention import schedule
-from cuops._ops.attention.latent import plan
+from schedules import WAYS, force
 
 MIXED = [(1, 70), (0, 9), (5, 5), (3, 1), (1, 0), (2, 140)]
 DECODES = [(1, 200), (1, 0), (1, 33)]
@@ -45,21 +43,24 @@ def variant(name):
 
 @pytest.fixture
 def cut_everything(monkeypatch):
-    monkeypatch.setattr(plan, "_SHORT", 0)
+    force(monkeypatch, "shares")
 
 
 @pytest.mark.parametrize("name", VARIANTS)
-def test_whole_items(backend, pretend, monkeypatch, name):
-    arch, case = variant(name)
-    pretend(backend, arch, 1)
-    monkeypatch.setattr(schedule, "_MOST_SCANNED", 0)
-    case.check(backend)
+def test_numpy_path(name):
+    variant(name)[1].check(NumPy())
 
 
-@pytest.mark.parametrize("name", VARIANTS)
-def test_items_in_shares(backend, pretend, cut_everything, name):
+@pytest.mark.parametrize(
+    "backend", ["emulator", "emulator_backwards", pytest.param("cupy", marks=pytest.mark.gpu)], indirect=True
+)
+@pytest.mark.parametrize(
+    ("name", "way"), [(name, way) for name in VARIANTS for way in WAYS if way != "lists" or VARIANTS[name][1] is Dense]
+)
+def test_each_way_to_hand_out_work(backend, pretend, monkeypatch, name, way):
     arch, case = variant(name)
-    pretend(backend, arch, 11)
+    pretend(backend, arch, WAYS[way])
+    force(monkeypatch, way)
     case.check(backend)
 
 
@@ -93,7 +94,7 @@ def test_lists_either_side_of_every_boundary(backend, pretend, cut_everything, n
 @pytest.mark.parametrize("backend", FEW_BACKENDS, indirect=True)
 @pytest.mark.parametrize("name", ["mixed", "wide, mixed"])
 def test_prefill_beside_a_long_context(backend, pretend, name):
-    """The device chooses whole items for the first batch, and shares for the second."""
+    """The device cuts no keys in the first batch, and some in the second."""
     arch, case = variant(name)
     pretend(backend, arch, 2)
     for lengths in ([(40, 40), (1, 9)], [(40, 40), (1, 1500)]):
@@ -131,8 +132,8 @@ WAITS = {
     "a tile": ("mixed", "    __syncthreads();\n    copy_tile"),
     "the other halves": ("mixed", "    __syncthreads();\n\n    Scores scores;"),
     "a wide tile": ("wide, mixed", "  shared.tile_ring.wait_until_filled(n);\n"),
-    "queries": ("wide, mixed", "    if (!task.keys.is_empty()) shared.query_ring.wait_until_filled(tasks++);\n"),
-    "weights": ("wide, mixed", "      shared.weight_ring.wait_until_filled(tiles);\n"),
+    "queries": ("wide, mixed", "    if (!work.keys.is_empty()) shared.query_ring.wait_until_filled(work_tiles++);\n"),
+    "probabilities": ("wide, mixed", "      shared.probability_ring.wait_until_filled(tiles);\n"),
     "an empty buffer": ("wide, mixed", "emptied[n % SIZE].wait(n / SIZE % 2 ^ 1),"),
 }
 

@@ -4,9 +4,9 @@ import numpy as np
 import pytest
 from attention_oracle import assert_close, attend
 from backends import assert_same_bits
+from schedules import force
 
 import cuops
-from cuops._ops.attention import plan
 from cuops.compat.paddle import flashmask_attention
 
 HEADS, KEY_HEADS = 4, 2
@@ -72,9 +72,10 @@ def test_random_masks(backend, pretend, arch, causal, shape, dtype):
 @pytest.mark.parametrize("backend", ["emulator", pytest.param("cupy", marks=pytest.mark.gpu)], indirect=True)
 @pytest.mark.parametrize(("arch", "multiprocessors"), [(90, 2), (90, 9), (75, 9)])
 def test_hidden_tiles_are_not_read(backend, pretend, monkeypatch, arch, multiprocessors):
-    """They are more than a warp looks at in one go. With more multiprocessors, the item comes in pieces."""
+    """They are more than a warp looks at in one go. With more multiprocessors, they are cut, and have levels."""
     pretend(backend, arch, multiprocessors)
-    monkeypatch.setattr(plan, "_SHORT_PREFILL", 0)
+    force(monkeypatch, "shares")
+    monkeypatch.setattr("cuops._ops.attention.flashmask._MOST_AT_TOP", 128 if multiprocessors == 2 else 2)
     arrays, mask = arrays_of(1, 3, 70 * 128), np.tile(np.int32([0, 2, 2, 3]), (1, 1, 70 * 128, 1))
     for key, row in ((5, [0, 0, 0, 0]), (67 * 128, [1, 2, 0, 0])):
         mask[0, 0, key] = row

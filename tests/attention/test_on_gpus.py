@@ -7,10 +7,9 @@ import pytest
 import samples
 from attention_oracle import Case, assert_close, attend
 from backends import CuPy, run_python
+from schedules import WAYS, force
 
 import cuops
-from cuops._core.specialise import forget_calls
-from cuops._ops.attention import schedule
 from cuops._runtime.device import get_device
 
 pytestmark = pytest.mark.gpu
@@ -76,7 +75,7 @@ def test_graph_replay_with_other_lengths_over_dirty_scratch(gpu_backend):
         for name in ("seq_lens", "cu_seqlens_q"):
             gpu_backend.copy(arrays[name], real[name])
         gpu_backend.copy(arrays["query"], gpu_backend.put(np.full_like(case.query, np.nan)))
-        replay()  # leaves NaN in the pieces
+        replay()  # leaves NaN in the partials
         gpu_backend.copy(arrays["query"], real["query"])
         replay()
         assert_close([gpu_backend.get(array) for array in results], case.expected, "float16")
@@ -104,24 +103,22 @@ def test_lengths_and_pages_that_the_previous_kernel_writes():
         assert_close([backend.get(array) for array in results], case.expected, "float16")
 
 
-def exercise():
-    """Both loops and shapes, whole and in shares, on arrays of their exact sizes."""
+def exercise(way):
+    """Both loops and shapes, on arrays of their exact sizes."""
     from test_sanitizer import tight
 
     backend = CuPy()
     backend.put = lambda array, **placement: tight(backend, np.asarray(array))
     get_device(0).gpu = samples.gpu(min(get_device(0).gpu.arch, 90), 4)
     lengths = [(1, 300), (0, 9), (37, 37), (3, 1), (70, 1100)]
-    for scanned in (0, 100):
-        schedule._MOST_SCANNED = scanned
-        forget_calls()
-        Case(lengths, (4, 2), (72, 40), page_size=3, fp8=(True, False), padding=2, sinks=True, tree=3).check(backend)
-        Case(lengths, (2, 1), (128, 128)).check(backend)
-        Case(lengths, (2, 1), (64, 64), page_size=16).check(backend)
-        Case(lengths, (2, 1), (64, 64), settings={"portable": True}).check(backend)
-        Case([(600, 600), (9, 4000)], (2, 1), (64, 64), page_size=16).check(backend)
-        placed = samples.make("masked_attention", 1100).on(backend)
-        placed.check(backend.run(placed), backend.get)
+    force(pytest.MonkeyPatch(), way)
+    Case(lengths, (4, 2), (72, 40), page_size=3, fp8=(True, False), padding=2, sinks=True, tree=3).check(backend)
+    Case(lengths, (2, 1), (128, 128)).check(backend)
+    Case(lengths, (2, 1), (64, 64), page_size=16).check(backend)
+    Case(lengths, (2, 1), (64, 64), settings={"portable": True}).check(backend)
+    Case([(600, 600), (9, 4000)], (2, 1), (64, 64), page_size=16).check(backend)
+    placed = samples.make("masked_attention", 1100).on(backend)
+    placed.check(backend.run(placed), backend.get)
     print("all ran")
 
 
@@ -129,8 +126,9 @@ def exercise():
 @pytest.mark.parametrize(
     ("tool", "verdict"), [("memcheck", "ERROR SUMMARY: 0 errors"), ("racecheck", "0 hazards displayed")]
 )
-def test_sanitizer_is_clean(tool, verdict):
-    code = "import cupy, test_on_gpus; cupy.cuda.set_allocator(None); test_on_gpus.exercise()"
+@pytest.mark.parametrize("way", WAYS)
+def test_sanitizer_is_clean(tool, verdict, way):
+    code = f"import cupy, test_on_gpus; cupy.cuda.set_allocator(None); test_on_gpus.exercise({way!r})"
     report = run_python(code, under=("compute-sanitizer", "--tool", tool, "--report-api-errors", "no"))
     assert "all ran" in report
     assert verdict in report, report[:4000]

@@ -66,6 +66,8 @@ T peek(const T* from) {
   return expect_in_view(from), (unsigned long)from * 2654435761 % 65521 % 90 - 5;
 }
 inline void prefetch(const void* from) { expect_in_view(from); }
+inline unsigned fresh_thread() { return threadIdx.x; }
+inline unsigned opaque(unsigned value) { return value; }
 inline void keep_alive(unsigned) {}
 inline int __ffs(unsigned bits) { return __builtin_ffs(bits); }
 inline float fast_exp2(float x) { return exp2f(x); }

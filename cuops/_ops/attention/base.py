@@ -9,7 +9,7 @@ from typing import Any, ClassVar
 from cuops._arrays import Layout
 from cuops._core import Job, Op, number, on_host, read, written
 from cuops._ops import checks
-from cuops._ops.attention.plan import plan_attention, plan_both_shapes
+from cuops._ops.attention.plan import plan_attention, plan_every_shape
 from cuops._ops.attention.problem import LIMIT, Batch, Problem, Scoring, check_rows
 from cuops._ops.attention.reference import attention
 
@@ -115,5 +115,5 @@ class AttentionBase(AttentionOp):
             lambda gpu: plan_attention(gpu, problem, most_queries, self.batch_invariant, self.portable),
             new,
             main="attend",
-            alternatives=lambda gpu: plan_both_shapes(gpu, problem, self.batch_invariant, self.portable),
+            alternatives=lambda gpu: plan_every_shape(gpu, problem, self.batch_invariant, self.portable),
         )

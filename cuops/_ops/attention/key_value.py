@@ -1,58 +1,75 @@
-"""The constants and fields of both loops over separate keys and values. The counterpart of key_value.cuh."""
+"""The two loops over separate keys and values. The counterpart of key_value.cuh."""
 
 from __future__ import annotations
 
-from cuops._arrays import Layout
-from cuops._ops.attention.loop import Loop
+import operator
+
+from cuops._ops.attention.flashmask import flashmask_parts
+from cuops._ops.attention.hopper import hopper_parts, on_hopper
+from cuops._ops.attention.loop import Costs, Loop
 from cuops._ops.attention.problem import Problem
+from cuops._ops.attention.shapes import Shape, Sizes
 from cuops._ops.cache.reference import BAD_SCALES
 from cuops._ops.fp8.formats import FP8
 from cuops._ops.fp8.static_scale import static_scale_fields
-from cuops._runtime.fields import Fields, Int
-from cuops._runtime.plan import ceil_div
+from cuops._runtime.fields import Fields
+from cuops._runtime.plan import Constants, Gpu
 
-_SUMMARY_INTS = 8
-"""Of a `TileSummary`."""
+_THIN = Costs(short_keys=256, least_keys=16, start_steps=3)
+"""Without a cost for the start, a warp with many short work tiles would finish last."""
+_WIDE = Costs(short_keys=1024, least_keys=256, partial_steps=3)
+"""A partial of 128 rows is as large as 128 keys and their values, and is written and read again."""
+_PREFETCHED = 2
+"""Steps, for each thin worker. Memory delivers about that many while the previous kernel ends."""
+_CACHED_BYTES = 20 * 2**20
+"""The keys and values that stay in the L2 cache, of which each half of an H100 has 25 MB."""
+_LEAST_PLAIN_SCALE = 1e-30
+"""A smaller one could be flushed to 0, and would then turn a masked score into NaN."""
 
 
-def with_keys(loop: Loop, problem: Problem) -> Loop:
-    batch, key, value, mask = problem.batch, problem.key, problem.value, problem.flashmask
+def key_value_sizes(problem: Problem, wgmma: bool) -> Sizes:
+    key, value = problem.key, problem.value
+    head_size, value_size = operator.index(key.shape[3]), operator.index(value.shape[3])
+    sizes = Sizes(head_size, value_size, key.itemsize, value.itemsize, problem.batch.has_one_query_each, wgmma=False)
+    return on_hopper(problem, sizes) if wgmma else sizes
+
+
+def key_value_loop(gpu: Gpu, problem: Problem, sizes: Sizes, shape: Shape) -> Loop:
+    key, value, scoring, copies = problem.key, problem.value, problem.scoring, problem.key_heads // problem.key.shape[2]
+    mask_constants, mask_fields, summarize = flashmask_parts(gpu, problem, shape.keys)
+    own_constants, own_fields = (hopper_parts if shape.on_wgmma else _portable_parts)(problem, sizes, shape)
+    row_bytes = sizes.head_size * sizes.key_itemsize + sizes.value_size * sizes.value_itemsize
     constants = {
         "KeyStored": FP8 if key.itemsize == 1 else key.dtype,
         "ValueStored": FP8 if value.itemsize == 1 else value.dtype,
-        "MaskIndex": mask.dtype if mask else "int32",
-        "HEAD_COPIES": problem.key_heads // key.shape[2],
-        "MASK_COLUMNS": mask.shape[3] if mask else 0,
-        "MASK_ENDS": problem.mask_has_ends,
-        "PIECE_COST": 0,
-        "PIECE_RATE": 1,
+        "HEAD_SIZE": sizes.head_size,
+        "HEAD_COPIES": copies,
+        "CACHED_KEYS": _CACHED_BYTES * copies // row_bytes,
+        "PLAIN_SCALE": scoring.softcap is None and key.itemsize == 2 and scoring.scale > _LEAST_PLAIN_SCALE,
+        **mask_constants,
+        **own_constants,
     }
-    summaries = Layout.null("int32", 4)
-    if mask:
-        summaries = Layout.new("summaries", "int32", (*mask.shape[:2], ceil_div(batch.keys, loop.tile), _SUMMARY_INTS))
     fields: Fields = {
-        "keys": {
-            "keys": {"rows": key, "scales": static_scale_fields(problem.key_scale, BAD_SCALES[0])},
-            "values": {"rows": value, "scales": static_scale_fields(problem.value_scale, BAD_SCALES[1])},
-            "table": (batch.table or Layout.null("int32", 2)).elements(),
-            "table_width": Int(batch.table.shape[1] if batch.table else 0),
-            "pages": Int(key.shape[0]),
-            "bad_page": batch.bad_page,
-        },
-        "flashmask": {
-            "columns": _shared_where_single(mask or Layout.null("int32", 4)).elements(),
-            "summaries": _shared_where_single(summaries),
-            **dict(zip(("sequences", "heads", "tiles"), map(Int, summaries.shape), strict=False)),
-        },
+        "query": problem.query,
+        "keys": {"rows": key, "scales": static_scale_fields(problem.key_scale, BAD_SCALES[0])},
+        "values": {"rows": value, "scales": static_scale_fields(problem.value_scale, BAD_SCALES[1])},
+        "table": problem.batch.table_fields(key.shape[0]),
+        "flashmask": mask_fields,
+        **own_fields,
     }
-    return loop._replace(
-        constants={**constants, **loop.constants},
-        fields={**fields, **loop.fields},
-        summaries=summaries if mask else None,
-    )
+    rows, columns = shape.rows, sizes.slice
+    if shape.on_wgmma:  # the TMA fetches whole queries
+        rows, columns = rows // problem.group * problem.group, sizes.width
+    costs = _THIN if shape.is_thin else _WIDE
+    return Loop(problem, shape, rows, columns, shape.shared_bytes(sizes), costs, constants, fields, summarize)
 
 
-def _shared_where_single(array: Layout) -> Layout:
-    """With a stride of 0 for one sequence or one head."""
-    strides = [0 if length == 1 else stride for length, stride in zip(array.shape[:2], array.strides, strict=False)]
-    return array.view(array.shape, (*strides, *array.strides[2:]))
+def _portable_parts(problem: Problem, sizes: Sizes, shape: Shape) -> tuple[Constants, Fields]:
+    narrow = [array for array in (problem.key, problem.value) if array.itemsize == 1]
+    constants = {
+        "COPY_BYTES": 16 if all(array.width == 16 and array.shape[3] % 16 == 0 for array in narrow) else 8,
+        "QUERIES_IN_SHARED": shape.queries_in_shared(sizes),
+        "PREFETCH": _PREFETCHED * shape.keys * shape.is_thin,
+        "READ_ONCE": shape.is_thin,
+    }
+    return constants, {}

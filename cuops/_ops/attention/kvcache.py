@@ -197,10 +197,7 @@ def _launch(gpu: Gpu, batch: Batch, rope: Rope, step: int, rows: tuple[Layout, .
         "batch": batch.fields(),
         **dict(zip(("query", "rotated", "key", "value", "key_cache", "value_cache"), rows, strict=True)),
         "rope": {**rope.fields(), "bad_position": _BAD_POSITION},
-        "table": (batch.table or Layout.null("int32", 2)).elements(),
-        "table_width": batch.table.shape[1] if batch.table else 0,
-        "pages": cache.shape[0],
-        "bad_page": batch.bad_page,
+        "table": batch.table_fields(cache.shape[0]),
         "tokens": tokens,
         "query_step": step,
     }

@@ -1,36 +1,50 @@
-"""A main loop as a schedule sees it."""
+"""A main loop on one problem, as the planner sees it. kernels_cu/attention/scheduler.cuh explains the terms."""
 
 from __future__ import annotations
 
+import operator
 from typing import NamedTuple
 
-from cuops._arrays import Layout
+from cuops._ops.attention.problem import Problem
+from cuops._ops.attention.shapes import Shape
 from cuops._runtime.fields import Fields
-from cuops._runtime.plan import Constants
+from cuops._runtime.plan import Constants, Plan, ceil_div
+
+
+class Costs(NamedTuple):
+    """What decides where keys are cut."""
+
+    short_keys: int
+    """Work tiles with no more gain less from a cut than the kernel that joins them costs."""
+    least_keys: int
+    """Of a KV split."""
+    start_steps: int = 0
+    partial_steps: int = 0
+    partial_rate: int = 0
 
 
 class Loop(NamedTuple):
-    """kernels_cu/attention/work.cuh explains the terms."""
-
-    file: str
+    problem: Problem
+    shape: Shape
+    rows: int
+    """Of a work tile, which may leave some of the shape's unused."""
+    slice: int
+    shared_bytes: int
+    costs: Costs
     constants: Constants
     fields: Fields
     """Those after the `Problem` struct."""
-    rows: int
-    """Of an item."""
-    tile: int
-    slice: int
-    threads: int
-    shared_bytes: int
-    teams: int = 1
-    """In a block."""
-    blocks: int = 1
-    """On a multiprocessor."""
-    on_hopper: bool = False
-    """Then a block takes one item after another."""
-    draws: bool = False
-    """Whether it can take those from a counter."""
-    summaries: Layout | None = None
-    """Scratch that a kernel before the loop fills, with a warp for each row."""
-    join_warps: int = 0
-    """For each share. By default, as many as give a lane 8 sums of a piece."""
+    before: tuple[Plan, ...] = ()
+    """The launches that it needs first."""
+
+    @property
+    def head_slices(self) -> int:
+        return self.problem.key_heads * ceil_div(operator.index(self.problem.out.shape[3]), self.slice)
+
+    @property
+    def tiles(self) -> int:
+        """The most work tiles of one head."""
+        batch, rows = self.problem.batch, self.problem.group * self.problem.batch.queries
+        if batch.query_offsets:
+            return (rows + (self.rows - 1) * batch.entries) // self.rows
+        return batch.entries * ceil_div(rows, self.rows)

@@ -1,75 +1,145 @@
-"""Which loops run over separate keys and values, and whether in shares."""
+"""Chooses a call's tile shape, and how its work is handed out. kernels_cu/attention/scheduler.cuh explains the terms.
+
+The host knows only the sizes of arrays. From those it takes the shape that suits the longest sequence expected, and
+whether the call is small. Every choice is right for any lengths, and how they are divided is left to the device.
+"""
 
 from __future__ import annotations
 
-from cuops._ops.attention.hopper_loop import hopper_loop
-from cuops._ops.attention.key_value import with_keys
-from cuops._ops.attention.portable_loop import portable_loop
-from cuops._ops.attention.problem import LIMIT, Batch, Problem
-from cuops._ops.attention.schedule import Schedule, check_dtype
+import dataclasses
+
+from cuops._ops.attention.key_value import key_value_loop, key_value_sizes
+from cuops._ops.attention.latent.loops import latent_loop, latent_sizes
+from cuops._ops.attention.loop import Loop
+from cuops._ops.attention.problem import LIMIT, Problem
+from cuops._ops.attention.schedule import Thin, by_work_lists, in_one_pass, most_cuts
+from cuops._ops.attention.shapes import Shape, shapes_for
 from cuops._runtime.plan import Gpu, Plan, ceil_div
 
-_DECODE_ROWS = 16
-"""A sequence of at most so many rows is one for the decode shape."""
-_LEAST_PREFILL_SHARE = 256
-"""Keys. A piece of 128 rows is as large as so many."""
-_SHORT_DECODE, _SHORT_PREFILL = 256, 1024
-"""Keys. Items that are no longer than this gain less from being cut than the second kernel costs."""
+ONE_PASS_SEQUENCES = 512
+"""With more, each warp would take longer to add up their lengths than the kernel that writes a work list does."""
+ONE_PASS_WAVES = 2
+"""With more work tiles for each worker, whole ones even out, and neighbours then share their keys in the L2 cache."""
+CUTS_PER_WORKER = 2
+"""In a work list. So no KV split is longer than half of what a worker has to do."""
+TINY_ROWS, TINY_KEYS = 64, 128
+"""A sequence within both leaves most of a wide work tile's products idle."""
+TUNE = {"thin_blocks": 1, "thin_long": False, "avg": 2}
 
 
-class _Launches:
-    """The launches of one problem."""
+@dataclasses.dataclass
+class _Planner:
+    gpu: Gpu
+    problem: Problem
+    invariant: bool
+    portable: bool
 
-    def __init__(self, gpu: Gpu, problem: Problem, portable: bool) -> None:
-        check_dtype(gpu, problem.query)
-        self.gpu, self.problem, self.portable = gpu, problem, portable
-        right = problem.scoring.right if problem.tree is None else problem.scoring.tree_right
-        self.longest = min(problem.batch.keys, problem.scoring.left + right + problem.batch.queries)
+    def __post_init__(self) -> None:
+        gpu, problem, query = self.gpu, self.problem, self.problem.query
+        if query.dtype not in ("float16", "bfloat16") or (query.dtype == "bfloat16" and gpu.arch < 80):
+            needed = "float16 or bfloat16 on a GPU" if gpu.arch >= 80 else f"float16 on sm_{gpu.arch}"
+            raise TypeError(f"{query.name} has dtype {query.dtype}, but needs {needed}")
+        sizes_of = latent_sizes if problem.value is None else key_value_sizes
+        self.sizes = sizes_of(problem, gpu.arch == 90 and not self.portable)
+        self.shapes, self.batch = shapes_for(gpu, self.sizes), problem.batch
 
-    def decode(self, most_queries: int = LIMIT) -> list[Plan]:
-        gpu, problem, batch = self.gpu, self.problem, self.problem.batch
-        # Only for a paged batch without offsets is the number of rows the same in every call.
-        one_each = batch.table and not batch.query_offsets and batch.queries == 1
-        rows = 8 if one_each and problem.group <= 8 else _DECODE_ROWS
-        schedule = Schedule(gpu, problem, with_keys(portable_loop(gpu, problem, rows), problem))
-        is_short = self.longest <= _SHORT_DECODE and batch.sequences * schedule.lanes >= 2 * gpu.multiprocessors
-        return schedule.plans(0 if is_short else schedule.shares(), queries=(1, most_queries))
+    def loop(self, shape: Shape) -> Loop:
+        return (latent_loop if self.sizes.latent else key_value_loop)(self.gpu, self.problem, self.sizes, shape)
 
-    def prefill(self, fewest_queries: int = 1, *, whole_items: bool = False) -> list[Plan]:
-        gpu, problem, batch = self.gpu, self.problem, self.problem.batch
-        loop = with_keys((None if self.portable else hopper_loop(gpu, problem)) or portable_loop(gpu, problem), problem)
-        schedule = Schedule(gpu, problem, loop)
-        # Whole items keep neighbouring blocks on the same keys, so they are best wherever there are enough of them.
-        few = schedule.rows * schedule.lanes <= 2 * loop.rows * loop.blocks * gpu.multiprocessors
-        # Unless one is far longer than the rest, as that of a short chunk over a long context is.
-        may_be_uneven = batch.sequences > 1 and (bool(batch.lengths) or not _has_few_keys(batch))
-        shares = 0
-        if not whole_items and self.longest > _SHORT_PREFILL and (few or may_be_uneven):
-            shares = schedule.shares()
-        least_share = ceil_div(_LEAST_PREFILL_SHARE, loop.tile)
-        return schedule.plans(shares, least_share, queries=(fewest_queries, LIMIT), chooses=bool(shares) and not few)
+    def shape_for(self, queries: int) -> Shape:
+        if self.invariant or self.sizes.listed:  # a sequence's bits depend on the shape, and with lists so does nothing
+            queries = 1 if self.sizes.latent else LIMIT
+        rows = self.problem.group * queries
+        return next(shape for most, shape in self.shapes.items() if most == LIMIT or rows <= most)
 
+    def room(self, loop: Loop, blocks: int = 0) -> int:
+        """The workers that run at once."""
+        return self.gpu.multiprocessors * (blocks or loop.shape.blocks) * loop.shape.workers
 
-def _has_few_keys(batch: Batch) -> bool:
-    """Where there are about as many queries as keys, as in a packed prefill, a short sequence has few keys too."""
-    return not batch.table and (not batch.key_offsets or batch.keys <= 2 * batch.queries)
+    def is_short(self, loop: Loop) -> bool:
+        """Whether no work tile can be long enough to cut. Thin ones that are too few for the GPU always are."""
+        scoring = self.problem.scoring
+        longest = min(self.batch.most_keys, scoring.left + scoring.right + self.batch.queries)
+        is_crowded = not loop.shape.is_thin or self.batch.sequences * loop.head_slices >= 2 * self.gpu.multiprocessors
+        return longest <= loop.costs.short_keys and is_crowded
+
+    def may_cut(self, loop: Loop) -> bool:
+        return not (self.invariant or self.problem.max_logits or self.is_short(loop))
+
+    def plans(self, most_queries: int) -> list[Plan]:
+        batch, loop = self.batch, self.loop(self.shape_for(most_queries))
+        if self.sizes.listed:  # its lists are mostly full, so there is nothing to even out
+            return self.one_pass(loop, are_alike=True)
+        is_few = loop.tiles * loop.head_slices <= ONE_PASS_WAVES * self.room(loop, 1 if loop.shape.is_thin else 0)
+        if thin := self.thin_beside(loop, most_queries, is_few):
+            return by_work_lists(self.gpu, [self.listed(self.loop(self.thinnest())), self.listed(loop)], thin)
+
+        # With one work tile to a sequence no two read the same keys, so equal shares are as good as any order.
+        one_tile_each = most_queries * loop.problem.group <= loop.rows
+        is_countable = batch.entries <= ONE_PASS_SEQUENCES and loop.tiles * (batch.most_keys // 16 + 8) < 2**31
+        needs_no_count = one_tile_each and not batch.query_offsets and self.is_short(loop)
+        if needs_no_count or (is_countable and (is_few or (one_tile_each and self.may_cut(loop)))):
+            are_alike = batch.sequences == 1 or not (batch.lengths or batch.left_pads or batch.query_offsets)
+            return self.one_pass(loop, are_alike, is_few)
+        return by_work_lists(self.gpu, [self.listed(loop)], Thin())
+
+    def thinnest(self) -> Shape:
+        """The shape for the sequences of a mixed batch that have few queries."""
+        return next(shape for most, shape in reversed(self.shapes.items()) if most <= 32)
+
+    def thin_beside(self, loop: Loop, most_queries: int, is_few: bool) -> Thin | None:
+        """The sequences that get a loop of their own, if that is worth its launches."""
+        batch, group, rows = self.batch, self.problem.group, self.thinnest().rows
+        if self.invariant or not batch.query_offsets or batch.sequences == 1 or loop.shape.rows <= rows or group > rows:
+            return None
+        fewest_queries = batch.queries - (batch.sequences - 1) * most_queries
+        # On wgmma, even a work tile that is nearly empty goes through its keys as fast as memory delivers them.
+        is_slow = not loop.shape.on_wgmma or (self.sizes.has_fp8 and not self.sizes.latent) or TUNE["thin_long"]
+        takes_long = is_slow and batch.may_have_long_past and fewest_queries * group <= rows
+        takes_tiny = (
+            not is_few
+            and group * batch.queries < TUNE["avg"] * loop.rows * batch.sequences
+            and fewest_queries * group <= TINY_ROWS
+        )
+        return Thin(rows // group * takes_long, TINY_KEYS, TINY_ROWS // group) if takes_long or takes_tiny else None
+
+    def one_pass(self, loop: Loop, are_alike: bool, is_few: bool = False) -> list[Plan]:
+        heads, room, tiles = loop.head_slices, self.room(loop), loop.tiles * loop.head_slices
+        # More thin workers than keep memory busy, or more blocks than there are steps for, would only make partials.
+        is_tiny = tiles * ceil_div(self.batch.most_keys, loop.shape.keys) <= 4 * self.gpu.multiprocessors
+        sharing = (
+            self.room(loop, 1)
+            if is_tiny
+            else self.room(loop, min(TUNE["thin_blocks"], loop.shape.blocks))
+            if loop.shape.is_thin
+            else room
+        )
+        shares = min(sharing // heads, most_cuts(loop))
+        is_even = are_alike and (tiles >= 4 * sharing or 8 * tiles >= 7 * sharing * ceil_div(tiles, sharing))
+        if shares < 2 or is_even or not self.may_cut(loop):
+            return in_one_pass(self.gpu, loop, min(tiles, room), 0)
+        return in_one_pass(self.gpu, loop, sharing, shares, loop.costs.short_keys * is_few)
+
+    def listed(self, loop: Loop) -> tuple[Loop, int, int]:
+        """With its workers and its cuts."""
+        batch, room = self.batch, self.room(loop)
+        may_be_uneven = batch.sequences > 1 and batch.may_have_long_past and self.may_cut(loop)
+        cuts = min(CUTS_PER_WORKER * room // loop.head_slices, most_cuts(loop)) if may_be_uneven else 0
+        return loop, min((loop.tiles + cuts) * loop.head_slices, room), cuts
 
 
 def plan_attention(gpu: Gpu, problem: Problem, most_queries: int | None, invariant: bool, portable: bool) -> list[Plan]:
-    """`most_queries` is what the longest sequence is expected to have. Either shape takes any sequence."""
-    launches, batch = _Launches(gpu, problem, portable), problem.batch
-    if invariant:  # one shape, and no cut that other sequences could move
-        return launches.prefill(whole_items=True)
-    few = 0 if problem.flashmask else _DECODE_ROWS // problem.group
-    if few and (batch.queries <= few or (most_queries is not None and most_queries <= few)):
-        return launches.decode()
-    all_alike = not batch.query_offsets or batch.sequences == 1
-    if not few or all_alike or _has_few_keys(batch):
-        return launches.prefill()
-    return [*launches.decode(few), *launches.prefill(few + 1)]
+    """`most_queries` is what the longest sequence is expected to have."""
+    planner, batch = _Planner(gpu, problem, invariant, portable), problem.batch
+    if problem.out.size == 0:
+        return in_one_pass(gpu, planner.loop(planner.shape_for(1)), 0, 0)[-1:]
+    most = max(batch.queries - batch.sequences + 1, 1) if batch.query_offsets else batch.queries
+    return planner.plans(most if most_queries is None or not batch.query_offsets else min(most_queries, batch.queries))
 
 
-def plan_both_shapes(gpu: Gpu, problem: Problem, invariant: bool, portable: bool) -> list[Plan]:
-    launches = _Launches(gpu, problem, portable)
-    decodes = problem.group <= _DECODE_ROWS and not invariant and not problem.flashmask
-    return launches.prefill() + (launches.decode() if decodes else [])
+def plan_every_shape(gpu: Gpu, problem: Problem, invariant: bool, portable: bool) -> list[Plan]:
+    """Each kernel that this kind of call could need at another token count."""
+    planner = _Planner(gpu, problem, invariant, portable)
+    counts = [1] if planner.sizes.one_query else [max(most // problem.group, 1) for most in planner.shapes]
+    shapes = dict.fromkeys(map(planner.shape_for, counts))
+    return [plan for shape in shapes for plan in by_work_lists(gpu, [(planner.loop(shape), 1, 1)], Thin())]

@@ -73,6 +73,16 @@ class Batch(NamedTuple):
     def most_keys(self) -> int:
         return self.keys if self.extra_keys is None else self.keys + self.extra_keys
 
+    @property
+    def has_one_query_each(self) -> bool:
+        """In every call of this kind, and not just by its sizes."""
+        return bool(self.table) and not self.query_offsets and self.queries == 1
+
+    @property
+    def may_have_long_past(self) -> bool:
+        """Whether a sequence of few queries may have many keys. In a packed prefill, it has few of those too."""
+        return bool(self.lengths or self.left_pads or (self.key_offsets and self.keys > 2 * self.queries))
+
     def constants(self) -> Constants:
         arrays = {
             ("QUERY_OFFSETS", "QueryOffset"): self.query_offsets,
@@ -110,6 +120,16 @@ class Batch(NamedTuple):
             "bad_length": self.bad_length,
             "bad_left_pad": BAD_LEFT_PAD,
             "bad_extra_length": self.bad_extra_length,
+        }
+
+    def table_fields(self, pages: int) -> Fields:
+        """The `PageTable` struct, for a cache of so many pages."""
+        table = self.table or Layout.null("int32", 2)
+        return {
+            "entries": table.elements(),
+            "width": Int(table.shape[1]),
+            "pages": Int(pages),
+            "bad_page": self.bad_page,
         }
 
 
@@ -173,6 +193,12 @@ class Problem(NamedTuple):
     @property
     def group(self) -> int:
         return operator.index(self.query.shape[2]) // self.key_heads
+
+    @property
+    def hides_keys(self) -> bool:
+        """Whether a work tile can have keys that some or all of its queries do not see."""
+        by_position = min(self.scoring.left, self.scoring.right) < LIMIT and not self.batch.has_one_query_each
+        return by_position or self.tree is not None or self.flashmask is not None
 
     @property
     def mask_has_ends(self) -> bool:

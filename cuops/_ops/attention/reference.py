@@ -141,16 +141,23 @@ def _places(problem: Problem, sequence: _Sequence, top: int, bottom: int) -> Ite
     """Indices into the keys, each with which query sees which of them."""
     batch, scoring, past = problem.batch, problem.scoring, sequence.keys - sequence.queries
     has_tree = problem.tree is not None and sequence.queries <= problem.tree.shape[2]
-    right = scoring.tree_right if has_tree else scoring.right
-    position, end = past + np.arange(top, bottom)[:, None], min(past + bottom + right, sequence.keys)
-    for start in range(max(past + top - scoring.left, 0), end, _KEYS):
-        key = np.arange(start, min(start + _KEYS, end))
+    if has_tree:
+        tree = problem.tree[sequence.entry, sequence.first_query :][: sequence.queries]
+        depths = np.array([np.count_nonzero(row[:i]) for i, row in enumerate(tree)])
+        right, position, first, end = scoring.tree_right, past + depths[top:bottom, None], past, sequence.keys
+    else:
+        right, position, first = scoring.right, past + np.arange(top, bottom)[:, None], past + top
+        end = min(past + bottom + right, sequence.keys)
+    for start in range(max(first - scoring.left, 0), end, _KEYS):
+        key = key_position = np.arange(start, min(start + _KEYS, end))
         if problem.flashmask is not None and _hidden(problem, sequence.entry, top, bottom - 1, key).all():
             continue
-        visible = (position - scoring.left <= key) & (key <= position + right)
+        visible: Any = True
         if has_tree:
-            rows = problem.tree[sequence.entry, sequence.first_query + top : sequence.first_query + bottom]
-            visible &= (key < past) | (rows[:, np.maximum(key - past, 0)] != 0)
+            branch = np.maximum(key - past, 0)
+            visible = (key < past) | (tree[top:bottom, branch] != 0)
+            key_position = np.where(key < past, key, past + depths[branch])
+        visible &= (position - scoring.left <= key_position) & (key_position <= position + right)
         if problem.flashmask is not None:
             visible = visible & ~_hidden(problem, sequence.entry, position - past, position - past, key)
             if not visible.any():
@@ -185,35 +192,47 @@ def _attend(problem: Problem, sequence: _Sequence, top: int, bottom: int) -> Non
 
     query = np.concatenate([part[rows] for part in (problem.query, problem.rotary_query) if part is not None], axis=2)
     query = query.astype(real).swapaxes(0, 1).reshape(key_heads, -1, bottom - top, query.shape[2])
-    peak, mass = np.full((*query.shape[:3], 1), -np.inf, real), np.zeros((*query.shape[:3], 1), real)
+    row_max, row_sum = np.full((*query.shape[:3], 1), -np.inf, real), np.zeros((*query.shape[:3], 1), real)
     sums = np.zeros((*query.shape[:3], problem.out.shape[3]), real)
     for keys, values, visible in _blocks(problem, sequence, top, bottom):
         scores = query @ by_key_head(keys).swapaxes(2, 3) * real(problem.scoring.scale)
         if softcap is not None:
             scores = real(softcap) * np.tanh(scores / real(softcap))
         scores = np.where(visible, scores, -np.inf)
-        old_peak, peak = peak, np.fmax(peak, np.fmax.reduce(scores, axis=3, keepdims=True))
-        kept, weights = _relative(old_peak, peak), np.exp(scores - np.where(peak == -np.inf, 0, peak))
-        mass = mass * kept + weights.sum(axis=3, keepdims=True)
-        sums = sums * kept + weights @ by_key_head(values)
+        old_max, row_max = row_max, np.fmax(row_max, np.fmax.reduce(scores, axis=3, keepdims=True))
+        kept, weights = _relative(old_max, row_max), np.exp(scores - np.where(row_max == -np.inf, 0, row_max))
+        row_sum = row_sum * kept + weights.sum(axis=3, keepdims=True)
+        sums = sums * kept + _weighted(weights, by_key_head(values), visible)
 
     sink = (
         np.full(1, -np.inf, real) if problem.sinks is None else problem.sinks.astype(real).reshape(key_heads, -1, 1, 1)
     )
-    highest = np.fmax(peak, sink)
-    total = mass * _relative(peak, highest) + _relative(sink, highest)
-    out = np.where(mass == 0, 0, sums * (_relative(peak, highest) / total))
+    highest = np.fmax(row_max, sink)
+    total = row_sum * _relative(row_max, highest) + _relative(sink, highest)
+    out = np.where(row_sum == 0, 0, sums * (_relative(row_max, highest) / total))
     problem.out[rows] = out.reshape(-1, *out.shape[2:]).swapaxes(0, 1)
     if problem.lse is not None:
-        lse = (highest + np.log(total) if problem.sink_in_lse else peak + np.log(mass)).reshape(-1, bottom - top).T
+        lse = (
+            (highest + np.log(total) if problem.sink_in_lse else row_max + np.log(row_sum)).reshape(-1, bottom - top).T
+        )
         problem.lse[rows] = np.where(lse == -np.inf, problem.empty_lse, lse)
     if problem.max_logits is not None:
-        problem.max_logits[rows] = peak.reshape(-1, bottom - top).T
+        problem.max_logits[rows] = row_max.reshape(-1, bottom - top).T
 
 
-def _relative(logit: NDArray[Any], peak: NDArray[Any]) -> NDArray[Any]:
-    """The weight of a logit, which is 1 at the peak even if that is infinite."""
-    return np.where(logit == peak, 1, np.exp(logit - peak))
+def _weighted(weights: NDArray[Any], values: NDArray[Any], visible: Any) -> NDArray[Any]:
+    """`weights @ values`, in which a value that is not finite reaches only the queries that see it."""
+    finite = np.isfinite(values)
+    sums = weights @ np.where(finite, values, 0)
+    for special in () if finite.all() else (np.nan, np.inf, -np.inf):
+        holds = np.isnan(values) if np.isnan(special) else values == special
+        sums[np.broadcast_to(visible, weights.shape).astype(weights.dtype) @ holds > 0] += special
+    return sums  # type: ignore[no-any-return]
+
+
+def _relative(logit: NDArray[Any], row_max: NDArray[Any]) -> NDArray[Any]:
+    """The weight of a logit, which is 1 at the row max even if that is infinite."""
+    return np.where(logit == row_max, 1, np.exp(logit - row_max))
 
 
 def paged_slots(positions: NDArray[Any], slots: NDArray[Any], batch: Batch, most_pages: int) -> None:

@@ -1,9 +1,9 @@
-"""The launches that take one loop through a problem. kernels_cu/attention/work.cuh explains the terms."""
+"""The launches that take loops through a problem. kernels_cu/attention/scheduler.cuh explains the terms."""
 
 from __future__ import annotations
 
-import operator
-from typing import Any
+from collections.abc import Sequence
+from typing import NamedTuple
 
 from cuops._arrays import Layout
 from cuops._ops.attention.loop import Loop
@@ -11,131 +11,183 @@ from cuops._ops.attention.problem import LIMIT, Problem
 from cuops._runtime.fields import Fields, Int
 from cuops._runtime.plan import Constants, Gpu, Plan, ceil_div, plan_launch
 
-_SCRATCH_BYTES = 48 * 2**20
-_MOST_SCANNED = 8192
-"""Sequences. Each warp reads all their lengths to find its share, and more of them fill the GPU without that."""
+_PARTIAL_BYTES = 47 * 2**20
+_ENTRY_INTS = 8
+_SCHEDULE_THREADS, _DEPTH_THREADS = 1024, 128
+_NO_LIST: Fields = {"memory": Layout.null("int32"), "most_cuts": Int(0), "most_entries": Int(0)}
 
 
-def check_dtype(gpu: Gpu, query: Layout) -> None:
-    if query.dtype not in ("float16", "bfloat16") or (query.dtype == "bfloat16" and gpu.arch < 80):
-        needed = "float16 or bfloat16 on a GPU" if gpu.arch >= 80 else f"float16 on sm_{gpu.arch}"
-        raise TypeError(f"{query.name} has dtype {query.dtype}, but needs {needed}")
+class Thin(NamedTuple):
+    """Which sequences the first of two work lists takes."""
+
+    most_queries: int = LIMIT
+    short_keys: int = 0
+    most_short_queries: int = LIMIT
+    """For a sequence of at most `short_keys`."""
 
 
-class Schedule:
-    def __init__(self, gpu: Gpu, problem: Problem, loop: Loop) -> None:
-        self.gpu, self.problem, self.loop, batch = gpu, problem, loop, problem.batch
-        self.rows = problem.group * batch.queries * (1 if batch.query_offsets else batch.entries)
-        """Of one key head, in all."""
-        self.lanes = problem.key_heads * ceil_div(operator.index(problem.out.shape[3]), loop.slice)
-        """Each of these has teams of its own."""
-        self.places = batch.entries * ceil_div(problem.group * batch.queries, loop.rows)
-        """The teams of a lane that whole items need, at most."""
-        if batch.query_offsets:
-            self.places = self.rows // loop.rows + batch.entries
-        self._piece_floats = 2 * loop.rows * (loop.slice + 1)
-        """A team's two pieces, with their LSEs."""
-        self.room = min(gpu.multiprocessors * loop.blocks * loop.teams, _SCRATCH_BYTES // (4 * self._piece_floats))
-        """The teams that run at once, as far as there is scratch for their pieces."""
+def most_cuts(loop: Loop) -> int:
+    """Of each head, as far as there is scratch memory for two partials at each."""
+    return _PARTIAL_BYTES // (2 * loop.head_slices * loop.rows * (loop.slice + 1) * 4)
 
-    def shares(self) -> int:
-        """Of a lane, or 0 if the items cannot be cut."""
-        batch = self.problem.batch
-        countable = batch.entries <= _MOST_SCANNED and self.places * (batch.most_keys // self.loop.tile + 8) < 2**31
-        return self.room // self.lanes if self.room >= 2 * self.lanes and countable else 0
 
-    def plans(
-        self, shares: int, least_share: int = 1, *, queries: tuple[int, int] = (1, LIMIT), chooses: bool = False
-    ) -> list[Plan]:
-        """In so many shares, or else in whole items. With `chooses` it is both, of which the device lets one work.
+def in_one_pass(gpu: Gpu, loop: Loop, workers: int, shares: int, short_keys: int = 0) -> list[Plan]:
+    """With so many `shares` for each head, or with 0 in whole work tiles. Those up to `short_keys` may stay whole."""
+    keys = loop.shape.keys
+    numbers = shares, ceil_div(loop.costs.least_keys, keys), short_keys // keys
+    return [*_depths(gpu, loop.problem), *loop.before, *_main(gpu, loop, _NO_LIST, workers, shares, numbers)]
 
-        Sequences with fewer or more `queries` are left out.
-        """
-        gpu, loop, lanes, places, room = self.gpu, self.loop, self.lanes, self.places, self.room
-        takes_whole = chooses or not shares
-        # Drawing evens out the blocks' work, but the counter needs a kernel to clear it, which two items do not repay.
-        draws = takes_whole and loop.draws and places * lanes > 2 * gpu.multiprocessors
 
-        nothing = Layout.null("int32")
-        pieces = Layout.new("pieces", "float32", (room * self._piece_floats,)) if shares else Layout.null("float32")
-        taken = Layout.new("taken", "int32", (1,)) if draws else nothing
-        in_shares = Layout.new("in_shares", "int32", (1,)) if chooses else nothing
-        join_warps = loop.join_warps or ceil_div(loop.rows * loop.slice, 32 * 8)
-
-        def launch(kernel: str, blocks: int, shares: int, taken: Layout = nothing, **options: Any) -> Plan:
-            work: Fields = {
-                "fewest_queries": Int(queries[0]),
-                "most_queries": Int(queries[1]),
-                "teams": Int(shares or places),
-                "least_share": Int(least_share if shares else 0),
-                "in_shares": in_shares,
-            }
-            return plan_launch(
-                gpu,
-                loop.file,
-                kernel,
-                {**self._constants(), **loop.constants, "JOIN_WARPS": join_warps},
-                {**self._fields(work, pieces), "taken": taken, **loop.fields},
-                thread_blocks=blocks if self.rows else 0,
-                threads=loop.threads,
-                hopper_only=loop.on_hopper,
-                least_l1=True,
-                scratch=tuple(array for array in (pieces, loop.summaries, taken, in_shares) if array and array.name),
-                **options,
-            )
-
-        def attend(shares: int, taken: Layout = nothing) -> Plan:
-            blocks = ceil_div((shares or places) * lanes, loop.teams)
-            blocks = min(blocks, gpu.multiprocessors) if loop.on_hopper else blocks
-            return launch("attend", blocks, shares, taken, shared_bytes=loop.shared_bytes)
-
-        plans = []
-        if draws or chooses or loop.summaries:
-            warps = loop.summaries.size // loop.summaries.shape[3] if loop.summaries else 0
-            plans.append(launch("prepare", 32 * warps // loop.threads + 1, shares, taken))
-        if shares:
-            blocks = (shares - 1) * ceil_div(32 * join_warps * lanes, loop.threads)
-            plans += [attend(shares), launch("combine", blocks, shares, read_early=("work",))]
-        return [*plans, attend(0, taken)] if takes_whole else plans
-
-    def _constants(self) -> Constants:
-        problem, loop = self.problem, self.loop
-        return {
-            **problem.batch.constants(),
-            "Data": problem.query.dtype,
-            "Sink": problem.sinks.dtype if problem.sinks else "float32",
-            "KEY_HEADS": problem.key_heads,
-            "GROUP": problem.group,
-            "HEAD_SIZE": problem.key.shape[3],
-            "VALUE_SIZE": problem.out.shape[3],
-            "TREE": problem.tree is not None,
-            "SOFTCAP": problem.scoring.softcap is not None,
-            "SINK_IN_LSE": problem.sink_in_lse,
-            "ROWS": loop.rows,
-            "TILE": loop.tile,
-            "SLICE": loop.slice,
-            "SHARED_BYTES": loop.shared_bytes,
+def by_work_lists(gpu: Gpu, loops: Sequence[tuple[Loop, int, int]], thin: Thin) -> list[Plan]:
+    """One loop or two, each with its workers and the most cuts for each head."""
+    problem, sizes = loops[0][0].problem, [_ENTRY_INTS * (1 + 2 * cuts + loop.tiles) for loop, _, cuts in loops]
+    memory = Layout.new("work lists", "int32", (sum(sizes),))
+    lists: list[Fields] = []
+    mains: list[Plan] = []
+    for start, (loop, workers, cuts) in zip((0, sizes[0]), loops, strict=False):
+        own: Fields = {
+            "memory": memory.narrow(0, start, 1),
+            "most_cuts": Int(cuts),
+            "most_entries": Int(cuts + loop.tiles),
         }
+        keys, costs = loop.shape.keys, loop.costs
+        tiling = {"group": loop.problem.group, "rows": loop.rows, "keys": keys, "start_steps": costs.start_steps}
+        least_split = ceil_div(costs.short_keys // 2, keys) + costs.start_steps
+        lists.append({"list": own, "tiling": _ints(tiling), "least_split": Int(least_split)})
+        mains += _main(gpu, loop, own, workers, cuts, (0, 0, 0))
+    schedule = plan_launch(
+        gpu,
+        "attention/schedule.cu",
+        "schedule",
+        _mask_constants(problem),
+        {**_mask_fields(problem), "thin": _ints(thin._asdict()), "first": lists[0], "second": lists[-1]},
+        thread_blocks=len(loops),
+        threads=_SCHEDULE_THREADS,
+        scratch=(memory,),
+        least_l1=True,
+    )
+    return [*_depths(gpu, problem), *[plan for loop, _, _ in loops for plan in loop.before], schedule, *mains]
 
-    def _fields(self, work: Fields, pieces: Layout) -> Fields:
-        """Of the `Problem` struct."""
-        problem, scoring, piece_rows = self.problem, self.problem.scoring, self.room * 2 * self.loop.rows
-        mask: Fields = {
-            "left": Int(scoring.left),
-            "right": Int(scoring.right),
-            "tree_right": Int(scoring.tree_right),
-            "tree_width": Int(min(problem.tree.shape[2], LIMIT) if problem.tree else 0),
-            "tree": (problem.tree or Layout.null("uint8", 3)).elements(),
-        }
-        return {
-            "work": {"batch": problem.batch.fields(), "mask": mask, **work},
-            "scoring": {"scale": scoring.scale, "cap": scoring.softcap or 0.0},
-            "results": {
-                "out": problem.out,
-                "lse": (problem.lse or Layout.null("float32", 3)).elements(),
-                "sinks": (problem.sinks or Layout.null("float32")).elements(),
-                "empty_lse": problem.empty_lse,
-                "pieces": pieces,
-                "piece_lses": pieces.narrow(0, piece_rows * self.loop.slice, piece_rows),
-            },
-        }
+
+def _main(gpu: Gpu, loop: Loop, work_list: Fields, workers: int, cuts: int, one_pass: Sequence[int]) -> list[Plan]:
+    """The loop itself, and if there may be cuts, the kernel that joins the partials."""
+    problem, shape, costs = loop.problem, loop.shape, loop.costs
+    blocks, rows = ceil_div(workers, shape.workers), 2 * cuts * loop.head_slices * loop.rows
+    partials = Layout.new("partials", "float32", (rows * (loop.slice + 1),)) if cuts else Layout.null("float32")
+    constants = {
+        **_mask_constants(problem),
+        "Data": problem.query.dtype,
+        "Sink": problem.sinks.dtype if problem.sinks else "float32",
+        "SINK_IN_LSE": problem.sink_in_lse,
+        "KEY_HEADS": problem.key_heads,
+        "GROUP": problem.group,
+        "VALUE_SIZE": problem.out.shape[3],
+        "SLICE": loop.slice,
+        "TILE_ROWS": loop.rows,
+        "TILE_KEYS": shape.keys,
+        "START_STEPS": costs.start_steps,
+        "PARTIAL_STEPS": costs.partial_steps,
+        "PARTIAL_RATE": costs.partial_rate,
+        "CACHED_KEYS": loop.constants["CACHED_KEYS"],
+    }
+    numbers = dict(
+        zip(("workers", "shares", "least_share", "short_steps"), (blocks * shape.workers, *one_pass), strict=True)
+    )
+    fields: Fields = {
+        "schedule": {**_mask_fields(problem), "list": work_list, **_ints(numbers)},
+        "results": {
+            "out": problem.out,
+            "lse": (problem.lse or Layout.null("float32", 3)).elements(),
+            "sinks": (problem.sinks or Layout.null("float32")).elements(),
+            "empty_lse": problem.empty_lse,
+            "partials": partials,
+            "partial_lses": partials.narrow(0, rows * loop.slice, rows),
+        },
+    }
+    own_constants = {
+        "SOFTCAP": problem.scoring.softcap is not None,
+        "HIDES_KEYS": problem.hides_keys,
+        "WARP_ROWS": shape.warp_rows,
+        "ROW_WARPS": shape.row_warps,
+        "STAGES": shape.stages,
+        "BLOCKS": shape.blocks,
+        "SHARED_BYTES": loop.shared_bytes,
+    }
+    # Blocks that start early would crowd onto some multiprocessors, unless each has room for just its part.
+    each = 1 if blocks <= gpu.multiprocessors else shape.blocks
+    attend = plan_launch(
+        gpu,
+        f"attention/{shape.file}",
+        "attend",
+        {**constants, **own_constants, **loop.constants},
+        {**fields, "scoring": {"scale": problem.scoring.scale, "cap": problem.scoring.softcap or 0.0}, **loop.fields},
+        thread_blocks=blocks,
+        threads=shape.threads,
+        shared_bytes=max(loop.shared_bytes, (gpu.shared_bytes + 1024) // (each + 1)),
+        scratch=(partials,) if cuts else (),
+        hopper_only=shape.on_wgmma,
+        least_l1=True,
+    )
+    if not cuts:
+        return [attend]
+    # As many warps as give a lane 8 elements of a partial, but no more than can all run at once.
+    cut_warps = max(
+        min(ceil_div(loop.rows * loop.slice, 256), 32 * gpu.multiprocessors // (cuts * loop.head_slices)), 1
+    )
+    threads = 128 if shape.is_thin else 256
+    combine = plan_launch(
+        gpu,
+        "attention/combine.cu",
+        "combine",
+        constants,
+        {**fields, "cut_warps": Int(cut_warps)},
+        thread_blocks=cuts * ceil_div(32 * cut_warps * loop.head_slices, threads),
+        threads=threads,
+        read_early=("schedule",),
+        least_l1=True,
+    )
+    return [attend, combine]
+
+
+def _ints(numbers: dict[str, int]) -> Fields:
+    return {name: Int(number) for name, number in numbers.items()}
+
+
+def _mask_constants(problem: Problem) -> Constants:
+    return {**problem.batch.constants(), "TREE": problem.tree is not None}
+
+
+def _tree_depths(problem: Problem) -> Layout:
+    has_window = min(problem.scoring.left, problem.scoring.tree_right) < LIMIT
+    is_needed = problem.tree and problem.batch.query_offsets and has_window
+    return Layout.new("depths", "int32", (problem.batch.queries,)) if is_needed else Layout.null("int32")
+
+
+def _mask_fields(problem: Problem) -> Fields:
+    """A `Batch` and a `Mask`."""
+    scoring, tree = problem.scoring, problem.tree or Layout.null("uint8", 3)
+    sides = {"left": scoring.left, "right": scoring.right, "tree_right": scoring.tree_right}
+    mask = {**_ints({**sides, "tree_width": min(tree.shape[2], LIMIT)}), "tree": tree.elements()}
+    return {"batch": problem.batch.fields(), "mask": {**mask, "depths": _tree_depths(problem)}}
+
+
+def _depths(gpu: Gpu, problem: Problem) -> list[Plan]:
+    if not (depths := _tree_depths(problem)).name:
+        return []
+    constants, fields, count = (
+        _mask_constants(problem),
+        _mask_fields(problem),
+        ceil_div(32 * depths.size, _DEPTH_THREADS),
+    )
+    return [
+        plan_launch(
+            gpu,
+            "attention/tree_depths.cu",
+            "tree_depths",
+            constants,
+            fields,
+            thread_blocks=count,
+            threads=_DEPTH_THREADS,
+            scratch=(depths,),
+        )
+    ]

@@ -11,7 +11,7 @@ from cuops._arrays import Array, Layout
 from cuops._core import Example, Inputs, Job, Op, index, number, on_host
 from cuops._ops import checks
 from cuops._ops.attention import reference
-from cuops._ops.attention.problem import BAD_PAGE, BAD_QUERY_OFFSET, LIMIT, Batch
+from cuops._ops.attention.problem import BAD_QUERY_OFFSET, LIMIT, Batch
 from cuops._runtime.fields import Fields
 from cuops._runtime.plan import MAX_INT, Gpu, Plan, ceil_div, plan_launch
 
@@ -59,10 +59,7 @@ class PagedSlots(Op):
         def plans(gpu: Gpu) -> list[Plan]:
             fields: Fields = {
                 "batch": batch.fields(),
-                "table": table.elements(),
-                "table_width": table.shape[1],
-                "most_pages": MAX_INT,
-                "bad_page": BAD_PAGE,
+                "table": batch.table_fields(MAX_INT),
                 "positions": positions,
                 "slots": slots,
                 "tokens": tokens,

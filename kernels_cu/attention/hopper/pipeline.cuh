@@ -2,54 +2,53 @@
 //
 // Compiled in:
 //   Data                   the type of the queries, of the result, and of every operand in shared memory
-//   STAGES, QUERY_STAGES   the tiles of keys, and as many of values, and the items' queries, that are held at once
+//   STAGES, QUERY_STAGES   the tiles of keys, and as many of values, and the tiles of queries, that are held at once
 //   BOX_KEYS               the keys that one copy of the TMA fetches, or 0 if threads have to copy them
 //   PRODUCER_WARPS         those of the last warpgroup that have work: 1, or all 4 if a tile takes many copies
 //   SHARED_BYTES, THREADS
 #pragma once
-#include "attention/hopper/rings.cuh"
 #include "attention/key_value.cuh"
-#include "attention/store.cuh"
+#include "include/mma/warpgroup.cuh"
+#include "include/ring.cuh"
 #include "include/sm90/tma.cuh"
 
 struct Params : KeyValueProblem {
   TensorMap<5> query_map;           // [sequence, token, key head, head of its group, element]
   TensorMap<4> key_map, value_map;  // as the rows of a KeyArray
-  i64 section_heads;                // the key heads whose items are handed out together
   Pdl pdl;
 };
 
-constexpr int CONSUMERS = TEAM_WARPS / 4;               // warpgroups
+constexpr int CONSUMERS = ROW_WARPS / 4;  // warpgroups
 constexpr int PRODUCER_THREADS = 32 * PRODUCER_WARPS;
-constexpr int DEPTH = ceil_div(HEAD_SIZE, 16) * 16;     // the head size as the products see it, padded with zeros
-static_assert(WARP_ROWS == 16 && THREADS == TEAM_THREADS + 128 && SLICE >= VALUE_SIZE);
+constexpr int DEPTH = ceil_div(HEAD_SIZE, 16) * 16;  // the head size as the products see it, padded with zeros
+static_assert(WARP_ROWS == 16 && THREADS == ROW_THREADS + 128 && SLICE >= VALUE_SIZE);
 
 enum NamedBarrier { PRODUCERS_MEET = 1, TURN_OF, WARPGROUP_MEETS = TURN_OF + CONSUMERS };
 
 using QueryTile = Panels<64 * CONSUMERS, DEPTH>;
-using KeyTile = Panels<TILE, DEPTH>;
-using ValueTile = Panels<TILE, SLICE>;
+using KeyTile = Panels<TILE_KEYS, DEPTH>;
+using ValueTile = Panels<TILE_KEYS, SLICE>;
 
 enum StepFlag : u32 {
-  OPENS = 1,          // it is the first that this block does for its item
+  OPENS = 1,          // it is the first of its work tile
   CLOSES = 2,         // or the last
   MASKED = 4,         // some query does not see some key, by its position or by the tree mask
   PARTLY_HIDDEN = 8,  // or by the FlashMask
   RAGGED = 16,        // the TMA has fetched values that no query of the sequence sees, and that may be NaN
-  WHOLE = 32,         // the task is a whole item, and no piece
-  FINISHED = 64,      // it is no step: the block has nothing left to do
+  FINISHED = 32,      // it is no step: the block has nothing left to do
+  TASK = 64,          // the bits from here on number its task
 };
 
-struct Task : Piece {
-  Range seen;    // the keys that any query of the sequence may see
-  float factor;  // of its scores
-};
-
-// A task and one tile of its keys. It arrives with those keys.
-struct alignas(16) Step {
+// One key tile of a task. It arrives with those keys.
+struct Step {
   u32 flags;
   int first_key;
-  Task task;
+};
+
+struct alignas(16) Task {
+  WorkTile tile;
+  Range seen;  // the keys that any query of the sequence may see
+  float score_factor, value_scale;
 };
 
 struct Shared {
@@ -58,9 +57,11 @@ struct Shared {
   ValueTile values[STAGES];
   Ring<QUERY_STAGES> query_ring;
   Ring<STAGES> key_ring, value_ring;
-  Step steps[8];  // the producer is at most STAGES ahead of a consumer, which looks at most one back
-  u32 drawn[2];
+  // The producer is at most STAGES + 1 steps ahead of a consumer, which looks at most one back.
+  Step steps[8];
+  Task tasks[8];
 
   __device__ Step& step(u32 n) { return steps[n % 8]; }
+  __device__ Task& task_of(u32 flags) { return tasks[flags / TASK % 8]; }
 };
-static_assert(STAGES + 2 <= 8 && sizeof(Shared) <= SHARED_BYTES);
+static_assert(STAGES + 3 <= 8 && sizeof(Shared) <= SHARED_BYTES);

@@ -7,7 +7,7 @@
 //   PAGE_SIZE, EXTRA_PAGE_SIZE
 #pragma once
 #include "attention/latent/format.cuh"
-#include "attention/work.cuh"
+#include "attention/scheduler.cuh"
 
 // The two parts that format.cuh names.
 struct Row {
@@ -47,21 +47,21 @@ struct LatentKeys {
   __device__ float gain() const { return IS_PLAIN || SCALE_BLOCK ? 1 : scale.checked(0) * FP8_GAIN; }
 };
 
-// The `wanted` keys of an item. With lists, an item is one query, and its extra keys are numbered after the others.
+// The keys of a work tile. With lists, that is one query, and its extra keys are numbered after the others.
 // Finding a row takes two calls, so that the load of the first can be under way for a while. For EARLY, see
 // TypedIndices.
-template <bool EARLY = false> struct KeysOfItem {
+template <bool EARLY = false> struct KeysOfTile {
   const LatentKeys& keys;
   Range wanted;
   u32 list, first_extra;
   const Page* main_indices;
   const ExtraSlot* extra_indices;
 
-  __device__ KeysOfItem(const LatentKeys& keys, const Batch<EARLY>& batch, const Item& item, Range wanted)
-      : keys(keys), wanted(wanted) {
-    const u32 sequence = item.sequence.index, query = LISTED ? item.query_of(0) : 0;
+  __device__ KeysOfTile(const LatentKeys& keys, const Batch<EARLY>& batch, const WorkTile& tile)
+      : keys(keys), wanted(tile.keys) {
+    const u32 sequence = tile.sequence.index, query = LISTED ? tile.query_of(0) : 0;
     list = LISTED ? sequence * batch.queries + query : sequence;
-    first_extra = item.sequence.keys - batch.extra_keys_of(sequence);
+    first_extra = tile.sequence.keys - batch.extra_keys_of(sequence);
     main_indices = keys.main.indices.row(sequence, query, 0);
     extra_indices = keys.extra.indices.row(sequence, query, 0);
   }

@@ -1,34 +1,34 @@
 // From the rows of a cache, in any format, to a tile of 16-bit elements in shared memory.
 //
-// Eight threads share a row, and copy it asynchronously. What is no key becomes zeros, since a weight of 0 does not
+// Eight threads share a row, and copy it asynchronously. What is no key becomes zeros, since a probability of 0 does not
 // cancel a NaN. FP8 is scaled and widened once for both products, in place: 128 codes land in the first of the two
 // panels that they will fill, and a row's scales in panel 1. So no register waits for memory, and no warp for another.
 //
 // Compiled in:
 //   LOADERS      the threads that take part
 //   CODE_WIDTH   16, or 8 for FP8 rows that are aligned to no more
-//   READ_ONCE    whether rows should leave the L2 cache first, since no other team will read them
+//   READ_ONCE    whether rows should leave the L2 cache first, since no other worker will read them
 #pragma once
 #include "attention/latent/keys.cuh"
-#include "attention/rows.cuh"
+#include "attention/problem.cuh"
 #include "include/tiles.cuh"
 
 constexpr int DEPTH = ceil_div(HEAD_SIZE, 64) * 64;  // the head size as the products see it, padded with zeros
-using KeyTile = Panels<TILE, DEPTH>;
+using KeyTile = Panels<TILE_KEYS, DEPTH>;
 
 // Which rows of a tile are keys. The columns that a lane has of the scores lie together, for one load.
 struct Presence {
-  alignas(16) u8 flags[4][TILE / 4];
+  alignas(16) u8 flags[4][TILE_KEYS / 4];
 
   __device__ void note(u32 row, bool is_key) { flags[row % 8 / 2][row / 8 * 2 + row % 2] = is_key; }
 
-  using Own = Vec<u32, TILE / 16>;
-  __device__ Own own() const { return load<TILE / 16>(reinterpret_cast<const u32*>(flags[threadIdx.x % 4])); }
+  using Own = Vec<u32, TILE_KEYS / 16>;
+  __device__ Own own() const { return load<TILE_KEYS / 16>(reinterpret_cast<const u32*>(flags[threadIdx.x % 4])); }
 
   __device__ static bool is_full(const Own& own) {
     u32 all = 0x01010101;
 #pragma unroll
-    for (int i = 0; i < TILE / 16; ++i) all &= own[i];
+    for (int i = 0; i < TILE_KEYS / 16; ++i) all &= own[i];
     return !__ballot_sync(FULL_WARP, all != 0x01010101);
   }
 
@@ -49,13 +49,25 @@ __device__ inline uint4 widen_codes(u32 low, u32 high, float scale) {
   return bit_cast<uint4>(narrow<Data>(values));
 }
 
-// Takes the tiles of an item in turn. It loads a row's index two tiles ahead, and finds its address one ahead.
+// The 8 elements of a row from `element` on, as shared memory gets them.
+__device__ inline uint4 chunk_of(const Row& row, int element) {
+  const auto plain = [](const u8* from) { return *reinterpret_cast<const uint4*>(from); };
+  if (IS_PLAIN) return plain(element < FIRST_SIZE ? row.first + 2 * element : row.second + 2 * (element - FIRST_SIZE));
+  if (SCALE_BLOCK && element >= CODES) return plain(row.first + TAIL_OFFSET + 2 * (element - CODES));
+  const uint2 codes = *reinterpret_cast<const uint2*>(row.first + element);
+  const float scale = SCALE_BLOCK == 128 ? reinterpret_cast<const float*>(row.second)[element / 128]
+                      : SCALE_BLOCK      ? decode_exponent(row.second[element / 64])
+                                         : 1;
+  return widen_codes(codes.x, codes.y, scale);
+}
+
+// Takes the key tiles of a work tile in turn. It loads a row's index two tiles ahead, and finds its address one ahead.
 struct Loader {
-  static constexpr int STRIDE = LOADERS / 8, OWN_ROWS = TILE / STRIDE;
+  static constexpr int STRIDE = LOADERS / 8, OWN_ROWS = TILE_KEYS / STRIDE;
   static constexpr int CODE_PANELS = ceil_div(greater(CODES, 1), 64);
   static constexpr int SCALE_BYTES = SCALE_BLOCK == 128 ? 16 : 8;
 
-  const KeysOfItem<> keys;
+  const KeysOfTile<> keys;
   u32 next;  // the key of indices[0]
   AnyIndex indices[OWN_ROWS];
   Row rows[OWN_ROWS];
@@ -66,22 +78,22 @@ struct Loader {
     return tile.at(panel, i * STRIDE, top(), chunk);
   }
 
-  __device__ explicit Loader(const KeysOfItem<>& keys) : keys(keys), next(keys.wanted.first + top()) {
+  __device__ explicit Loader(const KeysOfTile<>& keys) : keys(keys), next(keys.wanted.first + top()) {
     AnyIndex first[OWN_ROWS];
 #pragma unroll
     for (int i = 0; i < OWN_ROWS; ++i) first[i] = keys.look_up(next + i * STRIDE);
     if (LISTED) keys.prefetch_index(keys.wanted.first + threadIdx.x % LOADERS * 32);
-    next += TILE;
+    next += TILE_KEYS;
 #pragma unroll
     for (int i = 0; i < OWN_ROWS; ++i) indices[i] = keys.look_up(next + i * STRIDE);
 #pragma unroll
-    for (int i = 0; i < OWN_ROWS; ++i) rows[i] = keys.locate(first[i], next - TILE + i * STRIDE);
+    for (int i = 0; i < OWN_ROWS; ++i) rows[i] = keys.locate(first[i], next - TILE_KEYS + i * STRIDE);
   }
 
   __device__ void advance() {
 #pragma unroll
     for (int i = 0; i < OWN_ROWS; ++i) rows[i] = keys.locate(indices[i], next + i * STRIDE);
-    next += TILE;
+    next += TILE_KEYS;
 #pragma unroll
     for (int i = 0; i < OWN_ROWS; ++i) indices[i] = keys.look_up(next + i * STRIDE);
   }

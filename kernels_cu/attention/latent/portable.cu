@@ -1,29 +1,28 @@
 // Latent attention on mma.sync: for every GPU from sm_75 on, and on Hopper for few heads.
 //
-// The sums of 16 rows and 512 columns would take 256 registers of each lane, and their queries 144 more. So four warps
+// The output of 16 rows and 512 columns would take 256 registers of each lane, and their queries 144 more. So four warps
 // share those rows, and divide the two products in different ways:
 //
 //   scores = Q K^T      a warp has half of each query, and half of the tile's keys
 //   (the warps exchange those quarters through shared memory, and each does the whole softmax)
-//   sums += weights V   a warp has a quarter of the columns
+//   output += P V       a warp has a quarter of the columns
 //
 // That way a tile is read from shared memory once for each product, and the queries never are. Eight warps to
 // those rows would be no faster.
 //
 // Compiled in, beside the constants of the headers:
-//   TEAM_WARPS             the slabs of 16 rows in a block, which share its tiles
+//   ROW_WARPS              the slabs of 16 rows in a block, which share its tiles
 //   STAGES, THREADS
 //   SHARED_BYTES, BLOCKS   the shared memory of a block, and how many blocks a multiprocessor is to hold
 #include "attention/latent/problem.cuh"
+#include "include/mma/warp.cuh"
 
-#include "attention/companions.cuh"
-
-constexpr int COLUMNS = VALUE_SIZE / 4, OWN_KEYS = TILE / 2;
-static_assert(WARP_ROWS == 16 && THREADS == 4 * TEAM_THREADS && LOADERS == THREADS);
+constexpr int COLUMNS = VALUE_SIZE / 4, OWN_KEYS = TILE_KEYS / 2;
+static_assert(WARP_ROWS == 16 && THREADS == 4 * ROW_THREADS && LOADERS == THREADS);
 
 struct Shared {
   KeyTile tiles[STAGES];
-  uint4 partial_scores[TEAM_WARPS][2][TILE / 8][32];  // [slab, half of the queries, 8 keys, lane]
+  uint4 half_scores[ROW_WARPS][2][TILE_KEYS / 8][32];  // [slab, half of the queries, 8 keys, lane]
   Presence presence[STAGES];
 };
 static_assert(sizeof(Shared) <= SHARED_BYTES);
@@ -34,10 +33,10 @@ struct HalfQueries {
   const u32 chunk;
   Words operands[KeyTile::PANELS][2];
 
-  __device__ HalfQueries(const Params& p, const Task& task, u32 half) : chunk(threadIdx.x % 4 * 2 + half) {
+  __device__ HalfQueries(const Params& p, const WorkTile& tile, u32 half) : chunk(threadIdx.x % 4 * 2 + half) {
 #pragma unroll
     for (int r = 0; r < LANE_ROWS; ++r) {
-      const PairRow query = p.query_row(task.item, own_row(r), task.head);
+      const PairRow query = p.query_row(tile, own_row(r));
 #pragma unroll
       for (int panel = 0; panel < KeyTile::PANELS; ++panel) {
         const u32 element = 64 * panel + 8 * chunk;
@@ -55,7 +54,7 @@ struct HalfQueries {
   }
 
   // With the keys from `top` on. Each mma of a chunk has sums of its own, so that fewer wait for each other.
-  __device__ void multiply(KeyTile& tile, u32 top, uint4 (&partial)[TILE / 8][32]) const {
+  __device__ void multiply(KeyTile& tile, u32 top, uint4 (&halves)[TILE_KEYS / 8][32]) const {
     const u32 lane = threadIdx.x % 32;
     float sums[OWN_KEYS / 8][2][4] = {};
 #pragma unroll
@@ -68,81 +67,87 @@ struct HalfQueries {
 #pragma unroll
     for (int n = 0; n < OWN_KEYS / 8; ++n) {
       for (int i = 0; i < 4; ++i) sums[n][0][i] += sums[n][1][i];
-      partial[top / 8 + n][lane] = bit_cast<uint4>(sums[n][0]);
+      halves[top / 8 + n][lane] = bit_cast<uint4>(sums[n][0]);
     }
   }
 };
 
-__device__ inline void gather_scores(const uint4 (&partial)[2][TILE / 8][32], Scores& scores) {
+__device__ inline void gather_scores(const uint4 (&halves)[2][TILE_KEYS / 8][32], Scores& scores) {
 #pragma unroll
-  for (int n = 0; n < TILE / 8; ++n) {
-    const auto read = [&](int half) { return bit_cast<Vec<float, 4>>(load<4>(&partial[half][n][threadIdx.x % 32].x)); };
+  for (int n = 0; n < TILE_KEYS / 8; ++n) {
+    const auto read = [&](int half) { return bit_cast<Vec<float, 4>>(load<4>(&halves[half][n][threadIdx.x % 32].x)); };
     const Vec<float, 4> even = read(0), odd = read(1);
     for (int i = 0; i < 4; ++i) scores.slabs[0][n][i] = even[i] + odd[i];
   }
 }
 
-__device__ inline void multiply_values(const Weights& weights, KeyTile& tile, u32 left,
-                                       Accumulators<COLUMNS>& sums) {
-  const u32 lane = threadIdx.x % 32;
-#pragma unroll
-  for (int step = 0; step < TILE / 16; ++step)
-#pragma unroll
-    for (int n = 0; n < COLUMNS / 8; n += 2) {
-      const u32 chunk = COLUMNS % 64 ? left / 8 + n : n, panel = chunk / 8 + (COLUMNS % 64 ? 0 : left / 64);
-      Words values;
-      load_transposed(values.element, &tile.at(panel, 16 * step, lane % 16, chunk % 8 + lane / 16));
-      multiply_add<Data>(sums.slabs[0][n], weights[step], values[0], values[1]);
-      multiply_add<Data>(sums.slabs[0][n + 1], weights[step], values[2], values[3]);
-    }
+// For `add_product`: the 16 values from `top` on, in the 16 columns from `left + first` on.
+__device__ inline Words value_operands(KeyTile& tile, u32 left, int top, int first) {
+  const u32 lane = threadIdx.x % 32, n = first / 8;
+  const u32 chunk = COLUMNS % 64 ? left / 8 + n : n, panel = chunk / 8 + (COLUMNS % 64 ? 0 : left / 64);
+  Words values;
+  load_transposed(values.element, &tile.at(panel, top, lane % 16, chunk % 8 + lane / 16));
+  return values;
 }
 
-__device__ __forceinline__ void attend_to(const Params& p, const Task& task, u32 slab, u32 quarter) {
+// Returns the number of the block's next job, in its first thread.
+__device__ __forceinline__ u32 attend_to(const Params& p, const WorkTile& tile, u32 slab, u32 quarter) {
   Shared& shared = dynamic_shared<Shared>();
-  HalfQueries queries(p, task, quarter % 2);
-  Loader loader(task.key_rows(p));
+  HalfQueries queries(p, tile, quarter % 2);
+  Loader loader(p.key_rows(tile));
   const auto copy_tile = [&](int first_key, int stage) {
-    if (first_key < task.keys.end) {
+    if (first_key < tile.keys.end) {
 #pragma unroll
       for (int i = 0; i < Loader::OWN_ROWS; ++i) loader.copy_row(shared.tiles[stage], shared.presence[stage], i);
       loader.advance();
     }
     commit_copies();
   };
-  __syncthreads();  // the previous task is done with the ring
+  __syncthreads();  // the previous work tile is done with the ring
 #pragma unroll 1
-  for (int stage = 0; stage < STAGES - 1; ++stage) copy_tile(task.keys.first + stage * TILE, stage);
-  queries.clear_rows_from(task.item.rows);
+  for (int stage = 0; stage < STAGES - 1; ++stage) copy_tile(tile.keys.first + stage * TILE_KEYS, stage);
+  queries.clear_rows_from(tile.rows);
 
-  Weigher weigher{p, task};
-  Accumulators<COLUMNS> sums;
+  MaskedSoftmax masked{p, tile};
+  Accumulators<16, COLUMNS> output;
 #pragma unroll 1
-  for (int key = task.keys.first, stage = 0, free = STAGES - 1; key < task.keys.end;
-       key += TILE, free = stage, stage = stage + 1 < STAGES ? stage + 1 : 0) {
+  for (int key = tile.keys.first, stage = 0, free = STAGES - 1; key < tile.keys.end;
+       key += TILE_KEYS, free = stage, stage = stage + 1 < STAGES ? stage + 1 : 0) {
     wait_for_copies<STAGES - 2>();
 #pragma unroll
     for (int i = 0; !IS_PLAIN && i < Loader::OWN_ROWS; ++i) Loader::widen_row(shared.tiles[stage], i);
     // Past this barrier, this tile is there for all threads, and all are done with the one before and its scores.
     __syncthreads();
-    copy_tile(key + (STAGES - 1) * TILE, free);
-    queries.multiply(shared.tiles[stage], quarter / 2 * OWN_KEYS, shared.partial_scores[slab][quarter % 2]);
+    copy_tile(key + (STAGES - 1) * TILE_KEYS, free);
+    queries.multiply(shared.tiles[stage], quarter / 2 * OWN_KEYS, shared.half_scores[slab][quarter % 2]);
     __syncthreads();
 
     Scores scores;
-    Weights weights;
-    gather_scores(shared.partial_scores[slab], scores);
-    rescale(sums, weigher.weigh(scores, key, shared.presence[stage].own(), weights));
-    multiply_values(weights, shared.tiles[stage], quarter * COLUMNS, sums);
+    Probabilities probabilities;
+    gather_scores(shared.half_scores[slab], scores);
+    output.scale_rows(masked.step(scores, key, shared.presence[stage].own(), probabilities));
+    add_product<Data>(output, probabilities, [&](int top, int first) {
+      return value_operands(shared.tiles[stage], quarter * COLUMNS, top, first);
+    });
   }
-  store_rows(p.results, task, task.whole, weigher.softmax, sums, quarter * COLUMNS);
-  if (quarter == 0) weigher.store_largest();
+  const u32 drawn = p.schedule.draw(threadIdx.x == 0);
+  store_output(p, tile, masked.softmax, output, p.keys.gain(), quarter * COLUMNS);
+  if (quarter == 0) masked.store_largest();
+  return drawn;
 }
 
 extern "C" __global__ void __launch_bounds__(THREADS, BLOCKS) attend(const __grid_constant__ Params p) {
   const u32 warp = uniform_warp();
   prefetch_parameters(p);
-  prefetch_first_task(p);
-  p.pdl.wait_and_release();  // only now, which join_pieces counts on
-  for_each_task(p, [&](const Task& task) { attend_to(p, task, warp % TEAM_WARPS, warp / TEAM_WARPS); });
-  p.work.batch.check();
+  prefetch_first_step(p);
+  p.pdl.wait_and_release();  // only now, which combine.cu counts on
+
+  Scheduler scheduler(p.schedule, blockIdx.x);
+  for (u32 drawn = blockIdx.x;;) {
+    const WorkTile tile = scheduler.next(p.schedule, drawn);
+    if (tile.rows == 0) break;
+    drawn = attend_to(p, tile, warp % ROW_WARPS, warp / ROW_WARPS);
+    if (p.schedule.list.memory) drawn = share_drawn<THREADS / 32>(drawn, dynamic_shared<u32>());
+  }
+  p.schedule.batch.check();
 }

@@ -1,10 +1,10 @@
 // Latent attention on Hopper's asynchronous tensor cores (wgmma), for many heads.
 //
-// An item has 64 rows, whose sums of 512 columns fill half of all registers. So two warpgroups share them:
+// A work tile has 64 rows, whose output of 512 columns fills half of all registers. So two warpgroups share it:
 //
-//   producer   loads each task's queries, and its keys into a ring of two tiles
-//   scorer     scores = Q K^T;  weights = their running softmax;  left sums += weights V
-//   follower   takes the scorer's weights through shared memory;  right sums += weights V
+//   producer   loads each work tile's queries, and its keys into a ring of two tiles
+//   scorer     scores = Q K^T;  P = their online softmax;  left output += P V
+//   follower   takes the scorer's P through shared memory;  right output += P V
 //
 //   tensor cores   | Q K^T            |         | left  | right | Q K^T
 //   scorer                            | softmax |
@@ -15,37 +15,43 @@
 //
 // Compiled in, beside the constants of the headers:
 //   STAGES, SHARED_BYTES, THREADS
-#include "attention/hopper/rings.cuh"
 #include "attention/latent/problem.cuh"
-
-#include "attention/companions.cuh"
+#include "include/mma/warpgroup.cuh"
+#include "include/ring.cuh"
 
 constexpr int COLUMNS = VALUE_SIZE / 2;
-static_assert(WARP_ROWS == 16 && TEAM_THREADS == 128 && THREADS == 3 * 128 && LOADERS == 128 && COLUMNS % 64 == 0);
+static_assert(WARP_ROWS == 16 && ROW_THREADS == 128 && THREADS == 3 * 128 && LOADERS == 128 && COLUMNS % 64 == 0);
 
-using Sums = Accumulators<COLUMNS>;
+using Output = Accumulators<16, COLUMNS>;
 
 struct Shared {
   Panels<64, DEPTH> queries;
   KeyTile tiles[STAGES];
   // The two warpgroups have the same layout of rows, so a thread of the follower reads what its twin has written.
-  uint4 weights[TILE / 16][128], softmax[128];
+  uint4 probabilities[TILE_KEYS / 16][128], softmax[128];
   Presence presence[STAGES];
-  Ring<1> query_ring, weight_ring;
+  Ring<1> query_ring, probability_ring;
   Ring<STAGES> tile_ring;
 };
 static_assert(sizeof(Shared) <= SHARED_BYTES);
 
-__device__ inline void load_queries(const Params& p, const Task& task, Shared& shared, u32 use) {
+// Each warpgroup goes through the block's work tiles for itself, so those are dealt and not drawn.
+template <class Visit> __device__ __forceinline__ void for_each_work_tile(const Params& p, Visit visit) {
+  Scheduler scheduler(p.schedule, blockIdx.x);
+#pragma unroll 1
+  for (WorkTile work; (work = scheduler.next<false>(p.schedule)).rows > 0;) visit(work);
+}
+
+__device__ inline void load_queries(const Params& p, const WorkTile& work, Shared& shared, u32 use) {
   const u32 own = threadIdx.x % 8;
   Barrier& filled = shared.query_ring.wait_until_empty(use);
 #pragma unroll 1
   for (u32 row = threadIdx.x % 128 / 8; row < 64; row += 16) {
-    const PairRow query = p.query_row(task.item, row, task.head);
+    const PairRow query = p.query_row(work, row);
 #pragma unroll
     for (int panel = 0; panel < KeyTile::PANELS; ++panel) {
       const u32 element = 64 * panel + 8 * own;
-      const bool exists = row < task.item.rows && (DEPTH == HEAD_SIZE || element < HEAD_SIZE);
+      const bool exists = row < work.rows && (DEPTH == HEAD_SIZE || element < HEAD_SIZE);
       copy_async<16, false>(&shared.queries.at(panel, 0, row, own), query.at(element), exists);
     }
   }
@@ -60,13 +66,13 @@ template <int I = 0> __device__ void widen_rows(KeyTile& tile) {
 }
 
 __device__ __forceinline__ void produce(const Params& p, Shared& shared) {
-  u32 tiles = 0, tasks = 0;  // so far
-  for_each_task(p, [&](const Task& task) {
-    if (task.keys.is_empty()) return;
-    if (tasks == 0) load_queries(p, task, shared, tasks);
-    Loader loader(task.key_rows(p));
+  u32 tiles = 0, work_tiles = 0;  // so far
+  for_each_work_tile(p, [&](const WorkTile& work) {
+    if (work.keys.is_empty()) return;
+    if (work_tiles == 0) load_queries(p, work, shared, work_tiles);
+    Loader loader(p.key_rows(work));
 #pragma unroll 1
-    for (int key = task.keys.first; key < task.keys.end; key += TILE, ++tiles) {
+    for (int key = work.keys.first; key < work.keys.end; key += TILE_KEYS, ++tiles) {
       Barrier& filled = shared.tile_ring.wait_until_empty(tiles);
       KeyTile& tile = shared.tiles[tiles % STAGES];
 #pragma unroll
@@ -76,10 +82,10 @@ __device__ __forceinline__ void produce(const Params& p, Shared& shared) {
       loader.advance();
       if (!IS_PLAIN) widen_rows(tile);
       filled.arrive();  // for the ordinary stores
-      // Later queries have to wait for the previous task's last scores, and the first tile should not wait as well.
-      if (tasks > 0 && key == task.keys.first) load_queries(p, task, shared, tasks);
+      // Later queries have to wait for the previous work tile's last scores, and the first tile should not wait as well.
+      if (work_tiles > 0 && key == work.keys.first) load_queries(p, work, shared, work_tiles);
     }
-    ++tasks;
+    ++work_tiles;
   });
 }
 
@@ -89,66 +95,68 @@ __device__ inline KeyTile& wait_for_tile(Shared& shared, u32 n) {
   return shared.tiles[n % STAGES];
 }
 
-__device__ __forceinline__ void add_values(Shared& shared, u32 n, const Weights& weights, int left, Sums& sums) {
-  start_sums<Data>(sums, weights, shared.tiles[n % STAGES], left, true);
-  wait_for<0>(sums);
+__device__ __forceinline__ void add_values(Shared& shared, u32 n, const Probabilities& probabilities, int left, Output& output) {
+  start_product<Data>(output, probabilities, shared.tiles[n % STAGES], left, true);
+  wait_for<0>(output);
   shared.tile_ring.release(n);
 }
 
 __device__ __forceinline__ void score(const Params& p, Shared& shared) {
-  u32 tiles = 0, tasks = 0;
-  for_each_task(p, [&](const Task& task) {
-    Weigher weigher{p, task};
-    Sums sums;
-    if (!task.keys.is_empty()) shared.query_ring.wait_until_filled(tasks++);
+  u32 tiles = 0, work_tiles = 0;
+  for_each_work_tile(p, [&](const WorkTile& work) {
+    MaskedSoftmax masked{p, work};
+    Output output;
+    if (!work.keys.is_empty()) shared.query_ring.wait_until_filled(work_tiles++);
 #pragma unroll 1
-    for (int key = task.keys.first; key < task.keys.end; key += TILE, ++tiles) {
+    for (int key = work.keys.first; key < work.keys.end; key += TILE_KEYS, ++tiles) {
       Scores scores;
-      start_scores(scores, shared.queries, 0, wait_for_tile(shared, tiles));
+      start_product_of_rows<Data>(scores, shared.queries, 0, wait_for_tile(shared, tiles));
       const Presence::Own presence = shared.presence[tiles % STAGES].own();
-      Barrier& handed_over = shared.weight_ring.wait_until_empty(tiles);
+      Barrier& handed_over = shared.probability_ring.wait_until_empty(tiles);
       wait_for<0>(scores);
-      if (key + TILE >= task.keys.end) shared.query_ring.release(0);
+      if (key + TILE_KEYS >= work.keys.end) shared.query_ring.release(0);
 
-      Weights weights;
-      const PerRow kept = weigher.weigh(scores, key, presence, weights);
+      Probabilities probabilities;
+      const PerRow<16> kept = masked.step(scores, key, presence, probabilities);
 #pragma unroll
-      for (int step = 0; step < TILE / 16; ++step) shared.weights[step][threadIdx.x] = bit_cast<uint4>(weights[step]);
-      shared.softmax[threadIdx.x] = bit_cast<uint4>(weigher.softmax);
+      for (int step = 0; step < TILE_KEYS / 16; ++step)
+        shared.probabilities[step][threadIdx.x] = bit_cast<uint4>(probabilities.blocks[0][step]);
+      shared.softmax[threadIdx.x] = bit_cast<uint4>(Vec<PerRow<16>, 2>{masked.softmax.row_max, masked.softmax.row_sum});
       handed_over.arrive();
-      rescale(sums, kept);
-      add_values(shared, tiles, weights, 0, sums);
+      output.scale_rows(kept);
+      add_values(shared, tiles, probabilities, 0, output);
     }
-    store_rows(p.results, task, task.whole, weigher.softmax, sums);
-    weigher.store_largest();
+    store_output(p, work, masked.softmax, output, p.keys.gain());
+    masked.store_largest();
   });
 }
 
 __device__ __forceinline__ void follow(const Params& p, Shared& shared) {
   u32 tiles = 0;
-  for_each_task(p, [&](const Task& task) {
+  for_each_work_tile(p, [&](const WorkTile& work) {
     Softmax softmax;
-    Sums sums;
+    Output output;
 #pragma unroll 1
-    for (int key = task.keys.first; key < task.keys.end; key += TILE, ++tiles) {
+    for (int key = work.keys.first; key < work.keys.end; key += TILE_KEYS, ++tiles) {
       wait_for_tile(shared, tiles);
-      shared.weight_ring.wait_until_filled(tiles);
-      Weights weights;
+      shared.probability_ring.wait_until_filled(tiles);
+      Probabilities probabilities;
 #pragma unroll
-      for (int step = 0; step < TILE / 16; ++step) weights[step] = load<4>(&shared.weights[step][threadIdx.x % 128].x);
+      for (int step = 0; step < TILE_KEYS / 16; ++step)
+        probabilities.blocks[0][step] = load<4>(&shared.probabilities[step][threadIdx.x % 128].x);
       const auto now = bit_cast<Vec<float, 4>>(load<4>(&shared.softmax[threadIdx.x % 128].x));
-      shared.weight_ring.release(tiles);
+      shared.probability_ring.release(tiles);
 
-      PerRow kept;
+      PerRow<16> kept;
 #pragma unroll
       for (int r = 0; r < LANE_ROWS; ++r) {
-        kept[r] = now[2 * r] == softmax[r].peak ? 1 : fast_exp2(softmax[r].peak - now[2 * r]);
-        softmax[r] = {now[2 * r], now[2 * r + 1]};
+        kept[r] = now[r] == softmax.row_max[r] ? 1 : fast_exp2(softmax.row_max[r] - now[r]);
+        softmax.row_max[r] = now[r], softmax.row_sum[r] = now[2 + r];
       }
-      rescale(sums, kept);
-      add_values(shared, tiles, weights, COLUMNS, sums);
+      output.scale_rows(kept);
+      add_values(shared, tiles, probabilities, COLUMNS, output);
     }
-    store_rows(p.results, task, task.whole, softmax, sums, COLUMNS);
+    store_output(p, work, softmax, output, p.keys.gain(), COLUMNS);
   });
 }
 
@@ -156,16 +164,16 @@ extern "C" __global__ void __launch_bounds__(THREADS, 1) attend(const __grid_con
   Shared& shared = dynamic_shared<Shared>();
   if (threadIdx.x == 0) {
     shared.query_ring.initialize(128, 128);
-    shared.weight_ring.initialize(128, 128);
+    shared.probability_ring.initialize(128, 128);
     shared.tile_ring.initialize(IS_PLAIN ? 256 : 128, 256);  // a plain tile's loaders arrive twice
     publish_barriers();
   }
   prefetch_parameters(p);
   __syncthreads();
-  prefetch_first_task(p);
-  p.pdl.wait_and_release();  // only now, which join_pieces counts on
+  prefetch_first_step(p);
+  p.pdl.wait_and_release();  // only now, which combine.cu counts on
 
-  // Each thread starts with 168 registers. The scorer needs more, for its scores beside its sums.
+  // Each thread starts with 168 registers. The scorer needs more, for its scores beside its output.
   const u32 warpgroup = uniform_warp() / 4;
   if (warpgroup == 0) {
     grow_registers<216>();
@@ -177,5 +185,5 @@ extern "C" __global__ void __launch_bounds__(THREADS, 1) attend(const __grid_con
     shrink_registers<112>();
     produce(p, shared);
   }
-  p.work.batch.check();
+  p.schedule.batch.check();
 }

@@ -10,7 +10,7 @@
 #pragma once
 #include "attention/portable/loader.cuh"
 
-using ScoreOperand = OperandOf<KeyStored>::Type;
+using KeyOperand = OperandOf<KeyStored>;
 
 // A lane's part of one query.
 struct QueryPart {
@@ -28,7 +28,7 @@ struct QueryPart {
 
   // Moves a bfloat16 query's largest element to 2^14 and converts it, which is exact down to 2^-31 of that element.
   __device__ void to_operand() {
-    if constexpr (!is_same<Data, ScoreOperand>) {
+    if constexpr (!is_same<Data, KeyOperand>) {
       u32 largest = 0;
 #pragma unroll
       for (int i = 0; i < DEPTH / 8; ++i)
@@ -80,14 +80,17 @@ __device__ inline Vec<u32, VALUE_STEP / 4> value_operands(Stage& stage, int top,
   return operands;
 }
 
-// Of a row's sums in 16 columns, a lane has two from either operand. This gives it four neighbours, and their column.
-__device__ inline Vec<float, 4> gather_columns(const float* left, const float* right, int& column) {
-  const int lane = threadIdx.x % 4;
-  column = 4 * lane;
-  if (is_same<ValueStored, Fp8>) return {left[0], right[0], left[1], right[1]};
-  column = lane % 2 * 8 + lane / 2 * 4;
-  const bool odd = lane % 2;
-  const float a = __shfl_xor_sync(FULL_WARP, odd ? left[0] : right[0], 1);
-  const float b = __shfl_xor_sync(FULL_WARP, odd ? left[1] : right[1], 1);
-  return odd ? Vec<float, 4>{a, b, right[0], right[1]} : Vec<float, 4>{left[0], left[1], a, b};
+// Undoes that. Of 16 columns, a lane has four neighbours, and gets two of the first 8 and two of the last.
+__device__ __forceinline__ void sort_columns(Output& output) {
+  const u32 lane = threadIdx.x % 32, from = lane / 4 * 4 + lane % 4 / 2;
+#pragma unroll
+  for (int r = 0; is_same<ValueStored, Fp8> && r < LANE_ROWS; ++r)
+#pragma unroll
+    for (int i = 0; i < Output::LANE_COLUMNS; i += 4) {
+      // Lanes 0 and 1 send their first pair and then their second, and lanes 2 and 3 the other way round.
+      const Vec<float, 2> first{output.at(r, i), output.at(r, i + 2)}, second{output.at(r, i + 1), output.at(r, i + 3)};
+      const Vec<float, 2> a = shuffle(lane & 2 ? second : first, from + lane % 2 * 2);
+      const Vec<float, 2> b = shuffle(lane & 2 ? first : second, from + 2 - lane % 2 * 2);
+      for (int j = 0; j < 2; ++j) output.at(r, i + j) = lane % 2 ? b[j] : a[j], output.at(r, i + 2 + j) = lane % 2 ? a[j] : b[j];
+    }
 }

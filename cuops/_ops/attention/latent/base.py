@@ -10,7 +10,7 @@ from cuops._core import Job, on_host, read
 from cuops._ops import checks
 from cuops._ops.attention.base import AttentionOp
 from cuops._ops.attention.latent.cache import MAX_HEAD_SIZE, LatentCache, joined_size
-from cuops._ops.attention.latent.plan import plan_every_shape, plan_latent
+from cuops._ops.attention.plan import plan_attention, plan_every_shape
 from cuops._ops.attention.problem import LIMIT, Problem, Scoring, aligned_rows, check_rows
 from cuops._ops.attention.reference import attention
 
@@ -53,7 +53,7 @@ class LatentBase(AttentionOp):
     def _job(self, problem: Problem, new: Any, most_queries: int | None = None) -> Job:
         return Job(
             on_host(attention, problem),
-            lambda gpu: plan_latent(gpu, problem, most_queries, self.batch_invariant, self.portable),
+            lambda gpu: plan_attention(gpu, problem, most_queries, self.batch_invariant, self.portable),
             new,
             main="attend",
             alternatives=lambda gpu: plan_every_shape(gpu, problem, self.batch_invariant, self.portable),

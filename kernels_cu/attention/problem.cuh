@@ -1,0 +1,47 @@
+// What all main loops share: the start of their Params, a warp's rows of a work tile, and the mask on its scores.
+//
+// Compiled in:
+//   WARP_ROWS   8, 16 or 32
+//   ROW_WARPS   the warps of a worker that have different rows
+#pragma once
+#include "attention/results.cuh"
+#include "attention/softmax.cuh"
+
+struct Problem {
+  Schedule<> schedule;
+  Results results;
+  Scoring scoring;
+};
+
+constexpr int ROW_THREADS = 32 * ROW_WARPS, LANE_ROWS = WARP_ROWS / 8;
+
+using Scores = Accumulators<WARP_ROWS, TILE_KEYS>;
+using Probabilities = LeftOperand<WARP_ROWS, TILE_KEYS>;
+using Softmax = OnlineSoftmax<WARP_ROWS>;
+
+// The row of the work tile that is this warp's first, and that which is this lane's row r.
+__device__ inline int top_row() { return threadIdx.x % ROW_THREADS / 32 * WARP_ROWS; }
+__device__ inline int own_row(int r) { return top_row() + row_of_lane(r); }
+
+__device__ inline void apply_mask(const Mask& mask, const WorkTile& tile, int first_key, Scores& scores) {
+#pragma unroll
+  for (int r = 0; r < LANE_ROWS; ++r) {
+    // Relative to this lane's first key, so that each comparison is with a constant.
+    const int query = tile.query_of(own_row(r)), origin = first_key + Scores::column(0);
+    const Range keys = mask.keys_of(tile.sequence, query, query), own{keys.first - origin, keys.end - origin};
+#pragma unroll
+    for (int i = 0; i < Scores::LANE_COLUMNS; ++i) {
+      const int key = i / 2 * 8 + i % 2;
+      if (!own.holds(key) || !mask.tree_shows(tile.sequence, query, origin + key)) scores.at(r, i) = -infinity();
+    }
+  }
+}
+
+// Hands the number that a worker's first thread has drawn to the others, through a word that is not in use.
+template <int WARPS> __device__ u32 share_drawn(u32 drawn, u32& word) {
+  if (WARPS == 1) return __shfl_sync(FULL_WARP, drawn, 0);
+  __syncthreads();
+  if (threadIdx.x == 0) word = drawn;
+  __syncthreads();
+  return __shfl_sync(FULL_WARP, word, 0);  // which tells the compiler that it is the same in all lanes
+}

@@ -1,0 +1,68 @@
+// Keeps a NaN or an infinity among the values away from the queries that do not see it.
+//
+// A hidden key has a probability of 0, but the tensor cores multiply its value all the same, and 0 times NaN is NaN.
+// Looking for such values would slow every call. So a warp looks at its output instead, and computes a row again,
+// without tensor cores, if that is not finite although the values that it sees are.
+//
+// The loop's Params give the operands as floats, 8 elements at a time:
+//   query_at(tile, row, element), key_at(tile, key, element), value_at(tile, key, column), score_factor(tile)
+//   for_each_visible(tile, query, visit)   calls visit(key, whether the query sees it) in all lanes, for 32 keys at a
+//                                          time, until that returns false
+#pragma once
+#include "attention/problem.cuh"
+
+using Chunk = Vec<float, 8>;
+
+__device__ inline bool is_finite(float x) { return fabsf(x) < infinity(); }
+__device__ inline bool is_finite(const Chunk& chunk) {
+  bool all = true;
+  for (int i = 0; i < 8; ++i) all &= is_finite(chunk[i]);
+  return all;
+}
+
+// Such a value spoils its column in every row, so one row of each lane tells.
+template <int COLUMNS> __device__ __forceinline__ bool is_spoiled(Accumulators<WARP_ROWS, COLUMNS>& output) {
+  float sums[4];
+#pragma unroll
+  for (int i = 0; i < COLUMNS / 4; ++i) sums[i % 4] = i < 4 ? output.at(0, i) : sums[i % 4] + output.at(0, i);
+  return __ballot_sync(FULL_WARP, !is_finite(sums[0] + sums[1] + (sums[2] + sums[3])));
+}
+
+// The whole warp calls it. A lane has 8 elements of the row in `sums`, from `column` on, or with -1 none. They are the
+// mean of the values under the softmax, times `gain`. Returns whether it has changed them.
+template <class Params>
+__device__ __forceinline__ bool redo_row(const Params& p, const WorkTile& tile, int row, int column, float gain,
+                                         Chunk& sums) {
+  const u32 spoiled = __ballot_sync(FULL_WARP, !is_finite(sums));
+  if (!spoiled) return false;
+  const int query = tile.query_of(row), suspect = __shfl_sync(FULL_WARP, column, __ffs(spoiled) - 1);
+  bool sees_one = false;
+  p.for_each_visible(tile, query, [&](int key, bool visible) {
+    return !(sees_one = __ballot_sync(FULL_WARP, visible && !is_finite(p.value_at(tile, key, suspect))));
+  });
+  if (sees_one) return false;
+
+  sums = {};
+  float row_max = -infinity(), row_sum = 0;
+  p.for_each_visible(tile, query, [&](int own_key, bool visible) {
+    float score = 0;
+#pragma unroll 1
+    for (int element = 0; visible && element < HEAD_SIZE; element += 8) {
+      const Chunk a = p.query_at(tile, row, element), b = p.key_at(tile, own_key, element);
+      for (int i = 0; i < 8; ++i) score += a[i] * b[i];
+    }
+    const float own_logit = p.scoring.logit(score, p.score_factor(tile));
+#pragma unroll 1
+    for (u32 left = __ballot_sync(FULL_WARP, visible && own_logit > -infinity()); left; left &= left - 1) {
+      const int lane = __ffs(left) - 1, key = __shfl_sync(FULL_WARP, own_key, lane);
+      const float logit = __shfl_sync(FULL_WARP, own_logit, lane), top = fmaxf(row_max, logit);
+      const float kept = fast_exp2(row_max - top), probability = fast_exp2(logit - top);
+      const Chunk value = column >= 0 ? p.value_at(tile, key, column) : Chunk{};
+      for (int i = 0; i < 8; ++i) sums[i] = sums[i] * kept + probability * value[i];
+      row_max = top, row_sum = row_sum * kept + probability;
+    }
+    return true;
+  });
+  for (int i = 0; i < 8; ++i) sums[i] *= __fdividef(gain, row_sum);
+  return true;
+}

@@ -1,0 +1,39 @@
+// Where results go: straight to `out`, or as partials to scratch memory.
+//
+// Compiled in:
+//   Data, Sink
+//   SINK_IN_LSE   false for FlashMLA's LSE, which is that of the keys alone
+#pragma once
+#include "attention/scheduler.cuh"
+
+// What is left to do for a row whose probabilities add up to `row_sum`, relative to `row_max`.
+struct Normalization {
+  float factor, lse;  // for its output, and to base 2
+
+  __device__ Normalization(float row_max, float row_sum, float sink) {
+    const float top = fmaxf(row_max, sink);
+    const float kept = row_max == top ? 1 : fast_exp2(row_max - top), sunk = sink == top ? 1 : fast_exp2(sink - top);
+    const float total = row_sum * kept + sunk;  // with no key and no sink, 1 relative to a top of -inf
+    factor = row_sum == 0 ? 0 : __fdividef(kept, total);
+    lse = SINK_IN_LSE ? top + __log2f(total) : row_max + __log2f(row_sum);
+  }
+};
+
+struct Results {
+  View<Data, 3> out;          // [sequence, token, head]
+  View<float, 3> lse;         // the same, or null
+  View<const Sink, 1> sinks;  // [head], or null
+  float empty_lse;            // what stands for an LSE of -inf
+  float* partials;            // [partial, row, SLICE]
+  float* partial_lses;        // [partial, row]
+
+  __device__ Data* row_of(const WorkTile& tile, int row) const { return tile.row_in(out, row) + tile.first_column(); }
+  __device__ float* partial_row(u32 partial, u32 row) const { return partials + (partial * TILE_ROWS + row) * SLICE; }
+  __device__ float& partial_lse(u32 partial, u32 row) const { return partial_lses[partial * TILE_ROWS + row]; }
+
+  __device__ float sink(int head) const { return sinks.data ? float(widen(*sinks.row(head))) * LOG2_E : -infinity(); }
+
+  __device__ void store_lse(const WorkTile& tile, int row, float base_2) const {
+    if (lse.data && tile.first_column() == 0) *tile.row_in(lse, row) = base_2 == -infinity() ? empty_lse : base_2 * LN_2;
+  }
+};

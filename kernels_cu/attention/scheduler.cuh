@@ -1,0 +1,226 @@
+// Who computes what.
+//
+// The GROUP query heads of a key head read the same keys, so they are packed into the rows of one matrix: row r of a
+// sequence is head r % GROUP of query r / GROUP. A *work tile* is TILE_ROWS such rows. A *worker*, which is a block or
+// a single warp, takes it through its keys in *steps* of TILE_KEYS. Where that would take one worker too long, *cuts*
+// divide those steps into *KV splits*. Each gives a *partial* result, and combine.cu joins them.
+//
+// The grid is no larger than the GPU holds at once, and each worker does one *job* after another. There are two ways to
+// find them, and with both the host needs no length:
+//
+//   A work list   schedule.cu has written an entry for each KV split, and workers draw them from a counter.
+//   One pass      For a small call, that launch would show. So each warp adds up the lengths for itself. All steps,
+//                 end to end, are cut into equal *shares* wherever the cuts fall, and a job is one share. If all work
+//                 tiles are short, a job is one of them.
+//
+// Compiled in:
+//   KEY_HEADS, GROUP, TILE_ROWS, TILE_KEYS, VALUE_SIZE
+//   SLICE           the columns of the result that one worker takes
+//   START_STEPS     what the start of a work tile counts for
+//   PARTIAL_STEPS   what writing and joining a partial counts for, or 0 if those are small
+//   PARTIAL_RATE    the partials that the whole GPU writes and joins during one step, or 0 for no limit
+//   CACHED_KEYS     those that stay in the L2 cache, counted for each head
+#pragma once
+#include "attention/work.cuh"
+#include "include/search.cuh"
+
+constexpr u32 SLICES = ceil_div(VALUE_SIZE, SLICE), HEAD_SLICES = KEY_HEADS * SLICES;
+__device__ constexpr Tiling tiling() { return {GROUP, TILE_ROWS, TILE_KEYS, START_STEPS}; }
+
+// A work tile, or one KV split of it.
+struct WorkTile {
+  Sequence sequence;
+  int first_row, rows;
+  u32 head_slice;
+  Range keys;   // that any of its queries may see
+  int partial;  // where a split's result goes, or -1 for a whole work tile
+
+  __device__ u32 head() const { return head_slice / SLICES; }
+  __device__ u32 first_column() const { return head_slice % SLICES * SLICE; }
+
+  // Rows past the last act as the last.
+  __device__ int query_of(int row) const { return u32(first_row + lesser(row, rows - 1)) / GROUP; }
+  __device__ int head_of(int row) const { return head() * GROUP + u32(first_row + row) % GROUP; }
+  __device__ Range queries() const { return {query_of(0), query_of(TILE_ROWS) + 1}; }
+
+  // A row of an array [sequence, token, head].
+  template <class T> __device__ T* row_in(const View<T, 3>& array, int row) const {
+    return array.row(u32(sequence.index), u32(sequence.first_query + query_of(row)), u32(head_of(row)));
+  }
+
+  __device__ Range unmasked_keys(const Mask& mask) const {
+    return mask.keys_of_all(sequence, query_of(0), query_of(TILE_ROWS));
+  }
+};
+
+// Each cut has room for two partials: that of the split after it, and if it is a work tile's first, of the one before.
+__device__ inline int partial_at(int cut, bool after, u32 head_slice) { return (2 * cut + after) * HEAD_SLICES + head_slice; }
+
+// So many steps, from step `first` of a work tile on. They may run on into later work tiles and sequences.
+struct Job {
+  Sequence sequence;
+  u32 tile, first, steps;  // no steps if there is no such job, and then no later one either
+  u32 head_slice;
+  u32 jobs;          // of each head, at most
+  int cut;           // the one at its start, if any. That at its end is the next
+  u32 between_cuts;  // steps
+};
+
+template <bool EARLY = false> struct Schedule {
+  Batch<EARLY> batch;
+  Mask mask;
+  WorkList list;
+  int workers;
+  // For one pass:
+  int shares, least_share;  // those of each head, or 0 if nothing may be cut; and their fewest steps
+  int short_steps;          // work tiles that are no longer stay whole, unless shares are much shorter
+
+  __device__ u32 steps_of(const Sequence& sequence) const { return tiling().steps_of(mask, sequence); }
+
+  // The whole warp has to call it. Neighbouring jobs take the heads of the same keys, which lie together in memory.
+  __device__ Job job(u32 number) const {
+    const u32 index = number / HEAD_SLICES, head_slice = number % HEAD_SLICES;
+    if (EARLY || !list.memory) return find_job(index, head_slice);
+    const u32 entries = list.header().entries;
+    const Entry entry = list.entry(lesser<u32>(index, list.most_entries - 1));  // without waiting for that
+    return index < entries ? job_of<true>(entry, head_slice, entries) : Job{};
+  }
+
+  // The job that starts at a cut, if the lengths have called for that cut.
+  __device__ Job job_after(u32 cut) const {
+    if (!list.memory) return find_job(cut + 1, 0);
+    return cut < list.header().cuts ? job_of<false>(list.entry_after(cut), 0, 0) : Job{};
+  }
+
+  // IN_SECTIONS, all of a long sequence's work for a few heads comes before any for the next, so their keys stay cached.
+  template <bool IN_SECTIONS> __device__ Job job_of(const Entry& entry, u32 head_slice, u32 jobs) const {
+    const u32 tiles = tiling().tiles_of(entry.sequence), steps = steps_of(entry.sequence), size = entry.split_steps;
+    const u32 splits = size < steps ? ceil_div(steps, size) : 1;
+    u32 number = entry.number, heads = HEAD_SLICES;
+    while (IN_SECTIONS && tiles > 1 && heads > 1 && u64(steps) * heads > CACHED_KEYS / TILE_KEYS)
+      heads = heads % 2 ? 1 : heads / 2;
+    if (heads < HEAD_SLICES) {
+      const u32 place = number * HEAD_SLICES + head_slice, section = place / (tiles * splits * heads);
+      number = place / heads - section * tiles * splits, head_slice = section * heads + place % heads;
+    }
+    const u32 from_end = splits > 1 ? number / splits : number, first = (number - from_end * splits) * size;
+    const int cut = entry.first_cut + number - from_end - 1;
+    return {entry.sequence, tiles - 1 - from_end, first, lesser(size, steps - first), head_slice, jobs, cut, size};
+  }
+
+  // The steps of a share. Where partials are large, it pays to make fewer of them.
+  __device__ u32 share_size(u32 total) const {
+    u32 least = greater<u32>(ceil_div<u32>(total, shares), least_share);
+    // The workers run side by side, but their partials go through one L2 cache, which takes a while.
+    if (PARTIAL_RATE) least = greater<u32>(least, sqrtf(total * (float(KEY_HEADS) / greater(PARTIAL_RATE, 1))) + 0.5f);
+    if (PARTIAL_STEPS == 0) return least;
+    // If the sequences are alike, shares whose ends meet those of the work tiles make the fewest partials, or none.
+    const u32 length = steps_of(batch[0]), lane = fresh_thread() % 32, size = least + lane;
+    const bool may_grow = lane <= lesser<u32>(PARTIAL_STEPS, least / 2);
+    const u32 aligned = __ballot_sync(FULL_WARP, may_grow && (size % length == 0 || length % size == 0));
+    return aligned ? least + __ffs(aligned) - 1 : least;
+  }
+
+  // Share `number`. Or else that work tile, counted from the end, since a causal sequence's last are its longest.
+  __device__ Job find_job(u32 number, u32 head_slice) const {
+    bool whole = shares == 0;
+    u32 index = 0, count = batch.count, skip, total = 0, size = 1;
+    if (!QUERY_OFFSETS && whole) {
+      const u32 each = tiling().tiles_of({0, 0, batch.queries}), place = count * each - 1 - lesser(number, count * each - 1);
+      total = count * each, index = each > 1 ? place / each : place, skip = place - index * each, count = 1;
+    }
+    // Each pass cuts the `count` sequences from `index` on into 32 runs, and keeps the run in which the job starts.
+    while (total == 0 || count > 1) {
+      const u32 run = ceil_div<u32>(count, 32);
+      u32 own = 0, longest = 0;
+#pragma unroll 1
+      for (u32 i = index + fresh_thread() % 32 * run, end = lesser<u32>(i + run, batch.count); i < end; ++i) {
+        const Sequence sequence = batch[i];
+        const u32 tiles = tiling().tiles_of(sequence), steps = whole ? 1 : steps_of(sequence);
+        own += tiles * steps, longest = greater(longest, tiles ? steps : 0);
+      }
+      const u32 up_to_own = warp_running_sum(own);
+      if (total == 0) {
+        if (!(total = __shfl_sync(FULL_WARP, up_to_own, 31))) return {};
+        size = whole ? 1 : share_size(total);
+        if (PARTIAL_STEPS && !whole && !__ballot_sync(FULL_WARP, longest > lesser<u32>(size + PARTIAL_STEPS, short_steps))) {
+          whole = true, total = 0;
+          continue;
+        }
+        skip = whole ? total - 1 - lesser(number, total - 1) : number * size;
+      }
+      const int passed = lesser(__popc(__ballot_sync(FULL_WARP, up_to_own <= skip)), 31);
+      skip -= __shfl_sync(FULL_WARP, up_to_own - own, passed);
+      index = lesser<u32>(index + passed * run, batch.count - 1), count = run;
+    }
+    const Sequence sequence = batch[index];
+    const u32 steps = steps_of(sequence), tile = whole ? skip : skip < steps ? 0 : skip / steps;
+    if (u64(number) * size >= total || tile >= tiling().tiles_of(sequence)) return {};
+    if (whole) return {sequence, tile, 0, steps, head_slice, total};
+    const u32 own = lesser(size, total - number * size);
+    return {sequence, tile, skip - tile * steps, own, head_slice, u32(shares), int(number) - 1, size};
+  }
+
+  // The job's first work tile, as far as the job has it.
+  __device__ WorkTile first_tile(const Job& job) const {
+    const int first_row = job.tile * TILE_ROWS, rows = lesser(job.sequence.queries * GROUP - first_row, TILE_ROWS);
+    WorkTile tile{job.sequence, first_row, rows, job.head_slice};
+    const Range keys = mask.keys_of(job.sequence, tile.query_of(0), tile.query_of(TILE_ROWS));
+    const auto key_at = [&](u32 step) {
+      return int(lesser(u32(keys.first) / TILE_KEYS + step, ceil_div<u32>(1 << 30, TILE_KEYS)) * TILE_KEYS);
+    };
+    tile.keys = keys.common({key_at(job.first), key_at(job.first + job.steps)});
+    tile.partial = job.first > 0                        ? partial_at(job.cut, true, job.head_slice)
+                   : job.steps < steps_of(job.sequence) ? partial_at(job.cut + 1, false, job.head_slice)
+                                                        : -1;
+    return tile;
+  }
+
+  // Takes that work tile off the job. The whole warp has to call it.
+  __device__ void advance(Job& job) const {
+    job.steps -= lesser(job.steps, steps_of(job.sequence) - job.first), job.first = 0;
+    if (job.steps == 0 || ++job.tile < tiling().tiles_of(job.sequence)) return;
+    for (int index = job.sequence.index + 1; index < batch.count; index += 32) {
+      const Sequence own = batch[lesser<int>(index + fresh_thread() % 32, batch.count - 1)];
+      if (const u32 found = __ballot_sync(FULL_WARP, own.queries > 0)) {
+        job.sequence = shuffle(own, __ffs(found) - 1), job.tile = 0;
+        return;
+      }
+    }
+    job.steps = 0;
+  }
+
+  // The number of a worker's next job from the list, in the thread that `leads` it. That takes a trip to memory, but a
+  // worker that draws long before it is free takes a job from one that is. So it is called at a work tile's last step.
+  __device__ u32 draw(bool leads) const { return list.memory && leads ? workers + atomicAdd(&list.header().drawn, 1) : 0; }
+
+  __device__ const Schedule<true>& early() const { return reinterpret_cast<const Schedule<true>&>(*this); }
+};
+
+// One worker's way through its jobs. Those that are not drawn are dealt back and forth, which evens out their lengths.
+class Scheduler {
+  struct State {
+    Job rest;  // of the job in hand
+    u32 dealt, stride;
+  };
+  Parked<State> parked;  // the loops need every register
+
+ public:
+  __device__ Scheduler(const Schedule<>& schedule, u32 worker)
+      : parked({{{}, 0, 0, 0, 0, ~0u}, worker, 2 * (schedule.workers - worker) - 1}) {}
+
+  // It has no rows if nothing is left. `drawn` starts as the worker's number. The whole warp has to call it.
+  template <bool DRAWS = true> __device__ WorkTile next(const Schedule<>& schedule, u32 drawn = 0) {
+    auto [job, dealt, stride] = *parked;
+    if (job.steps > 0) schedule.advance(job);
+    if (job.steps == 0) {
+      const u32 number = DRAWS && schedule.list.memory ? drawn : dealt;
+      if (number / HEAD_SLICES >= job.jobs) return {};
+      job = schedule.job(number);
+      dealt += stride, stride = 2 * schedule.workers - stride;
+    }
+    if (job.steps == 0) return {};
+    parked = State{job, dealt, stride};
+    return schedule.first_tile(job);
+  }
+};

@@ -1,0 +1,56 @@
+// A warp's matrices in registers, in the layout that mma and wgmma share.
+//
+// Products work on slabs of 16 rows. A lane has a part of every eighth row: its row r is half r % 2 of slab r / 2. Of
+// each 8 columns, the four lanes of a row have two neighbours each. With 8 rows, the lower half of the slab is idle.
+#pragma once
+#include "include/numbers.cuh"
+
+using Words = Vec<u32, 4>;  // 8 elements of 16 bits
+
+// A number for each of a lane's rows.
+template <int ROWS> using PerRow = Vec<float, ROWS / 8>;
+
+// Which of the warp's rows is this lane's row r.
+__device__ inline int row_of_lane(int r) { return 8 * r + threadIdx.x % 32 / 4; }
+
+template <int ROWS, int COLUMNS> struct Accumulators {
+  static constexpr int SLABS = ceil_div(ROWS, 16), LANE_ROWS = ROWS / 8, LANE_COLUMNS = COLUMNS / 4;
+
+  float slabs[SLABS][COLUMNS / 8][4] = {};
+
+  __device__ static int column(int i) { return i / 2 * 8 + threadIdx.x % 4 * 2 + i % 2; }
+  __device__ float& at(int r, int i) { return slabs[r / 2][i / 2][r % 2 * 2 + i % 2]; }
+
+  // Calls visit(element, r, i) for this lane's elements.
+  template <class Visit> __device__ __forceinline__ void for_each(Visit visit) {
+#pragma unroll
+    for (int i = 0; i < LANE_COLUMNS; ++i)
+#pragma unroll
+      for (int r = 0; r < LANE_ROWS; ++r) visit(at(r, i), r, i);
+  }
+
+  // Does nothing if all of the warp's factors are 1, as they mostly are.
+  __device__ __forceinline__ void scale_rows(const PerRow<ROWS>& factors) {
+    bool changes = false;
+#pragma unroll
+    for (int r = 0; r < LANE_ROWS; ++r) changes |= factors[r] != 1;
+    if (__ballot_sync(FULL_WARP, changes)) for_each([&](float& element, int r, int) { element *= factors[r]; });
+  }
+};
+
+// Accumulators that have been rounded to 16 bits. The next product takes them as its left operand just where they are.
+template <int ROWS, int COLUMNS> struct LeftOperand {
+  Words blocks[ceil_div(ROWS, 16)][COLUMNS / 16] = {};  // of 16 x 16
+
+  // The elements i and i + 1 of this lane's row r, for an even i.
+  __device__ u32& pair(int r, int i) { return blocks[r / 2][i / 4][i % 4 + r % 2]; }
+};
+
+// Combines a value over the four lanes that share a row.
+__device__ inline float row_maximum(float own) {
+  return reduce_lanes<4>(own, [](float a, float b) { return fmaxf(a, b); });
+}
+
+__device__ inline float row_total(float own) {
+  return reduce_lanes<4>(own, [](float a, float b) { return a + b; });
+}
