@@ -55,8 +55,8 @@ struct KeyValueProblem : Problem {
     const Range reach = schedule.mask.keys_of(tile.sequence, query, query).common(tile.keys);
     for (KeyTiles tiles = key_tiles(tile, {query, query + 1}); tiles.more(); tiles.advance())
 #pragma unroll 1
-      for (int i = fresh_thread() % 32; i < ceil_div(TILE_KEYS, 32) * 32; i += 32) {
-        const int key = tiles.first_key() + i;
+      for (int first = 0; first < TILE_KEYS; first += 32) {
+        const int i = first + fresh_thread() % 32, key = tiles.first_key() + i;
         bool visible = i < TILE_KEYS && reach.holds(key) && schedule.mask.tree_shows(tile.sequence, query, key);
         if (MASK_COLUMNS && visible) {
           const Vec<Range, 2> hidden = flashmask.hidden_from(tile.sequence.index, tile.head(), key);

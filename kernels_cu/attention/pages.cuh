@@ -36,42 +36,41 @@ template <bool EARLY = false> struct PageTable {
 
 __device__ constexpr int common_divisor(int a, int b) { return b ? common_divisor(b, a % b) : a; }
 
-// Where one thread's COUNT neighbouring keys of a tile lie, from a multiple of COUNT on. Their copies could not start
-// before the table has answered, so a loader makes this one tile ahead, and calls `check` when it needs it.
+// Where COUNT neighbouring keys of a tile lie, from a multiple of COUNT on. Their copies could not start before the table
+// has answered, so a loader makes this one tile ahead, and calls `check` when it needs it.
+//
+// A *run* of keys lies in one page. If there are several, the eight threads that copy these keys each look one up.
 template <int COUNT> struct PageLookup {
-  static constexpr int RUN = common_divisor(PAGE_SIZE, COUNT), RUNS = COUNT / RUN;  // a run lies in one page
+  static constexpr int RUN = common_divisor(PAGE_SIZE, COUNT), RUNS = COUNT / RUN;
+  static_assert(RUNS <= 8);
 
   u32 sequence, origin;
   int first;
   Range wanted;
-  Page pages[RUNS];
+  Page page;  // of this thread's run
 
   PageLookup() = default;
   __device__ PageLookup(const PageTable<>& table, u32 sequence, u32 origin, int first, Range wanted)
-      : sequence(sequence), origin(origin), first(first), wanted(wanted) {
-#pragma unroll
-    for (int run = 0; run < RUNS; ++run) pages[run] = table.entry_of(sequence, first + run * RUN, needs(run));
-  }
+      : sequence(sequence), origin(origin), first(first), wanted(wanted),
+        page(table.entry_of(sequence, own_key(), needs_own_run())) {}
 
-  __device__ bool needs(int run) const { return !wanted.common({first + run * RUN, first + (run + 1) * RUN}).is_empty(); }
-
-  // Afterwards a page is -1 if it is bad or not wanted.
-  __device__ void check(const PageTable<>& table) {
-#pragma unroll
-    for (int run = 0; run < RUNS; ++run) pages[run] = table.checked(pages[run], sequence, first + run * RUN, needs(run));
-  }
-
+  __device__ int own_key() const { return first + threadIdx.x % 8 % RUNS * RUN; }
+  __device__ bool needs_own_run() const { return !wanted.common({own_key(), own_key() + RUN}).is_empty(); }
   __device__ u32 slot(int run) const { return PageTable<>::slot_of(origin, first + run * RUN); }
-  __device__ bool has(int i) const { return (PAGE_SIZE == 0 || pages[i / RUN] >= 0) && wanted.holds(first + i); }
 
-  // Calls visit(i, row) with each key's row in an array [page, slot, head]. It may be read only if this `has` key i.
+  // Afterwards the page is -1 if it is bad or not wanted.
+  __device__ void check(const PageTable<>& table) { page = table.checked(page, sequence, own_key(), needs_own_run()); }
+
+  // Calls visit(i, row, whether it may be read) for each key, in an array [page, slot, head]. The whole warp calls it.
   template <class T, class Visit>
   __device__ __forceinline__ void for_each_row(const View<T, 3>& array, u32 head, Visit visit) const {
 #pragma unroll
     for (int run = 0; run < RUNS; ++run) {
-      T* row = array.row(PAGE_SIZE ? u32(greater<Page>(pages[run], 0)) : sequence, slot(run), head);
+      const int its = RUNS > 1 ? __shfl_sync(FULL_WARP, int(page), threadIdx.x % 32 / 8 * 8 + run) : page;
+      T* row = array.row(PAGE_SIZE ? u32(greater(its, 0)) : sequence, slot(run), head);
 #pragma unroll
-      for (int i = 0; i < RUN; ++i, row += array.stride[1]) visit(run * RUN + i, row);
+      for (int i = run * RUN; i < (run + 1) * RUN; ++i, row += array.stride[1])
+        visit(i, row, (PAGE_SIZE == 0 || its >= 0) && (RUN == 1 && PAGE_SIZE || wanted.holds(first + i)));
     }
   }
 };

@@ -37,11 +37,10 @@ __device__ inline void apply_mask(const Mask& mask, const WorkTile& tile, int fi
   }
 }
 
-// Hands the number that a worker's first thread has drawn to the others, through a word that is not in use.
-template <int WARPS> __device__ u32 share_drawn(u32 drawn, u32& word) {
-  if (WARPS == 1) return __shfl_sync(FULL_WARP, drawn, 0);
+// Hands the ticket that a block's first thread has drawn to the others, through a word that is not in use.
+__device__ inline u32 share_ticket(u32 ticket, u32& word) {
   __syncthreads();
-  if (threadIdx.x == 0) word = drawn;
+  if (threadIdx.x == 0) word = ticket;
   __syncthreads();
-  return __shfl_sync(FULL_WARP, word, 0);  // which tells the compiler that it is the same in all lanes
+  return word;
 }

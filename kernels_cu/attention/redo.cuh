@@ -47,8 +47,8 @@ __device__ __forceinline__ bool redo_row(const Params& p, const WorkTile& tile, 
   p.for_each_visible(tile, query, [&](int own_key, bool visible) {
     float score = 0;
 #pragma unroll 1
-    for (int element = 0; visible && element < HEAD_SIZE; element += 8) {
-      const Chunk a = p.query_at(tile, row, element), b = p.key_at(tile, own_key, element);
+    for (int element = 0; element < HEAD_SIZE; element += 8) {
+      const Chunk a = p.query_at(tile, row, element), b = visible ? p.key_at(tile, own_key, element) : Chunk{};
       for (int i = 0; i < 8; ++i) score += a[i] * b[i];
     }
     const float own_logit = p.scoring.logit(score, p.score_factor(tile));

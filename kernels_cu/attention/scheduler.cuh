@@ -190,9 +190,10 @@ template <bool EARLY = false> struct Schedule {
     job.steps = 0;
   }
 
-  // The number of a worker's next job from the list, in the thread that `leads` it. That takes a trip to memory, but a
+  // A ticket for a worker's next job from the list, in the thread that `leads` it. That takes a trip to memory, but a
   // worker that draws long before it is free takes a job from one that is. So it is called at a work tile's last step.
-  __device__ u32 draw(bool leads) const { return list.memory && leads ? workers + atomicAdd(&list.header().drawn, 1) : 0; }
+  // ptxas would combine a warp's atomicAdds, and wait for the answer here.
+  __device__ u32 draw(bool leads) const { return list.memory && leads ? atomicInc(&list.header().drawn, ~0u) : 0; }
 
   __device__ const Schedule<true>& early() const { return reinterpret_cast<const Schedule<true>&>(*this); }
 };
@@ -209,12 +210,13 @@ class Scheduler {
   __device__ Scheduler(const Schedule<>& schedule, u32 worker)
       : parked({{{}, 0, 0, 0, 0, ~0u}, worker, 2 * (schedule.workers - worker) - 1}) {}
 
-  // It has no rows if nothing is left. `drawn` starts as the worker's number. The whole warp has to call it.
-  template <bool DRAWS = true> __device__ WorkTile next(const Schedule<>& schedule, u32 drawn = 0) {
+  // It has no rows if nothing is left. The whole warp has to call it, with the ticket that its first lane drew for it.
+  template <bool DRAWS = true> __device__ WorkTile next(const Schedule<>& schedule, u32 ticket = 0) {
     auto [job, dealt, stride] = *parked;
     if (job.steps > 0) schedule.advance(job);
     if (job.steps == 0) {
-      const u32 number = DRAWS && schedule.list.memory ? drawn : dealt;
+      const bool is_drawn = DRAWS && schedule.list.memory && dealt >= schedule.workers;
+      const u32 number = is_drawn ? schedule.workers + __shfl_sync(FULL_WARP, ticket, 0) : dealt;
       if (number / HEAD_SLICES >= job.jobs) return {};
       job = schedule.job(number);
       dealt += stride, stride = 2 * schedule.workers - stride;

@@ -3,7 +3,7 @@
 //
 // Compiled in:
 //   SOFTCAP
-//   PLAIN_SCALE   whether a logit is just a positive multiple of its score
+//   FUSES_SCALE   whether the softmax may scale the scores itself, which takes no softcap and one factor for all rows
 #pragma once
 #include "include/mma/accumulators.cuh"
 
@@ -18,11 +18,13 @@ struct Scoring {
     return SOFTCAP ? multiply(tanhf(score * factor), cap * LOG2_E) : multiply(score, factor);
   }
 
-  // Comes before any mask. Returns the factor that is left for the softmax, which applies a plain one for free.
+  // Comes before any mask. Returns the factor that is left for the softmax, which applies it for free. That has to be
+  // positive, and not so small that it could be flushed to 0, or a masked score would become +inf or NaN.
   template <int ROWS, int KEYS>
   __device__ __forceinline__ float apply(Accumulators<ROWS, KEYS>& scores, const PerRow<ROWS>& factors) const {
-    if (!PLAIN_SCALE) scores.for_each([&](float& score, int r, int) { score = logit(score, factors[r]); });
-    return PLAIN_SCALE ? factors[0] : 1;
+    if (FUSES_SCALE && factors[0] > 1e-30f) return factors[0];
+    scores.for_each([&](float& score, int r, int) { score = logit(score, factors[r]); });
+    return 1;
   }
 };
 
@@ -82,7 +84,7 @@ template <int ROWS> struct OnlineSoftmax {
     PerRow<ROWS> factors;
 #pragma unroll
     for (int r = 0; r < LANE_ROWS; ++r) factors[r] = is_moderate(r) ? factor : 1;
-    if (PLAIN_SCALE && !settled)
+    if (FUSES_SCALE && !settled)
       scores.for_each([&](float& score, int r, int) { score = multiply(score, is_moderate(r) ? 1 : factor); });
     add_sums(exponentiate<T>(scores, factors, probabilities));
   }

@@ -37,6 +37,7 @@ __device__ __forceinline__ void store_output(const Params& p, const WorkTile& ti
       else results.partial_lse(tile.partial, own_row(r)) = lses[r];
   if (!spoiled) return;
 
+  const WorkTile same = shuffle(tile, 0);  // so that the compiler knows every lane to take the same way
   float gains = 0;  // lane i has that of row i
 #pragma unroll
   for (int r = 0; r < LANE_ROWS; ++r) {
@@ -46,12 +47,11 @@ __device__ __forceinline__ void store_output(const Params& p, const WorkTile& ti
   __syncwarp();
   const int own = fresh_thread() % 32 * 8, column = own < columns ? int(tile.first_column() + left + own) : -1;
 #pragma unroll 1
-  for (int row = 0; row < lesser(rows, WARP_ROWS); ++row) {
+  for (int row = 0; row < __shfl_sync(FULL_WARP, lesser(rows, WARP_ROWS), 0); ++row) {
     const float gain = __shfl_sync(FULL_WARP, gains, row);
     Chunk chunk = {};
     if (column >= 0) chunk = whole ? widen<float>(load<8>(result_row(row) + own)) : load<8, 4>(partial_row(row) + own);
-    if (is_finite(gain) && redo_row(p, tile, top_row() + row, column, gain, chunk) && column >= 0)
+    if (is_finite(gain) && redo_row(p, same, __shfl_sync(FULL_WARP, top_row(), 0) + row, column, gain, chunk) && column >= 0)
       whole ? store<8, true>(result_row(row) + own, narrow<Data>(chunk)) : store<4, true>(partial_row(row) + own, chunk);
   }
-  output = {};  // which has left its registers to the above
 }

@@ -251,7 +251,7 @@ def test_emulator_notices_a_missing_wait(emulator_backend, pretend, plant, monke
     arch, case = VARIANTS[name]
     pretend(emulator_backend, arch, 9)
     plant(old, new)
-    with pytest.raises(AssertionError, match=r"rows are wrong|before the wait"):
+    with pytest.raises(AssertionError, match=r"rows are wrong|previous (kernel|one)"):
         case.check(emulator_backend)
 
 

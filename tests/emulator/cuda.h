@@ -55,6 +55,7 @@ inline unsigned __ballot_sync(unsigned, bool vote) {
 template <class T> void __stwb(T* to, T value) { *to = value; }
 template <class T> void __stcs(T* to, T value) { *to = value; }
 inline unsigned atomicAdd(unsigned* counter, unsigned step) { return (*counter += step) - step; }
+inline unsigned atomicInc(unsigned* counter, unsigned) { return atomicAdd(counter, 1); }
 inline int __popc(unsigned bits) { return __builtin_popcount(bits); }
 inline int __clz(unsigned bits) { return bits ? __builtin_clz(bits) : 32; }
 inline float multiply_subnormal(float a, float b) { return a * b; }

@@ -58,5 +58,5 @@ def _producer_registers(sizes: Sizes, shape: Shape) -> int:
         return 32  # which leaves three of them 160
     if sizes.width > 128:
         return 40 if sizes.by_tma else 56  # their output alone takes up to 128
-    # Threads that copy hold addresses, and for FP8 the tiles too. The consumers keep at least 192.
-    return 56 if sizes.by_tma else 120 if sizes.has_fp8 else 88
+    # Threads that copy hold addresses, and for FP8 the tiles too. The consumers keep at least 200.
+    return 56 if sizes.by_tma else 104 if sizes.has_fp8 else 88

@@ -19,12 +19,11 @@ _THIN = Costs(short_keys=256, least_keys=16, start_steps=3)
 """Without a cost for the start, a warp with many short work tiles would finish last."""
 _WIDE = Costs(short_keys=1024, least_keys=256, partial_steps=3)
 """A partial of 128 rows is as large as 128 keys and their values, and is written and read again."""
+FUSE = False
 _PREFETCHED = 2
 """Steps, for each thin worker. Memory delivers about that many while the previous kernel ends."""
 _CACHED_BYTES = 20 * 2**20
 """The keys and values that stay in the L2 cache, of which each half of an H100 has 25 MB."""
-_LEAST_PLAIN_SCALE = 1e-30
-"""A smaller one could be flushed to 0, and would then turn a masked score into NaN."""
 
 
 def key_value_sizes(problem: Problem, wgmma: bool) -> Sizes:
@@ -45,7 +44,7 @@ def key_value_loop(gpu: Gpu, problem: Problem, sizes: Sizes, shape: Shape) -> Lo
         "HEAD_SIZE": sizes.head_size,
         "HEAD_COPIES": copies,
         "CACHED_KEYS": _CACHED_BYTES * copies // row_bytes,
-        "PLAIN_SCALE": scoring.softcap is None and key.itemsize == 2 and scoring.scale > _LEAST_PLAIN_SCALE,
+        "FUSES_SCALE": scoring.softcap is None and (shape.on_wgmma or (FUSE and key.itemsize == 2)),
         **mask_constants,
         **own_constants,
     }

@@ -24,7 +24,7 @@ CUTS_PER_WORKER = 2
 """In a work list. So no KV split is longer than half of what a worker has to do."""
 TINY_ROWS, TINY_KEYS = 64, 128
 """A sequence within both leaves most of a wide work tile's products idle."""
-TUNE = {"thin_blocks": 1, "thin_long": False, "avg": 2}
+TUNE = {"fill": 8}
 
 
 @dataclasses.dataclass
@@ -92,28 +92,21 @@ class _Planner:
         batch, group, rows = self.batch, self.problem.group, self.thinnest().rows
         if self.invariant or not batch.query_offsets or batch.sequences == 1 or loop.shape.rows <= rows or group > rows:
             return None
-        fewest_queries = batch.queries - (batch.sequences - 1) * most_queries
+        fewest_rows, all_rows = group * (batch.queries - (batch.sequences - 1) * most_queries), group * batch.queries
+        are_many = not is_few and all_rows <= TINY_ROWS * batch.sequences
+        if not batch.may_have_long_past:
+            return Thin(0, TINY_KEYS, TINY_ROWS // group) if are_many else None
         # On wgmma, even a work tile that is nearly empty goes through its keys as fast as memory delivers them.
-        is_slow = not loop.shape.on_wgmma or (self.sizes.has_fp8 and not self.sizes.latent) or TUNE["thin_long"]
-        takes_long = is_slow and batch.may_have_long_past and fewest_queries * group <= rows
-        takes_tiny = (
-            not is_few
-            and group * batch.queries < TUNE["avg"] * loop.rows * batch.sequences
-            and fewest_queries * group <= TINY_ROWS
-        )
-        return Thin(rows // group * takes_long, TINY_KEYS, TINY_ROWS // group) if takes_long or takes_tiny else None
+        is_slow = not loop.shape.on_wgmma or (self.sizes.has_fp8 and not self.sizes.latent)
+        fill_gpu = are_many and batch.sequences * loop.head_slices >= TUNE["fill"] * self.gpu.multiprocessors
+        is_worth = fill_gpu or (is_slow and fewest_rows <= rows)
+        return Thin(rows // group, TINY_KEYS, TINY_ROWS // group) if is_worth else None
 
     def one_pass(self, loop: Loop, are_alike: bool, is_few: bool = False) -> list[Plan]:
-        heads, room, tiles = loop.head_slices, self.room(loop), loop.tiles * loop.head_slices
+        heads, room, tiles, shape = loop.head_slices, self.room(loop), loop.tiles * loop.head_slices, loop.shape
         # More thin workers than keep memory busy, or more blocks than there are steps for, would only make partials.
-        is_tiny = tiles * ceil_div(self.batch.most_keys, loop.shape.keys) <= 4 * self.gpu.multiprocessors
-        sharing = (
-            self.room(loop, 1)
-            if is_tiny
-            else self.room(loop, min(TUNE["thin_blocks"], loop.shape.blocks))
-            if loop.shape.is_thin
-            else room
-        )
+        is_tiny = tiles * ceil_div(self.batch.most_keys, shape.keys) <= 4 * self.gpu.multiprocessors * shape.workers
+        sharing = self.room(loop, 1) if is_tiny or (shape.is_thin and shape.stages > 2) else room
         shares = min(sharing // heads, most_cuts(loop))
         is_even = are_alike and (tiles >= 4 * sharing or 8 * tiles >= 7 * sharing * ceil_div(tiles, sharing))
         if shares < 2 or is_even or not self.may_cut(loop):

@@ -12,6 +12,7 @@ from cuops._runtime.fields import Fields, Int
 from cuops._runtime.plan import Constants, Gpu, Plan, ceil_div, plan_launch
 
 _PARTIAL_BYTES = 47 * 2**20
+WARPS = [16, 32]
 _ENTRY_INTS = 8
 _SCHEDULE_THREADS, _DEPTH_THREADS = 1024, 128
 _NO_LIST: Fields = {"memory": Layout.null("int32"), "most_cuts": Int(0), "most_entries": Int(0)}
@@ -132,7 +133,7 @@ def _main(gpu: Gpu, loop: Loop, work_list: Fields, workers: int, cuts: int, one_
         return [attend]
     # As many warps as give a lane 8 elements of a partial, but no more than can all run at once.
     cut_warps = max(
-        min(ceil_div(loop.rows * loop.slice, 256), 32 * gpu.multiprocessors // (cuts * loop.head_slices)), 1
+        min(ceil_div(loop.rows * loop.slice, 256), WARPS[shape.on_wgmma] * gpu.multiprocessors // (cuts * loop.head_slices)), 1
     )
     threads = 128 if shape.is_thin else 256
     combine = plan_launch(

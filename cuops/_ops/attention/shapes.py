@@ -106,12 +106,8 @@ class Shape(NamedTuple):
 
 def _thin(rows: int, keys: int) -> list[Shape]:
     """Four warps with two steps of 8 KiB in flight each keep memory busy. Short work tiles need a second block."""
-    return [
-        Shape("portable/attend.cu", rows, keys, stages, blocks, rows, workers)
-        for workers in (4, 2, 1)
-        for stages in (3, 2)
-        for blocks in (2, 1)
-    ]
+    depths = ((3, 2), (2, 2), (3, 1), (2, 1)) if rows > 16 else ((3, 2), (3, 1), (2, 2), (2, 1))
+    return [Shape("portable/attend.cu", rows, keys, *depth, rows, workers) for workers in (4, 2, 1) for depth in depths]
 
 
 def _wide(warp_rows: int, warps: int, *keys: int) -> list[Shape]:

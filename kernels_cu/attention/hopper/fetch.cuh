@@ -17,7 +17,7 @@ template <class Tile> struct BoxFetch {
   __device__ static u32 top() { return box() / PANELS * BOX_KEYS; }
 
   template <class Array> __device__ void start(const Array&, const PageLookup<OWN_ROWS>& rows, u32 key_head) {
-    head = key_head, slot = rows.slot(0), page = rows.pages[0];
+    head = key_head, slot = rows.slot(0), page = rows.page;
   }
 
   __device__ void finish(const TensorMap<4>& map, Tile& tile, Barrier& filled) const {
@@ -52,8 +52,8 @@ template <class Tile, class Stored, class Operand, int SIZE> struct RowFetch {
 
   __device__ __forceinline__ void start(const KeyArray<Stored>& array, const PageLookup<OWN_ROWS>& rows, u32 head) {
     wanted = 0;
-    rows.for_each_row(array.rows, head, [&](int i, const Stored* row) {
-      sources[i] = row + 8 * own(), wanted |= rows.has(i) << i;
+    rows.for_each_row(array.rows, head, [&](int i, const Stored* row, bool is_wanted) {
+      sources[i] = row + 8 * own(), wanted |= is_wanted << i;
     });
     if constexpr (LOADS_AT_START)
       for_each_chunk([&](int i, int panel, const Stored* chunk, bool is_wanted) {

@@ -26,7 +26,7 @@ struct Producer {
   Shared& shared;
   u32 steps = 0, tasks = 0;  // so far
   Scheduler scheduler{p.schedule, blockIdx.x};
-  u32 drawn = blockIdx.x;
+  u32 ticket = 0;
   ValueFetch values;  // of the previous step
 
   __device__ static bool leads() { return producer_thread() == 0; }
@@ -35,7 +35,7 @@ struct Producer {
   __device__ __forceinline__ const Task& next_task() {
     Task& task = shared.task_of(tasks * TASK);
     if (producer_thread() < 32) {
-      const WorkTile tile = scheduler.next(p.schedule, __shfl_sync(FULL_WARP, drawn, 0));
+      const WorkTile tile = scheduler.next(p.schedule, ticket);
       if (leads()) task.tile = tile;
       if (leads() && tile.rows > 0) {
         task.seen = p.schedule.mask.keys_of(tile.sequence);
@@ -86,7 +86,7 @@ struct Producer {
       flags |= (unmasked.holds(own) ? 0 : MASKED) | (tiles.is_partly_hidden() ? PARTLY_HIDDEN : 0) |
                (BOX_KEYS && !seen.holds(own) ? RAGGED : 0);
       tiles.advance();
-      if (!tiles.more()) flags |= CLOSES, drawn = p.schedule.draw(leads());
+      if (!tiles.more()) flags |= CLOSES, ticket = p.schedule.draw(leads());
       Lookup next = look_up();
 
       // A step's keys come with the values of the step before, which the consumers need at the same time.

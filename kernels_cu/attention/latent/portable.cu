@@ -90,7 +90,7 @@ __device__ inline Words value_operands(KeyTile& tile, u32 left, int top, int fir
   return values;
 }
 
-// Returns the number of the block's next job, in its first thread.
+// Returns the ticket for the block's next job, in its first thread.
 __device__ __forceinline__ u32 attend_to(const Params& p, const WorkTile& tile, u32 slab, u32 quarter) {
   Shared& shared = dynamic_shared<Shared>();
   HalfQueries queries(p, tile, quarter % 2);
@@ -130,10 +130,10 @@ __device__ __forceinline__ u32 attend_to(const Params& p, const WorkTile& tile, 
       return value_operands(shared.tiles[stage], quarter * COLUMNS, top, first);
     });
   }
-  const u32 drawn = p.schedule.draw(threadIdx.x == 0);
+  const u32 ticket = p.schedule.draw(threadIdx.x == 0);
   store_output(p, tile, masked.softmax, output, p.keys.gain(), quarter * COLUMNS);
   if (quarter == 0) masked.store_largest();
-  return drawn;
+  return ticket;
 }
 
 extern "C" __global__ void __launch_bounds__(THREADS, BLOCKS) attend(const __grid_constant__ Params p) {
@@ -143,11 +143,11 @@ extern "C" __global__ void __launch_bounds__(THREADS, BLOCKS) attend(const __gri
   p.pdl.wait_and_release();  // only now, which combine.cu counts on
 
   Scheduler scheduler(p.schedule, blockIdx.x);
-  for (u32 drawn = blockIdx.x;;) {
-    const WorkTile tile = scheduler.next(p.schedule, drawn);
+  for (u32 ticket = 0;;) {
+    const WorkTile tile = scheduler.next(p.schedule, ticket);
     if (tile.rows == 0) break;
-    drawn = attend_to(p, tile, warp % ROW_WARPS, warp / ROW_WARPS);
-    if (p.schedule.list.memory) drawn = share_drawn<THREADS / 32>(drawn, dynamic_shared<u32>());
+    ticket = attend_to(p, tile, warp % ROW_WARPS, warp / ROW_WARPS);
+    if (p.schedule.list.memory) ticket = share_ticket(ticket, dynamic_shared<u32>());
   }
   p.schedule.batch.check();
 }

@@ -91,4 +91,4 @@ struct MaskedSoftmax {
     }
   }
 };
-static_assert(!PLAIN_SCALE);
+static_assert(!FUSES_SCALE);

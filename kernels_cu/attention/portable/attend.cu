@@ -72,7 +72,7 @@ struct Queries {
   }
 };
 
-// Returns the number of the worker's next job, in its first thread.
+// Returns the ticket for the worker's next job, in its first thread.
 __device__ __forceinline__ u32 attend_to(const Params& p, const WorkTile& tile, u32 warp) {
   Stage (&ring)[STAGES] = dynamic_shared<Shared>().rings[WORKERS > 1 ? warp : 0];
   const Range unmasked = tile.unmasked_keys(p.schedule.mask);
@@ -119,13 +119,13 @@ __device__ __forceinline__ u32 attend_to(const Params& p, const WorkTile& tile, 
     add_product<ValueOperand>(output, probabilities,
                               [&](int top, int first) { return value_operands(ring[stage], top, first); });
   }
-  const u32 drawn = p.schedule.draw(threadIdx.x % ROW_THREADS == 0);
+  const u32 ticket = p.schedule.draw(threadIdx.x % ROW_THREADS == 0);
   if (has_rows) {
     const WorkTile tile = *parked;
     sort_columns(output);
     store_output(p, tile, softmax, output, p.values.scale(tile.head()));
   }
-  return drawn;
+  return ticket;
 }
 
 extern "C" __global__ void __launch_bounds__(THREADS, BLOCKS) attend(const __grid_constant__ Params p) {
@@ -135,11 +135,11 @@ extern "C" __global__ void __launch_bounds__(THREADS, BLOCKS) attend(const __gri
   p.pdl.wait_and_release();  // only now, which combine.cu counts on
 
   Scheduler scheduler(p.schedule, worker);
-  for (u32 drawn = worker;;) {
-    const WorkTile tile = scheduler.next(p.schedule, drawn);
+  for (u32 ticket = 0;;) {
+    const WorkTile tile = scheduler.next(p.schedule, ticket);
     if (tile.rows == 0) break;
-    drawn = attend_to(p, tile, warp);
-    if (p.schedule.list.memory) drawn = share_drawn<ROW_WARPS>(drawn, dynamic_shared<u32>());
+    ticket = attend_to(p, tile, warp);
+    if (ROW_WARPS > 1 && p.schedule.list.memory) ticket = share_ticket(ticket, dynamic_shared<u32>());
   }
   p.schedule.batch.check();
 }

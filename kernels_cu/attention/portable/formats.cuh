@@ -88,9 +88,17 @@ __device__ __forceinline__ void sort_columns(Output& output) {
 #pragma unroll
     for (int i = 0; i < Output::LANE_COLUMNS; i += 4) {
       // Lanes 0 and 1 send their first pair and then their second, and lanes 2 and 3 the other way round.
-      const Vec<float, 2> first{output.at(r, i), output.at(r, i + 2)}, second{output.at(r, i + 1), output.at(r, i + 3)};
-      const Vec<float, 2> a = shuffle(lane & 2 ? second : first, from + lane % 2 * 2);
-      const Vec<float, 2> b = shuffle(lane & 2 ? first : second, from + 2 - lane % 2 * 2);
-      for (int j = 0; j < 2; ++j) output.at(r, i + j) = lane % 2 ? b[j] : a[j], output.at(r, i + 2 + j) = lane % 2 ? a[j] : b[j];
+      float a[2], b[2];
+#pragma unroll
+      for (int j = 0; j < 2; ++j) {
+        const float first = output.at(r, i + 2 * j), second = output.at(r, i + 2 * j + 1);
+        a[j] = __shfl_sync(FULL_WARP, lane & 2 ? second : first, from + lane % 2 * 2);
+        b[j] = __shfl_sync(FULL_WARP, lane & 2 ? first : second, from + 2 - lane % 2 * 2);
+      }
+#pragma unroll
+      for (int j = 0; j < 2; ++j) {
+        const float even = a[j], odd = b[j];
+        output.at(r, i + j) = lane % 2 ? odd : even, output.at(r, i + 2 + j) = lane % 2 ? even : odd;
+      }
     }
 }

@@ -59,13 +59,13 @@ struct Loader {
   __device__ __forceinline__ void copy_rows(Target& target, const KeyArray<T>& array, int first) const {
     constexpr int BYTES = ELEMENTS * sizeof(T);
     const u32 own = threadIdx.x % 8 * COPY_BYTES;
-    next.for_each_row(array.rows, tile.head() / HEAD_COPIES, [&](int i, const T* row) {
+    next.for_each_row(array.rows, tile.head() / HEAD_COPIES, [&](int i, const T* row, bool wanted) {
 #pragma unroll
       for (int fixed = 0; fixed < BYTES; fixed += 8 * COPY_BYTES) {
         if (fixed + 8 * COPY_BYTES > BYTES && fixed + own >= BYTES) break;
         const bool exists = SIZE % ELEMENTS == 0 || first * sizeof(T) + fixed + own < SIZE * sizeof(T);
         const u8* source = reinterpret_cast<const u8*>(row + first) + own + fixed;
-        copy_async<COPY_BYTES, READ_ONCE>(target.at(0, own_row() + i, fixed, own), source, next.has(i) && exists);
+        copy_async<COPY_BYTES, READ_ONCE>(target.at(0, own_row() + i, fixed, own), source, wanted && exists);
       }
     });
   }

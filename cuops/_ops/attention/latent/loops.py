@@ -54,7 +54,7 @@ def latent_loop(gpu: Gpu, problem: Problem, sizes: Sizes, shape: Shape) -> Loop:
         # Keys that are read again are those of several work tiles, and of a prefill's lists, whose cache is plain.
         "READ_ONCE": problem.key_heads == 1 and not shape.on_wgmma and not (problem.listed and cache.codes == 0),
         "PREFETCH": _PREFETCHED // shape.blocks,
-        "PLAIN_SCALE": False,
+        "FUSES_SCALE": False,
         "CACHED_KEYS": MAX_INT,  # all heads read the same
     }
     nothing = KeyList(LatentCache(Layout.null("uint8", 3), None, 0), Layout.null(main.slots.dtype, 3), None)
