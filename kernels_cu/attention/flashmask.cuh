@@ -57,6 +57,7 @@ struct KeyTiles {
   }
 
   __device__ bool more() const { return tile < end; }
+  __device__ int known_left() const { return MASK_COLUMNS ? __popc(left) : end - tile; }  // and there may be more
   __device__ int first_key() const { return (MASK_COLUMNS ? tile + __ffs(left) - 1 : tile) * TILE_KEYS; }
   __device__ bool is_partly_hidden() const { return MASK_COLUMNS && left & -left & partly_hidden; }
 
@@ -84,7 +85,7 @@ struct KeyTiles {
       else if (level + 1 < mask.levels) from = first / 32 + 1, ++level;
       else from = first + 32;
     }
-    tile = end;
+    tile = end, left = 0;
   }
 };
 

@@ -74,6 +74,7 @@ template <bool EARLY = false> struct Schedule {
   // For one pass:
   int shares, least_share;  // those of each head, or 0 if nothing may be cut; and their fewest steps
   int short_steps;          // work tiles that are no longer stay whole, unless shares are much shorter
+  int prefetches;           // whether workers look for their first job before the PDL wait, to prefetch its keys
 
   __device__ u32 steps_of(const Sequence& sequence) const { return tiling().steps_of(mask, sequence); }
 
@@ -191,7 +192,7 @@ template <bool EARLY = false> struct Schedule {
   }
 
   // A ticket for a worker's next job from the list, in the thread that `leads` it. That takes a trip to memory, but a
-  // worker that draws long before it is free takes a job from one that is. So it is called at a work tile's last step.
+  // worker that draws long before it is free takes a job from one that is. So it is called near a work tile's end.
   // ptxas would combine a warp's atomicAdds, and wait for the answer here.
   __device__ u32 draw(bool leads) const { return list.memory && leads ? atomicInc(&list.header().drawn, ~0u) : 0; }
 
@@ -211,11 +212,11 @@ class Scheduler {
       : parked({{{}, 0, 0, 0, 0, ~0u}, worker, 2 * (schedule.workers - worker) - 1}) {}
 
   // It has no rows if nothing is left. The whole warp has to call it, with the ticket that its first lane drew for it.
-  template <bool DRAWS = true> __device__ WorkTile next(const Schedule<>& schedule, u32 ticket = 0) {
+  __device__ WorkTile next(const Schedule<>& schedule, u32 ticket) {
     auto [job, dealt, stride] = *parked;
     if (job.steps > 0) schedule.advance(job);
     if (job.steps == 0) {
-      const bool is_drawn = DRAWS && schedule.list.memory && dealt >= schedule.workers;
+      const bool is_drawn = schedule.list.memory && dealt >= schedule.workers;
       const u32 number = is_drawn ? schedule.workers + __shfl_sync(FULL_WARP, ticket, 0) : dealt;
       if (number / HEAD_SLICES >= job.jobs) return {};
       job = schedule.job(number);

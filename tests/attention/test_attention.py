@@ -52,6 +52,7 @@ VARIANTS = {
     "heads of 256": (80, Case([(1, 50), (20, 40)], (2, 1), (256, 256), page_size=32)),
     "Hopper, packed": (90, Case(LONG, (4, 1), (128, 128), "bfloat16", padding=5)),
     "Hopper, pages": (90, Case(LONG, (10, 2), (64, 64), page_size=16, padding=3, sinks=True, gaps=8)),
+    "Hopper, drafts": (90, Case(DRAFTS, (7, 1), (64, 64), page_size=16, options={"max_query_len": 9})),
     "Hopper, small pages": (90, Case(MIXED, (2, 1), (72, 72), page_size=3, tree=9, settings={"window": 7})),
     "Hopper, FP8": (
         90,
@@ -264,7 +265,7 @@ HOPPERS_WAITS = {
     "output": "wait_for<0>(output);",
     "an empty buffer": "emptied[n % SIZE].wait(n / SIZE % 2 ^ 1),",
     "the first queries": "    shared.query_ring.wait_until_filled(0);\n",
-    "the next work tile": "meet_at(PRODUCERS_MEET, PRODUCER_THREADS);",
+    "the next work tile": "shared.task_ring.wait_until_filled(tasks);",
     "new barriers": "  __syncthreads();\n  const u32 warp = uniform_warp();",
     "registers": "  wgmma_fence();\n  wgmma<T, false>",
 }

@@ -26,7 +26,7 @@ struct Barrier {
     if (pending < arrived) __builtin_trap();
     pending -= arrived;
     bytes += expected_bytes;
-    if (pending == 0 && bytes == 0) pending = arrivals, phase ^= 1;
+    if (pending == 0 && bytes == 0) pending = arrivals, phase ^= 1, note_progress();
   }
 
   void arrive(u32 count = 1) { update(count, 0); }

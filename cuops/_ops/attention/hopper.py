@@ -47,7 +47,7 @@ def hopper_parts(problem: Problem, sizes: Sizes, shape: Shape) -> tuple[Constant
         "QUERY_STAGES": shape.query_stages,
         "BOX_KEYS": box_keys,
         "PRODUCER_REGISTERS": _producer_registers(sizes, shape),
-        "PRODUCER_WARPS": 1 if box_keys == shape.keys else 4,
+        "PRODUCER_WARPS": 1 if box_keys == shape.keys else 3 if box_keys else 4,
     }
     return constants, {"query_map": query_map, **maps}
 

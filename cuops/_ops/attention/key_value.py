@@ -19,7 +19,6 @@ _THIN = Costs(short_keys=256, least_keys=16, start_steps=3)
 """Without a cost for the start, a warp with many short work tiles would finish last."""
 _WIDE = Costs(short_keys=1024, least_keys=256, partial_steps=3)
 """A partial of 128 rows is as large as 128 keys and their values, and is written and read again."""
-FUSE = False
 _PREFETCHED = 2
 """Steps, for each thin worker. Memory delivers about that many while the previous kernel ends."""
 _CACHED_BYTES = 20 * 2**20
@@ -44,7 +43,7 @@ def key_value_loop(gpu: Gpu, problem: Problem, sizes: Sizes, shape: Shape) -> Lo
         "HEAD_SIZE": sizes.head_size,
         "HEAD_COPIES": copies,
         "CACHED_KEYS": _CACHED_BYTES * copies // row_bytes,
-        "FUSES_SCALE": scoring.softcap is None and (shape.on_wgmma or (FUSE and key.itemsize == 2)),
+        "FUSES_SCALE": scoring.softcap is None and shape.on_wgmma,
         **mask_constants,
         **own_constants,
     }

@@ -12,7 +12,7 @@ from cuops._ops.attention.key_value import key_value_loop, key_value_sizes
 from cuops._ops.attention.latent.loops import latent_loop, latent_sizes
 from cuops._ops.attention.loop import Loop
 from cuops._ops.attention.problem import LIMIT, Problem
-from cuops._ops.attention.schedule import Thin, by_work_lists, in_one_pass, most_cuts
+from cuops._ops.attention.schedule import OnePass, Thin, by_work_lists, in_one_pass, most_cuts
 from cuops._ops.attention.shapes import Shape, shapes_for
 from cuops._runtime.plan import Gpu, Plan, ceil_div
 
@@ -24,7 +24,7 @@ CUTS_PER_WORKER = 2
 """In a work list. So no KV split is longer than half of what a worker has to do."""
 TINY_ROWS, TINY_KEYS = 64, 128
 """A sequence within both leaves most of a wide work tile's products idle."""
-TUNE = {"fill": 8}
+TUNE = {"fill": 8, "thin": 400, "wide": 0}
 
 
 @dataclasses.dataclass
@@ -56,12 +56,16 @@ class _Planner:
         """The workers that run at once."""
         return self.gpu.multiprocessors * (blocks or loop.shape.blocks) * loop.shape.workers
 
+    @property
+    def longest(self) -> int:
+        """The most keys that a work tile can see."""
+        scoring = self.problem.scoring
+        return min(self.batch.most_keys, scoring.left + scoring.right + self.batch.queries)
+
     def is_short(self, loop: Loop) -> bool:
         """Whether no work tile can be long enough to cut. Thin ones that are too few for the GPU always are."""
-        scoring = self.problem.scoring
-        longest = min(self.batch.most_keys, scoring.left + scoring.right + self.batch.queries)
         is_crowded = not loop.shape.is_thin or self.batch.sequences * loop.head_slices >= 2 * self.gpu.multiprocessors
-        return longest <= loop.costs.short_keys and is_crowded
+        return self.longest <= loop.costs.short_keys and is_crowded
 
     def may_cut(self, loop: Loop) -> bool:
         return not (self.invariant or self.problem.max_logits or self.is_short(loop))
@@ -92,8 +96,8 @@ class _Planner:
         batch, group, rows = self.batch, self.problem.group, self.thinnest().rows
         if self.invariant or not batch.query_offsets or batch.sequences == 1 or loop.shape.rows <= rows or group > rows:
             return None
-        fewest_rows, all_rows = group * (batch.queries - (batch.sequences - 1) * most_queries), group * batch.queries
-        are_many = not is_few and all_rows <= TINY_ROWS * batch.sequences
+        fewest_rows = group * (batch.queries - (batch.sequences - 1) * most_queries)
+        are_many = not is_few and batch.queries <= min(TINY_ROWS // group, 48) * batch.sequences
         if not batch.may_have_long_past:
             return Thin(0, TINY_KEYS, TINY_ROWS // group) if are_many else None
         # On wgmma, even a work tile that is nearly empty goes through its keys as fast as memory delivers them.
@@ -104,14 +108,17 @@ class _Planner:
 
     def one_pass(self, loop: Loop, are_alike: bool, is_few: bool = False) -> list[Plan]:
         heads, room, tiles, shape = loop.head_slices, self.room(loop), loop.tiles * loop.head_slices, loop.shape
+        steps, workers = tiles * ceil_div(self.longest, shape.keys), self.gpu.multiprocessors * shape.workers
         # More thin workers than keep memory busy, or more blocks than there are steps for, would only make partials.
-        is_tiny = tiles * ceil_div(self.batch.most_keys, shape.keys) <= 4 * self.gpu.multiprocessors * shape.workers
-        sharing = self.room(loop, 1) if is_tiny or (shape.is_thin and shape.stages > 2) else room
+        sharing = self.room(loop, 1) if steps <= 4 * workers or (shape.is_thin and shape.stages > 2) else room
         shares = min(sharing // heads, most_cuts(loop))
+        # Looking for a job twice takes longer than it saves, unless memory is the limit.
+        prefetches = steps * shape.keys > TUNE["thin" if shape.is_thin else "wide"] * self.gpu.multiprocessors
         is_even = are_alike and (tiles >= 4 * sharing or 8 * tiles >= 7 * sharing * ceil_div(tiles, sharing))
         if shares < 2 or is_even or not self.may_cut(loop):
-            return in_one_pass(self.gpu, loop, min(tiles, room), 0)
-        return in_one_pass(self.gpu, loop, sharing, shares, loop.costs.short_keys * is_few)
+            return in_one_pass(self.gpu, loop, min(tiles, room), OnePass(prefetches=prefetches))
+        least, short = ceil_div(loop.costs.least_keys, shape.keys), loop.costs.short_keys // shape.keys
+        return in_one_pass(self.gpu, loop, sharing, OnePass(shares, least, short * is_few, prefetches))
 
     def listed(self, loop: Loop) -> tuple[Loop, int, int]:
         """With its workers and its cuts."""
@@ -125,7 +132,7 @@ def plan_attention(gpu: Gpu, problem: Problem, most_queries: int | None, invaria
     """`most_queries` is what the longest sequence is expected to have."""
     planner, batch = _Planner(gpu, problem, invariant, portable), problem.batch
     if problem.out.size == 0:
-        return in_one_pass(gpu, planner.loop(planner.shape_for(1)), 0, 0)[-1:]
+        return in_one_pass(gpu, planner.loop(planner.shape_for(1)), 0, OnePass())[-1:]
     most = max(batch.queries - batch.sequences + 1, 1) if batch.query_offsets else batch.queries
     return planner.plans(most if most_queries is None or not batch.query_offsets else min(most_queries, batch.queries))
 

@@ -12,7 +12,6 @@ from cuops._runtime.fields import Fields, Int
 from cuops._runtime.plan import Constants, Gpu, Plan, ceil_div, plan_launch
 
 _PARTIAL_BYTES = 47 * 2**20
-WARPS = [16, 32]
 _ENTRY_INTS = 8
 _SCHEDULE_THREADS, _DEPTH_THREADS = 1024, 128
 _NO_LIST: Fields = {"memory": Layout.null("int32"), "most_cuts": Int(0), "most_entries": Int(0)}
@@ -27,16 +26,22 @@ class Thin(NamedTuple):
     """For a sequence of at most `short_keys`."""
 
 
+class OnePass(NamedTuple):
+    """The fields of a `Schedule` for a call without a work list."""
+
+    shares: int = 0
+    least_share: int = 0
+    short_steps: int = 0
+    prefetches: bool = False
+
+
 def most_cuts(loop: Loop) -> int:
     """Of each head, as far as there is scratch memory for two partials at each."""
     return _PARTIAL_BYTES // (2 * loop.head_slices * loop.rows * (loop.slice + 1) * 4)
 
 
-def in_one_pass(gpu: Gpu, loop: Loop, workers: int, shares: int, short_keys: int = 0) -> list[Plan]:
-    """With so many `shares` for each head, or with 0 in whole work tiles. Those up to `short_keys` may stay whole."""
-    keys = loop.shape.keys
-    numbers = shares, ceil_div(loop.costs.least_keys, keys), short_keys // keys
-    return [*_depths(gpu, loop.problem), *loop.before, *_main(gpu, loop, _NO_LIST, workers, shares, numbers)]
+def in_one_pass(gpu: Gpu, loop: Loop, workers: int, one_pass: OnePass) -> list[Plan]:
+    return [*_depths(gpu, loop.problem), *loop.before, *_main(gpu, loop, _NO_LIST, workers, one_pass.shares, one_pass)]
 
 
 def by_work_lists(gpu: Gpu, loops: Sequence[tuple[Loop, int, int]], thin: Thin) -> list[Plan]:
@@ -55,7 +60,7 @@ def by_work_lists(gpu: Gpu, loops: Sequence[tuple[Loop, int, int]], thin: Thin) 
         tiling = {"group": loop.problem.group, "rows": loop.rows, "keys": keys, "start_steps": costs.start_steps}
         least_split = ceil_div(costs.short_keys // 2, keys) + costs.start_steps
         lists.append({"list": own, "tiling": _ints(tiling), "least_split": Int(least_split)})
-        mains += _main(gpu, loop, own, workers, cuts, (0, 0, 0))
+        mains += _main(gpu, loop, own, workers, cuts, OnePass())
     schedule = plan_launch(
         gpu,
         "attention/schedule.cu",
@@ -70,7 +75,7 @@ def by_work_lists(gpu: Gpu, loops: Sequence[tuple[Loop, int, int]], thin: Thin) 
     return [*_depths(gpu, problem), *[plan for loop, _, _ in loops for plan in loop.before], schedule, *mains]
 
 
-def _main(gpu: Gpu, loop: Loop, work_list: Fields, workers: int, cuts: int, one_pass: Sequence[int]) -> list[Plan]:
+def _main(gpu: Gpu, loop: Loop, work_list: Fields, workers: int, cuts: int, one_pass: OnePass) -> list[Plan]:
     """The loop itself, and if there may be cuts, the kernel that joins the partials."""
     problem, shape, costs = loop.problem, loop.shape, loop.costs
     blocks, rows = ceil_div(workers, shape.workers), 2 * cuts * loop.head_slices * loop.rows
@@ -91,9 +96,7 @@ def _main(gpu: Gpu, loop: Loop, work_list: Fields, workers: int, cuts: int, one_
         "PARTIAL_RATE": costs.partial_rate,
         "CACHED_KEYS": loop.constants["CACHED_KEYS"],
     }
-    numbers = dict(
-        zip(("workers", "shares", "least_share", "short_steps"), (blocks * shape.workers, *one_pass), strict=True)
-    )
+    numbers = {"workers": blocks * shape.workers, **one_pass._asdict()}
     fields: Fields = {
         "schedule": {**_mask_fields(problem), "list": work_list, **_ints(numbers)},
         "results": {
@@ -131,10 +134,10 @@ def _main(gpu: Gpu, loop: Loop, work_list: Fields, workers: int, cuts: int, one_
     )
     if not cuts:
         return [attend]
-    # As many warps as give a lane 8 elements of a partial, but no more than can all run at once.
-    cut_warps = max(
-        min(ceil_div(loop.rows * loop.slice, 256), WARPS[shape.on_wgmma] * gpu.multiprocessors // (cuts * loop.head_slices)), 1
-    )
+    # As many warps as give a lane 8 elements of a partial, but no more than have registers beside the main loop's, or
+    # else, since they then start after it, than a multiprocessor holds.
+    room = 32 if shape.on_wgmma or (each > 1 and not shape.is_thin) else 16
+    cut_warps = max(min(ceil_div(loop.rows * loop.slice, 256), room * gpu.multiprocessors // (cuts * loop.head_slices)), 1)
     threads = 128 if shape.is_thin else 256
     combine = plan_launch(
         gpu,
@@ -151,7 +154,7 @@ def _main(gpu: Gpu, loop: Loop, work_list: Fields, workers: int, cuts: int, one_
 
 
 def _ints(numbers: dict[str, int]) -> Fields:
-    return {name: Int(number) for name, number in numbers.items()}
+    return {name: Int(int(number)) for name, number in numbers.items()}
 
 
 def _mask_constants(problem: Problem) -> Constants:

@@ -138,6 +138,7 @@ KEY_VALUE_SHAPES = (
     Row(32, lambda s: s.slice <= 128, _thin(32, 16)),
     # Hopper's producer widens FP8 more slowly than memory delivers it.
     Row(64, lambda s: s.has_fp8 or not s.wgmma, _wide(16, 4, 64, 32)),
+    Row(64, lambda s: s.wgmma and s.width <= 128, _hopper(64, 128, 3) + _hopper(64, 128, 2)),
     # With small heads, the softmax is as long as the products. A third consumer gains 20%, and there is room for it and
     # for a deeper ring, unless the producer needs the registers to copy with.
     Row(LIMIT, lambda s: s.wgmma and s.by_tma and max(s.head_size, s.width) <= 64, _hopper(192, 128, 4)),

@@ -2,7 +2,7 @@
 //
 // A block stays on its multiprocessor until no work tile is left (see scheduler.cuh). Its last warpgroup is the
 // *producer*, which takes work tiles, decides which of their key tiles are needed, and loads them into rings in shared
-// memory. The other two or three are *consumers*, with 64 rows each. To them, all steps are one stream:
+// memory. The other one to three are *consumers*, with 64 rows each. To them, all steps are one stream:
 //
 //   for each step n:
 //     start   scores = Q K[n]^T
@@ -25,7 +25,7 @@
 // is what short sequences need.
 //
 // Compiled in, beside the constants of the headers:
-//   PRODUCER_REGISTERS   the consumers share the rest
+//   PRODUCER_REGISTERS   the consumers share the rest. With one, there are enough for all
 #include "attention/hopper/consumer.cuh"
 #include "attention/hopper/producer.cuh"
 
@@ -36,6 +36,7 @@ constexpr int CONSUMER_REGISTERS = FIRST_REGISTERS + (FIRST_REGISTERS - PRODUCER
 extern "C" __global__ void __launch_bounds__(THREADS, 1) attend(const __grid_constant__ Params p) {
   Shared& shared = dynamic_shared<Shared>();
   if (threadIdx.x == 0) {
+    shared.task_ring.initialize(1, PRODUCER_THREADS);
     shared.query_ring.initialize(1, ROW_THREADS);
     shared.key_ring.initialize(KeyFetch::ARRIVALS, ROW_THREADS);
     shared.value_ring.initialize(ValueFetch::ARRIVALS, ROW_THREADS);
@@ -46,16 +47,17 @@ extern "C" __global__ void __launch_bounds__(THREADS, 1) attend(const __grid_con
   prefetch_parameters(static_cast<const KeyValueProblem&>(p));
   __syncthreads();
   const u32 warp = uniform_warp();
-  if (warp == 0 && p.pdl.may_start_early() && !p.schedule.list.memory) prefetch_first_step(p);
+  if (warp == 0 && p.pdl.may_start_early() && p.schedule.prefetches) prefetch_first_step(p);
   p.pdl.wait_and_release();  // only now, which combine.cu counts on
 
   if (warp < ROW_WARPS) {
-    grow_registers<CONSUMER_REGISTERS>();
+    if constexpr (CONSUMERS > 1) grow_registers<CONSUMER_REGISTERS>();
     p.schedule.batch.check();
     Consumer{p, shared, warp / 4}.run();
   } else {
-    shrink_registers<PRODUCER_REGISTERS>();
+    if constexpr (CONSUMERS > 1) shrink_registers<PRODUCER_REGISTERS>();
     if (warp < ROW_WARPS + PRODUCER_WARPS) Producer{p, shared}.run();
+    else if (warp == ROW_WARPS + 3) schedule_tasks(p, shared);
     p.schedule.batch.check();
   }
 }

@@ -12,8 +12,13 @@ struct Consumer {
   Output output;
   Softmax softmax;
 
-  __device__ void take_turn() const { meet_at(TURN_OF + group, 256); }
-  __device__ void pass_turn() const { arrive_at(TURN_OF + (group + 1 < CONSUMERS ? group + 1 : 0), 256); }
+  __device__ void take_turn() const {
+    if (CONSUMERS > 1) meet_at(TURN_OF + group, 256);
+  }
+
+  __device__ void pass_turn() const {
+    if (CONSUMERS > 1) arrive_at(TURN_OF + (group + 1 < CONSUMERS ? group + 1 : 0), 256);
+  }
 
   // Returns the step's flags.
   __device__ u32 wait_for_keys(u32 n) {

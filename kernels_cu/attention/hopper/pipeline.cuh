@@ -4,7 +4,7 @@
 //   Data                   the type of the queries, of the result, and of every operand in shared memory
 //   STAGES, QUERY_STAGES   the tiles of keys, and as many of values, and the tiles of queries, that are held at once
 //   BOX_KEYS               the keys that one copy of the TMA fetches, or 0 if threads have to copy them
-//   PRODUCER_WARPS         those of the last warpgroup that have work: 1, or all 4 if a tile takes many copies
+//   PRODUCER_WARPS         those of the last warpgroup that load: 1, 3 if a tile takes many boxes, or 4 without boxes
 //   SHARED_BYTES, THREADS
 #pragma once
 #include "attention/key_value.cuh"
@@ -23,7 +23,7 @@ constexpr int PRODUCER_THREADS = 32 * PRODUCER_WARPS;
 constexpr int DEPTH = ceil_div(HEAD_SIZE, 16) * 16;  // the head size as the products see it, padded with zeros
 static_assert(WARP_ROWS == 16 && THREADS == ROW_THREADS + 128 && SLICE >= VALUE_SIZE);
 
-enum NamedBarrier { PRODUCERS_MEET = 1, TURN_OF, WARPGROUP_MEETS = TURN_OF + CONSUMERS };
+enum NamedBarrier { TURN_OF = 1, WARPGROUP_MEETS = TURN_OF + CONSUMERS };
 
 using QueryTile = Panels<64 * CONSUMERS, DEPTH>;
 using KeyTile = Panels<TILE_KEYS, DEPTH>;
@@ -55,13 +55,14 @@ struct Shared {
   QueryTile queries[QUERY_STAGES];
   KeyTile keys[STAGES];
   ValueTile values[STAGES];
+  Ring<1> task_ring;  // from the scheduler to the producer
   Ring<QUERY_STAGES> query_ring;
   Ring<STAGES> key_ring, value_ring;
-  // The producer is at most STAGES + 1 steps ahead of a consumer, which looks at most one back.
+  // The scheduler is at most STAGES + 2 steps ahead of a consumer, which looks at most one back.
   Step steps[8];
   Task tasks[8];
 
   __device__ Step& step(u32 n) { return steps[n % 8]; }
   __device__ Task& task_of(u32 flags) { return tasks[flags / TASK % 8]; }
 };
-static_assert(STAGES + 3 <= 8 && sizeof(Shared) <= SHARED_BYTES);
+static_assert(STAGES + 4 <= 8 && sizeof(Shared) <= SHARED_BYTES);

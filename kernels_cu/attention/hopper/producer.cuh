@@ -21,29 +21,48 @@ __device__ inline void prefetch_first_step(const Params& p) {
   }
 }
 
+// The whole warp has to call it. A task without rows means that nothing is left, and then it returns false.
+__device__ __forceinline__ bool publish_task(const Params& p, Shared& shared, Scheduler& scheduler, u32 n, u32 ticket) {
+  WorkTile tile = scheduler.next(p.schedule, ticket);
+  if (MASK_COLUMNS && tile.rows > 0)  // spares the producer the search for the first keys that are not hidden
+    if (const KeyTiles tiles = p.key_tiles(tile, tile.queries()); tiles.more())
+      tile.keys.first = greater(tile.keys.first, tiles.first_key());
+  __syncwarp();  // or else a lane could fall a whole phase of the ring behind
+  if (producer_thread() % 32 == 0) {
+    Task& task = shared.task_of(n * TASK);
+    task.tile = tile;
+    if (tile.rows > 0) {
+      task.seen = p.schedule.mask.keys_of(tile.sequence);
+      task.score_factor = p.score_factor(tile), task.value_scale = p.values.scale(tile.head());
+    }
+    shared.task_ring.filled[0].arrive();
+  }
+  return tile.rows > 0;
+}
+
+// Finding a task takes about as long as a step. So where the TMA leaves a warp free, that one does it in the meantime.
+__device__ __forceinline__ void schedule_tasks(const Params& p, Shared& shared) {
+  Scheduler scheduler(p.schedule, blockIdx.x);
+  for (u32 n = 0, ticket = 0; publish_task(p, shared, scheduler, n, ticket);) {
+    shared.task_ring.wait_until_empty(++n);
+    ticket = p.schedule.draw(producer_thread() % 32 == 0);
+  }
+}
+
 struct Producer {
+  static constexpr bool SCHEDULES = PRODUCER_WARPS == 4;
+
   const Params& p;
   Shared& shared;
   u32 steps = 0, tasks = 0;  // so far
-  Scheduler scheduler{p.schedule, blockIdx.x};
   u32 ticket = 0;
   ValueFetch values;  // of the previous step
 
   __device__ static bool leads() { return producer_thread() == 0; }
 
-  // The first warp asks the scheduler. A task without rows means that nothing is left.
-  __device__ __forceinline__ const Task& next_task() {
-    Task& task = shared.task_of(tasks * TASK);
-    if (producer_thread() < 32) {
-      const WorkTile tile = scheduler.next(p.schedule, ticket);
-      if (leads()) task.tile = tile;
-      if (leads() && tile.rows > 0) {
-        task.seen = p.schedule.mask.keys_of(tile.sequence);
-        task.score_factor = p.score_factor(tile), task.value_scale = p.values.scale(tile.head());
-      }
-    }
-    meet_at(PRODUCERS_MEET, PRODUCER_THREADS);
-    return task;
+  __device__ void ask_for_next_task() {
+    shared.task_ring.release(tasks);
+    if (SCHEDULES) ticket = p.schedule.draw(leads());
   }
 
   __device__ __forceinline__ void load_queries(const WorkTile& tile) {
@@ -78,6 +97,7 @@ struct Producer {
     const auto start_keys = [&](Lookup& rows) { rows.check(p.table), keys.start(p.keys, rows, head); };
 
     Lookup rows = look_up();
+    bool has_asked = false;
     // With one buffer, the queries have to wait for the end of the previous task, and the keys should not wait as well.
     if (QUERY_STAGES > 1) load_queries(tile);
     if (KeyFetch::LOADS_AT_START) start_keys(rows);
@@ -86,7 +106,8 @@ struct Producer {
       flags |= (unmasked.holds(own) ? 0 : MASKED) | (tiles.is_partly_hidden() ? PARTLY_HIDDEN : 0) |
                (BOX_KEYS && !seen.holds(own) ? RAGGED : 0);
       tiles.advance();
-      if (!tiles.more()) flags |= CLOSES, ticket = p.schedule.draw(leads());
+      if (!tiles.more()) flags |= CLOSES;
+      if (!has_asked && tiles.known_left() <= 1) ask_for_next_task(), has_asked = true;
       Lookup next = look_up();
 
       // A step's keys come with the values of the step before, which the consumers need at the same time.
@@ -103,8 +124,11 @@ struct Producer {
   }
 
   __device__ __forceinline__ void run() {
-    for (;; ++tasks) {
-      const Task& task = next_task();
+    for (Scheduler scheduler(p.schedule, blockIdx.x);; ++tasks) {
+      if (SCHEDULES && producer_thread() < 32)
+        shared.task_ring.wait_until_empty(tasks), publish_task(p, shared, scheduler, tasks, ticket);
+      shared.task_ring.wait_until_filled(tasks);
+      const Task& task = shared.task_of(tasks * TASK);
       if (task.tile.rows == 0) break;
       produce(task);
     }

@@ -47,7 +47,7 @@ struct Params : Problem {
 
 // Has the L2 cache fetch what the block will likely start with, before the PDL wait. A wrong guess only costs time.
 __device__ inline void prefetch_first_step(const Params& p) {
-  if (!p.pdl.may_start_early() || p.schedule.list.memory) return;
+  if (!p.pdl.may_start_early() || !p.schedule.prefetches) return;
   const Job job = p.schedule.early().job(blockIdx.x);
   if (job.steps == 0) return;
   const WorkTile tile = p.schedule.first_tile(job);

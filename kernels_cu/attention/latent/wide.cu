@@ -30,16 +30,25 @@ struct Shared {
   // The two warpgroups have the same layout of rows, so a thread of the follower reads what its twin has written.
   uint4 probabilities[TILE_KEYS / 16][128], softmax[128];
   Presence presence[STAGES];
+  WorkTile work_tiles[2];
+  Ring<2> work_ring;
   Ring<1> query_ring, probability_ring;
   Ring<STAGES> tile_ring;
 };
 static_assert(sizeof(Shared) <= SHARED_BYTES);
 
-// Each warpgroup goes through the block's work tiles for itself, so those are dealt and not drawn.
-template <class Visit> __device__ __forceinline__ void for_each_work_tile(const Params& p, Visit visit) {
-  Scheduler scheduler(p.schedule, blockIdx.x);
+// As the producer's first warp publishes them. One without rows ends the block's work.
+template <class Visit, class Publish>
+__device__ __forceinline__ void for_each_work_tile(Shared& shared, Visit visit, Publish publish) {
 #pragma unroll 1
-  for (WorkTile work; (work = scheduler.next<false>(p.schedule)).rows > 0;) visit(work);
+  for (u32 n = 0;; ++n) {
+    publish(n);
+    shared.work_ring.wait_until_filled(n);
+    const WorkTile work = shuffle(shared.work_tiles[n % 2], 0);  // which the compiler then knows to be uniform
+    shared.work_ring.release(n);
+    if (work.rows == 0) return;
+    visit(work);
+  }
 }
 
 __device__ inline void load_queries(const Params& p, const WorkTile& work, Shared& shared, u32 use) {
@@ -67,7 +76,14 @@ template <int I = 0> __device__ void widen_rows(KeyTile& tile) {
 
 __device__ __forceinline__ void produce(const Params& p, Shared& shared) {
   u32 tiles = 0, work_tiles = 0;  // so far
-  for_each_work_tile(p, [&](const WorkTile& work) {
+  Scheduler scheduler(p.schedule, blockIdx.x);
+  const auto publish = [&](u32 n) {
+    if (uniform_warp() % 4 > 0) return;
+    const WorkTile next = scheduler.next(p.schedule, p.schedule.draw(n > 0 && threadIdx.x % 32 == 0));
+    Barrier& filled = shared.work_ring.wait_until_empty(n);
+    if (threadIdx.x % 32 == 0) shared.work_tiles[n % 2] = next, filled.arrive();
+  };
+  for_each_work_tile(shared, [&](const WorkTile& work) {
     if (work.keys.is_empty()) return;
     if (work_tiles == 0) load_queries(p, work, shared, work_tiles);
     Loader loader(p.key_rows(work));
@@ -82,11 +98,11 @@ __device__ __forceinline__ void produce(const Params& p, Shared& shared) {
       loader.advance();
       if (!IS_PLAIN) widen_rows(tile);
       filled.arrive();  // for the ordinary stores
-      // Later queries have to wait for the previous work tile's last scores, and the first tile should not wait as well.
+      // Later queries have to wait for the previous work tile's last scores, and the first keys should not wait as well.
       if (work_tiles > 0 && key == work.keys.first) load_queries(p, work, shared, work_tiles);
     }
     ++work_tiles;
-  });
+  }, publish);
 }
 
 __device__ inline KeyTile& wait_for_tile(Shared& shared, u32 n) {
@@ -103,7 +119,7 @@ __device__ __forceinline__ void add_values(Shared& shared, u32 n, const Probabil
 
 __device__ __forceinline__ void score(const Params& p, Shared& shared) {
   u32 tiles = 0, work_tiles = 0;
-  for_each_work_tile(p, [&](const WorkTile& work) {
+  for_each_work_tile(shared, [&](const WorkTile& work) {
     MaskedSoftmax masked{p, work};
     Output output;
     if (!work.keys.is_empty()) shared.query_ring.wait_until_filled(work_tiles++);
@@ -128,12 +144,12 @@ __device__ __forceinline__ void score(const Params& p, Shared& shared) {
     }
     store_output(p, work, masked.softmax, output, p.keys.gain());
     masked.store_largest();
-  });
+  }, [](u32) {});
 }
 
 __device__ __forceinline__ void follow(const Params& p, Shared& shared) {
   u32 tiles = 0;
-  for_each_work_tile(p, [&](const WorkTile& work) {
+  for_each_work_tile(shared, [&](const WorkTile& work) {
     Softmax softmax;
     Output output;
 #pragma unroll 1
@@ -157,12 +173,13 @@ __device__ __forceinline__ void follow(const Params& p, Shared& shared) {
       add_values(shared, tiles, probabilities, COLUMNS, output);
     }
     store_output(p, work, softmax, output, p.keys.gain(), COLUMNS);
-  });
+  }, [](u32) {});
 }
 
 extern "C" __global__ void __launch_bounds__(THREADS, 1) attend(const __grid_constant__ Params p) {
   Shared& shared = dynamic_shared<Shared>();
   if (threadIdx.x == 0) {
+    shared.work_ring.initialize(1, THREADS);
     shared.query_ring.initialize(128, 128);
     shared.probability_ring.initialize(128, 128);
     shared.tile_ring.initialize(IS_PLAIN ? 256 : 128, 256);  // a plain tile's loaders arrive twice

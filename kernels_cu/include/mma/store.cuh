@@ -27,6 +27,7 @@ __device__ __forceinline__ void store_rows(Accumulators<ROWS, COLUMNS>& matrix, 
   constexpr int AT_ONCE = sizeof(T) == 4 ? 32 : ROWS * COLUMNS <= 2048 ? COLUMNS : 1024 / ROWS;
   using Pair = Choice<sizeof(T) == 4, u64, u32>;
   const int lane = fresh_thread() % 4, own = 8 * (lane % PAIRS) + 2 * (lane / PAIRS * PAIRS);
+  T* starts[ROWS / 8];
 #pragma unroll
   for (int first = 0; first < COLUMNS; first += AT_ONCE) {
     Vec<Pair, PAIRS> runs[ROWS / 8][AT_ONCE / RUN];
@@ -44,12 +45,12 @@ __device__ __forceinline__ void store_rows(Accumulators<ROWS, COLUMNS>& matrix, 
       }
 #pragma unroll
     for (int r = 0; r < ROWS / 8; ++r) {
-      if (row_of_lane(r) >= rows) break;
-      T* to = row_at(row_of_lane(r)) + own;
+      if (first == 0) starts[r] = row_at(row_of_lane(r)) + own;
+      if (row_of_lane(r) >= rows) continue;
 #pragma unroll
       for (int column = first; column < lesser(first + AT_ONCE, COLUMNS); column += RUN)
         if (column + RUN <= columns || column + own < columns)
-          store<4, true>(reinterpret_cast<Pair*>(to + column), runs[r][(column - first) / RUN]);
+          store<4, true>(reinterpret_cast<Pair*>(starts[r] + column), runs[r][(column - first) / RUN]);
     }
   }
 }
