@@ -92,9 +92,8 @@ extern "C" __global__ void __launch_bounds__(THREADS, 1024 / THREADS) combine(co
     if (lane == 0) found = own;
   }
   __syncthreads();
-  WorkTile tile = found.tile;
+  auto [tile, first_cut, cuts] = shuffle(found, 0);  // known to be uniform, it leaves the registers to the partials
   tile.head_slice = head_slice;
-  const u32 first_cut = found.first_cut, cuts = found.cuts;
   if (cuts == 0 && blockIdx.x > 0) return;  // and makes room. One block has to wait, or the call could end too soon
 
   // If there are lanes to spare, several take turns at the partials of one vector of runs.
@@ -109,18 +108,19 @@ extern "C" __global__ void __launch_bounds__(THREADS, 1024 / THREADS) combine(co
     const u32 row = vector / ROW_VECTORS, column = vector % ROW_VECTORS * 4;
     WeightedMean mean;
 #pragma unroll 1
-    for (u32 batch = turn; batch <= cuts; batch += IN_FLIGHT * turns) {
+    for (u32 first = 0; first <= cuts; first += IN_FLIGHT * turns) {
       float lses[IN_FLIGHT];
       Runs values[IN_FLIGHT];
 #pragma unroll
       for (u32 n = 0; n < IN_FLIGHT; ++n) {
-        const u32 split = batch + n * turns, partial = partial_at(first_cut + split - (split > 0), split > 0, head_slice);
+        const u32 split = first + n * turns + turn, partial = partial_at(first_cut + split - (split > 0), split > 0, head_slice);
         lses[n] = split <= cuts ? results.partial_lse(partial, row) : -infinity();
 #pragma unroll
         for (u32 run = 0; run < RUNS; ++run)
           values[n][run] =
               split <= cuts ? load<4>(results.partial_row(partial, row) + column + run * SPACING) : Vec<float, 4>{};
       }
+      __syncwarp();  // keeps the compiler from waiting for some loads before it has started the others
       mean.add(lses, values);
     }
     mean.join_lanes(width);

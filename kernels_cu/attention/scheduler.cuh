@@ -74,14 +74,13 @@ template <bool EARLY = false> struct Schedule {
   // For one pass:
   int shares, least_share;  // those of each head, or 0 if nothing may be cut; and their fewest steps
   int short_steps;          // work tiles that are no longer stay whole, unless shares are much shorter
-  int prefetches;           // whether workers look for their first job before the PDL wait, to prefetch its keys
 
   __device__ u32 steps_of(const Sequence& sequence) const { return tiling().steps_of(mask, sequence); }
 
   // The whole warp has to call it. Neighbouring jobs take the heads of the same keys, which lie together in memory.
   __device__ Job job(u32 number) const {
     const u32 index = number / HEAD_SLICES, head_slice = number % HEAD_SLICES;
-    if (EARLY || !list.memory) return find_job(index, head_slice);
+    if (!list.memory) return find_job(index, head_slice);
     const u32 entries = list.header().entries;
     const Entry entry = list.entry(lesser<u32>(index, list.most_entries - 1));  // without waiting for that
     return index < entries ? job_of<true>(entry, head_slice, entries) : Job{};

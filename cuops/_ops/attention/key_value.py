@@ -19,6 +19,7 @@ _THIN = Costs(short_keys=256, least_keys=16, start_steps=3)
 """Without a cost for the start, a warp with many short work tiles would finish last."""
 _WIDE = Costs(short_keys=1024, least_keys=256, partial_steps=3)
 """A partial of 128 rows is as large as 128 keys and their values, and is written and read again."""
+_MIDDLE = Costs(short_keys=1024, least_keys=128, partial_steps=2)
 _PREFETCHED = 2
 """Steps, for each thin worker. Memory delivers about that many while the previous kernel ends."""
 _CACHED_BYTES = 20 * 2**20
@@ -58,7 +59,7 @@ def key_value_loop(gpu: Gpu, problem: Problem, sizes: Sizes, shape: Shape) -> Lo
     rows, columns = shape.rows, sizes.slice
     if shape.on_wgmma:  # the TMA fetches whole queries
         rows, columns = rows // problem.group * problem.group, sizes.width
-    costs = _THIN if shape.is_thin else _WIDE
+    costs = _THIN if shape.is_thin else _WIDE if shape.rows > 64 else _MIDDLE
     return Loop(problem, shape, rows, columns, shape.shared_bytes(sizes), costs, constants, fields, summarize)
 
 

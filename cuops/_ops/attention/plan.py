@@ -24,7 +24,10 @@ CUTS_PER_WORKER = 2
 """In a work list. So no KV split is longer than half of what a worker has to do."""
 TINY_ROWS, TINY_KEYS = 64, 128
 """A sequence within both leaves most of a wide work tile's products idle."""
-TUNE = {"fill": 8, "thin": 400, "wide": 0}
+TINY_QUERIES = 48
+"""If sequences have more on average, too few of them are tiny."""
+THIN_FILL = 8
+"""Thin work tiles for each multiprocessor. Fewer do not pay for a loop of their own."""
 
 
 @dataclasses.dataclass
@@ -97,12 +100,12 @@ class _Planner:
         if self.invariant or not batch.query_offsets or batch.sequences == 1 or loop.shape.rows <= rows or group > rows:
             return None
         fewest_rows = group * (batch.queries - (batch.sequences - 1) * most_queries)
-        are_many = not is_few and batch.queries <= min(TINY_ROWS // group, 48) * batch.sequences
+        are_many = not is_few and batch.queries <= min(TINY_ROWS // group, TINY_QUERIES) * batch.sequences
         if not batch.may_have_long_past:
             return Thin(0, TINY_KEYS, TINY_ROWS // group) if are_many else None
         # On wgmma, even a work tile that is nearly empty goes through its keys as fast as memory delivers them.
         is_slow = not loop.shape.on_wgmma or (self.sizes.has_fp8 and not self.sizes.latent)
-        fill_gpu = are_many and batch.sequences * loop.head_slices >= TUNE["fill"] * self.gpu.multiprocessors
+        fill_gpu = are_many and batch.sequences * loop.head_slices >= THIN_FILL * self.gpu.multiprocessors
         is_worth = fill_gpu or (is_slow and fewest_rows <= rows)
         return Thin(rows // group, TINY_KEYS, TINY_ROWS // group) if is_worth else None
 
@@ -112,13 +115,11 @@ class _Planner:
         # More thin workers than keep memory busy, or more blocks than there are steps for, would only make partials.
         sharing = self.room(loop, 1) if steps <= 4 * workers or (shape.is_thin and shape.stages > 2) else room
         shares = min(sharing // heads, most_cuts(loop))
-        # Looking for a job twice takes longer than it saves, unless memory is the limit.
-        prefetches = steps * shape.keys > TUNE["thin" if shape.is_thin else "wide"] * self.gpu.multiprocessors
         is_even = are_alike and (tiles >= 4 * sharing or 8 * tiles >= 7 * sharing * ceil_div(tiles, sharing))
         if shares < 2 or is_even or not self.may_cut(loop):
-            return in_one_pass(self.gpu, loop, min(tiles, room), OnePass(prefetches=prefetches))
+            return in_one_pass(self.gpu, loop, min(tiles, room), OnePass())
         least, short = ceil_div(loop.costs.least_keys, shape.keys), loop.costs.short_keys // shape.keys
-        return in_one_pass(self.gpu, loop, sharing, OnePass(shares, least, short * is_few, prefetches))
+        return in_one_pass(self.gpu, loop, sharing, OnePass(shares, least, short * is_few))
 
     def listed(self, loop: Loop) -> tuple[Loop, int, int]:
         """With its workers and its cuts."""

@@ -32,7 +32,6 @@ class OnePass(NamedTuple):
     shares: int = 0
     least_share: int = 0
     short_steps: int = 0
-    prefetches: bool = False
 
 
 def most_cuts(loop: Loop) -> int:
@@ -154,7 +153,7 @@ def _main(gpu: Gpu, loop: Loop, work_list: Fields, workers: int, cuts: int, one_
 
 
 def _ints(numbers: dict[str, int]) -> Fields:
-    return {name: Int(int(number)) for name, number in numbers.items()}
+    return {name: Int(number) for name, number in numbers.items()}
 
 
 def _mask_constants(problem: Problem) -> Constants:

@@ -47,7 +47,6 @@ extern "C" __global__ void __launch_bounds__(THREADS, 1) attend(const __grid_con
   prefetch_parameters(static_cast<const KeyValueProblem&>(p));
   __syncthreads();
   const u32 warp = uniform_warp();
-  if (warp == 0 && p.pdl.may_start_early() && p.schedule.prefetches) prefetch_first_step(p);
   p.pdl.wait_and_release();  // only now, which combine.cu counts on
 
   if (warp < ROW_WARPS) {

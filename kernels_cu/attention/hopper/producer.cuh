@@ -2,25 +2,6 @@
 #pragma once
 #include "attention/hopper/fetch.cuh"
 
-__device__ inline Coordinates<5> queries_of(const WorkTile& tile, int panel) {
-  const Sequence& sequence = tile.sequence;
-  return {64 * panel, 0, int(tile.head()), sequence.first_query + tile.query_of(0), QUERY_OFFSETS ? 0 : sequence.index};
-}
-
-// Has the L2 cache fetch what the block will likely start with, before the PDL wait. A wrong guess only costs time.
-__device__ inline void prefetch_first_step(const Params& p) {
-  const Job job = p.schedule.early().job(blockIdx.x);
-  if (job.steps == 0 || threadIdx.x % 32 > 0) return;
-  const WorkTile tile = p.schedule.first_tile(job);
-  for (int panel = 0; panel < QueryTile::PANELS; ++panel) p.query_map.prefetch(queries_of(tile, panel));
-  if constexpr (BOX_KEYS > 0 && PAGE_SIZE == 0) {
-    const int slot = tile.sequence.first_key + tile.keys.first / TILE_KEYS * TILE_KEYS;
-    Coordinates<4> at{0, int(tile.head() / HEAD_COPIES), slot, p.table.page_of(tile.sequence.index, 0)};
-    for (at[0] = 0; at[0] < HEAD_SIZE; at[0] += 64) p.key_map.prefetch(at);
-    for (at[0] = 0; at[0] < VALUE_SIZE; at[0] += 64) p.value_map.prefetch(at);
-  }
-}
-
 // The whole warp has to call it. A task without rows means that nothing is left, and then it returns false.
 __device__ __forceinline__ bool publish_task(const Params& p, Shared& shared, Scheduler& scheduler, u32 n, u32 ticket) {
   WorkTile tile = scheduler.next(p.schedule, ticket);
@@ -69,9 +50,11 @@ struct Producer {
     if (leads()) {
       Barrier& filled = shared.query_ring.wait_until_empty(tasks);
       filled.arrive_and_expect(QueryTile::PANELS * TILE_ROWS * 128);
+      const int token = tile.sequence.first_query + tile.query_of(0), sequence = QUERY_OFFSETS ? 0 : tile.sequence.index;
 #pragma unroll
       for (int panel = 0; panel < QueryTile::PANELS; ++panel)
-        p.query_map.copy(shared.queries[tasks % QUERY_STAGES].chunks[panel], filled, queries_of(tile, panel));
+        p.query_map.copy(shared.queries[tasks % QUERY_STAGES].chunks[panel], filled,
+                         {64 * panel, 0, int(tile.head()), token, sequence});
     }
     __syncwarp();
   }
@@ -125,7 +108,7 @@ struct Producer {
 
   __device__ __forceinline__ void run() {
     for (Scheduler scheduler(p.schedule, blockIdx.x);; ++tasks) {
-      if (SCHEDULES && producer_thread() < 32)
+      if (SCHEDULES && uniform_warp() == ROW_WARPS)
         shared.task_ring.wait_until_empty(tasks), publish_task(p, shared, scheduler, tasks, ticket);
       shared.task_ring.wait_until_filled(tasks);
       const Task& task = shared.task_of(tasks * TASK);

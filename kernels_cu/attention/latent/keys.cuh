@@ -26,9 +26,9 @@ template <class Index, u32 PAGE> struct KeySource {
   Fault bad_index;
 
   // `list` counts the rows of `indices`.
-  template <bool EARLY> __device__ Row locate(Index index, u32 list, u32 key, bool wanted) const {
+  __device__ Row locate(Index index, u32 list, u32 key, bool wanted) const {
     const bool sound = in_range(index, limit);
-    if (!EARLY && !sound && (LISTED ? REPORTS && index >= 0 : wanted))
+    if (!sound && (LISTED ? REPORTS && index >= 0 : wanted))
       bad_index.report(list * width + (LISTED ? key : key / PAGE), index);
     const auto place = as_unsigned(sound ? index : 0), page = LISTED ? place / PAGE : place;
     const u32 row = LISTED ? place % PAGE : key % PAGE;
@@ -48,16 +48,15 @@ struct LatentKeys {
 };
 
 // The keys of a work tile. With lists, that is one query, and its extra keys are numbered after the others.
-// Finding a row takes two calls, so that the load of the first can be under way for a while. For EARLY, see
-// TypedIndices.
-template <bool EARLY = false> struct KeysOfTile {
+// Finding a row takes two calls, so that the load of the first can be under way for a while.
+struct KeysOfTile {
   const LatentKeys& keys;
   Range wanted;
   u32 list, first_extra;
   const Page* main_indices;
   const ExtraSlot* extra_indices;
 
-  __device__ KeysOfTile(const LatentKeys& keys, const Batch<EARLY>& batch, const WorkTile& tile)
+  __device__ KeysOfTile(const LatentKeys& keys, const Batch<>& batch, const WorkTile& tile)
       : keys(keys), wanted(tile.keys) {
     const u32 sequence = tile.sequence.index, query = LISTED ? tile.query_of(0) : 0;
     list = LISTED ? sequence * batch.queries + query : sequence;
@@ -70,8 +69,7 @@ template <bool EARLY = false> struct KeysOfTile {
   template <class Visit> __device__ AnyIndex at_index(u32 key, Visit visit) const {
     const bool is_extra = EXTRA && key >= first_extra;
     const u32 entry = is_extra ? key - first_extra : LISTED ? key : key / PAGE_SIZE;
-    // Early lengths may change between two reads.
-    if (int(key) >= wanted.end || (EARLY && entry >= (is_extra ? keys.extra.width : keys.main.width))) return -1;
+    if (int(key) >= wanted.end) return -1;
     const Page* main = main_indices + entry * keys.main.indices.stride[2];
     const ExtraSlot* extra = extra_indices + entry * keys.extra.indices.stride[2];
     if constexpr (is_same<Page, ExtraSlot>) return visit(is_extra ? reinterpret_cast<const Page*>(extra) : main);
@@ -79,7 +77,7 @@ template <bool EARLY = false> struct KeysOfTile {
   }
 
   __device__ AnyIndex look_up(u32 key) const {
-    return at_index(key, [](const auto* index) { return EARLY ? peek(index) : *index; });
+    return at_index(key, [](const auto* index) { return *index; });
   }
 
   __device__ void prefetch_index(u32 key) const {
@@ -87,7 +85,7 @@ template <bool EARLY = false> struct KeysOfTile {
   }
 
   __device__ Row locate(AnyIndex index, u32 key) const {
-    if (EXTRA && key >= first_extra) return keys.extra.locate<EARLY>(index, list, key - first_extra, true);
-    return keys.main.locate<EARLY>(index, list, key, int(key) < wanted.end);
+    if (EXTRA && key >= first_extra) return keys.extra.locate(index, list, key - first_extra, true);
+    return keys.main.locate(index, list, key, int(key) < wanted.end);
   }
 };

@@ -67,7 +67,7 @@ struct Loader {
   static constexpr int CODE_PANELS = ceil_div(greater(CODES, 1), 64);
   static constexpr int SCALE_BYTES = SCALE_BLOCK == 128 ? 16 : 8;
 
-  const KeysOfTile<> keys;
+  const KeysOfTile keys;
   u32 next;  // the key of indices[0]
   AnyIndex indices[OWN_ROWS];
   Row rows[OWN_ROWS];
@@ -78,7 +78,7 @@ struct Loader {
     return tile.at(panel, i * STRIDE, top(), chunk);
   }
 
-  __device__ explicit Loader(const KeysOfTile<>& keys) : keys(keys), next(keys.wanted.first + top()) {
+  __device__ explicit Loader(const KeysOfTile& keys) : keys(keys), next(keys.wanted.first + top()) {
     AnyIndex first[OWN_ROWS];
 #pragma unroll
     for (int i = 0; i < OWN_ROWS; ++i) first[i] = keys.look_up(next + i * STRIDE);

@@ -139,7 +139,6 @@ __device__ __forceinline__ u32 attend_to(const Params& p, const WorkTile& tile, 
 extern "C" __global__ void __launch_bounds__(THREADS, BLOCKS) attend(const __grid_constant__ Params p) {
   const u32 warp = uniform_warp();
   prefetch_parameters(p);
-  prefetch_first_step(p);
   p.pdl.wait_and_release();  // only now, which combine.cu counts on
 
   Scheduler scheduler(p.schedule, blockIdx.x);

@@ -6,7 +6,6 @@
 //
 // Compiled in:
 //   MAX_LOGITS   whether each row's largest logit is a result too, as for FlashMLA. Nothing is then cut
-//   PREFETCH     the keys that a block asks for while the previous kernel still runs
 #pragma once
 #include "attention/latent/loader.cuh"
 #include "attention/store.cuh"
@@ -21,7 +20,7 @@ struct Params : Problem {
     return {tile.row_in(query.latent, row), tile.row_in(query.rotary, row)};
   }
 
-  __device__ KeysOfTile<> key_rows(const WorkTile& tile) const { return {keys, schedule.batch, tile}; }
+  __device__ KeysOfTile key_rows(const WorkTile& tile) const { return {keys, schedule.batch, tile}; }
   __device__ float score_factor(const WorkTile&) const { return scoring.factor(keys.gain()); }
 
   // For redo.cuh.
@@ -30,7 +29,7 @@ struct Params : Problem {
   }
 
   __device__ Chunk key_at(const WorkTile& tile, int key, int element) const {
-    const KeysOfTile<> rows = key_rows(tile);
+    const KeysOfTile rows = key_rows(tile);
     const Row row = rows.locate(rows.look_up(key), key);
     return row.is_key ? widen<float>(bit_cast<Vec<Data, 8>>(chunk_of(row, element))) : Chunk{};
   }
@@ -44,24 +43,6 @@ struct Params : Problem {
       if (const int key = first + threadIdx.x % 32; !visit(key, key < reach.end)) return;
   }
 };
-
-// Has the L2 cache fetch what the block will likely start with, before the PDL wait. A wrong guess only costs time.
-__device__ inline void prefetch_first_step(const Params& p) {
-  if (!p.pdl.may_start_early() || !p.schedule.prefetches) return;
-  const Job job = p.schedule.early().job(blockIdx.x);
-  if (job.steps == 0) return;
-  const WorkTile tile = p.schedule.first_tile(job);
-  for (u32 i = threadIdx.x; i < tile.rows * KeyTile::PANELS; i += THREADS)
-    prefetch(p.query_row(tile, i / KeyTile::PANELS).at(i % KeyTile::PANELS * 64));
-
-  if (threadIdx.x >= PREFETCH || tile.head() > 0 || tile.keys.is_empty()) return;
-  const KeysOfTile<true> keys(p.keys, p.schedule.early().batch, tile);
-  const u32 key = tile.keys.first + threadIdx.x;
-  const Row row = keys.locate(keys.look_up(key), key);
-  if (!row.is_key) return;
-  for (int byte = 0; byte < FIRST_BYTES + 127; byte += 128) prefetch(row.first + lesser(byte, FIRST_BYTES - 1));
-  if (SCALE_BLOCK == 64) prefetch(row.second);
-}
 
 // The softmax of a warp's 16 rows over the steps of a work tile, with its masks.
 struct MaskedSoftmax {

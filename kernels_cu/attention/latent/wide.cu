@@ -187,7 +187,6 @@ extern "C" __global__ void __launch_bounds__(THREADS, 1) attend(const __grid_con
   }
   prefetch_parameters(p);
   __syncthreads();
-  prefetch_first_step(p);
   p.pdl.wait_and_release();  // only now, which combine.cu counts on
 
   // Each thread starts with 168 registers. The scorer needs more, for its scores beside its output.

@@ -15,8 +15,6 @@ from cuops._runtime.fields import Fields
 from cuops._runtime.plan import MAX_INT, Constants, Gpu, ceil_div
 
 _COSTS = Costs(short_keys=128, least_keys=16)
-_PREFETCHED = 128
-"""Keys, for each multiprocessor."""
 _PARTIAL_KEYS = 7
 """For each row of a partial: the keys that take about as long as writing and joining it."""
 
@@ -53,7 +51,6 @@ def latent_loop(gpu: Gpu, problem: Problem, sizes: Sizes, shape: Shape) -> Loop:
         "CODE_WIDTH": min(each.first.width for each in caches) if cache.codes else 16,
         # Keys that are read again are those of several work tiles, and of a prefill's lists, whose cache is plain.
         "READ_ONCE": problem.key_heads == 1 and not shape.on_wgmma and not (problem.listed and cache.codes == 0),
-        "PREFETCH": _PREFETCHED // shape.blocks,
         "FUSES_SCALE": False,
         "CACHED_KEYS": MAX_INT,  # all heads read the same
     }
