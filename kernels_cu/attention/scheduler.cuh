@@ -193,7 +193,7 @@ template <bool EARLY = false> struct Schedule {
   // A ticket for a worker's next job from the list, in the thread that `leads` it. That takes a trip to memory, but a
   // worker that draws long before it is free takes a job from one that is. So it is called near a work tile's end.
   // ptxas would combine a warp's atomicAdds, and wait for the answer here.
-  __device__ u32 draw(bool leads) const { return list.memory && leads ? atomicInc(&list.header().drawn, ~0u) : 0; }
+  __device__ u32 draw(bool leads) const { return list.memory && leads ? atomicInc(&list.header().drawn, ~1u) : 0; }
 
   __device__ const Schedule<true>& early() const { return reinterpret_cast<const Schedule<true>&>(*this); }
 };
