@@ -8,7 +8,6 @@ __device__ __forceinline__ bool publish_task(const Params& p, Shared& shared, Sc
   if (MASK_COLUMNS && tile.rows > 0)  // spares the producer the search for the first keys that are not hidden
     if (const KeyTiles tiles = p.key_tiles(tile, tile.queries()); tiles.more())
       tile.keys.first = greater(tile.keys.first, tiles.first_key());
-  __syncwarp();  // or else a lane could fall a whole phase of the ring behind
   if (producer_thread() % 32 == 0) {
     Task& task = shared.task_of(n * TASK);
     task.tile = tile;
@@ -26,6 +25,7 @@ __device__ __forceinline__ void schedule_tasks(const Params& p, Shared& shared) 
   Scheduler scheduler(p.schedule, blockIdx.x);
   for (u32 n = 0, ticket = 0; publish_task(p, shared, scheduler, n, ticket);) {
     shared.task_ring.wait_until_empty(++n);
+    __syncwarp();  // or else a lane could fall a whole phase behind
     ticket = p.schedule.draw(producer_thread() % 32 == 0);
   }
 }
