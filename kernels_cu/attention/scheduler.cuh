@@ -134,9 +134,10 @@ template <bool EARLY = false> struct Schedule {
       const u32 run = ceil_div<u32>(count, 32);
       u32 own = 0, longest = 0;
 #pragma unroll 1
-      for (u32 i = index + fresh_thread() % 32 * run, end = lesser<u32>(i + run, batch.count); i < end; ++i) {
-        const Sequence sequence = batch[i];
-        const u32 tiles = tiling().tiles_of(sequence), steps = whole ? 1 : steps_of(sequence);
+      for (u32 i = 0; i < run; ++i) {
+        const u32 which = index + fresh_thread() % 32 * run + i;
+        const Sequence sequence = batch[lesser<u32>(which, batch.count - 1)];
+        const u32 tiles = which < batch.count ? tiling().tiles_of(sequence) : 0, steps = whole ? 1 : steps_of(sequence);
         own += tiles * steps, longest = greater(longest, tiles ? steps : 0);
       }
       const u32 up_to_own = warp_running_sum(own);
