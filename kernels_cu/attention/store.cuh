@@ -35,6 +35,7 @@ __device__ __forceinline__ void store_output(const Params& p, const WorkTile& ti
       if (own_row(r) >= tile.rows) break;
       else if (whole) results.store_lse(tile, own_row(r), lses[r]);
       else results.partial_lse(tile.partial, own_row(r)) = lses[r];
+  __syncwarp();  // without it, the compiler takes a loop around these stores for one in which the lanes diverge
   if (!spoiled) return;
 
   const WorkTile same = shuffle(tile, 0);  // so that the compiler knows every lane to take the same way
@@ -44,7 +45,6 @@ __device__ __forceinline__ void store_output(const Params& p, const WorkTile& ti
     const float gain = __shfl_sync(FULL_WARP, sums[r] * factors[r], fresh_thread() % 8 * 4);
     gains = fresh_thread() % 32 / 8 == r ? gain : gains;
   }
-  __syncwarp();
   const int own = fresh_thread() % 32 * 8, column = own < columns ? int(tile.first_column() + left + own) : -1;
 #pragma unroll 1
   for (int row = 0; row < __shfl_sync(FULL_WARP, lesser(rows, WARP_ROWS), 0); ++row) {
