@@ -47,8 +47,10 @@ struct Producer {
   }
 
   __device__ __forceinline__ void load_queries(const WorkTile& tile) {
+    if (uniform_warp() > ROW_WARPS) return;
+    Barrier& filled = shared.query_ring.wait_until_empty(tasks);
+    __syncwarp();  // or else a lane could fall a whole phase behind
     if (leads()) {
-      Barrier& filled = shared.query_ring.wait_until_empty(tasks);
       filled.arrive_and_expect(QueryTile::PANELS * TILE_ROWS * 128);
       const int token = tile.sequence.first_query + tile.query_of(0), sequence = QUERY_OFFSETS ? 0 : tile.sequence.index;
 #pragma unroll
