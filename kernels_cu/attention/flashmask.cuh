@@ -61,6 +61,11 @@ struct KeyTiles {
   __device__ int first_key() const { return (MASK_COLUMNS ? tile + __ffs(left) - 1 : tile) * TILE_KEYS; }
   __device__ bool is_partly_hidden() const { return MASK_COLUMNS && left & -left & partly_hidden; }
 
+  // Has the L2 cache fetch this tile's ranges, of which there are `keys` in all.
+  __device__ void prefetch_ranges(int keys) const {
+    prefetch(mask.columns.row(sequence, head, lesser<int>(first_key() + threadIdx.x % 32 * 4, keys - 1), 0));
+  }
+
   __device__ void advance() {
     if (!MASK_COLUMNS) ++tile;
     else if (!(left &= left - 1)) tile += 32, find_visible();

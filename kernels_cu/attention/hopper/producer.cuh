@@ -90,6 +90,7 @@ struct Producer {
       const Range own{first_key(), first_key() + TILE_KEYS};
       flags |= (unmasked.holds(own) ? 0 : MASKED) | (tiles.is_partly_hidden() ? PARTLY_HIDDEN : 0) |
                (BOX_KEYS && !seen.holds(own) ? RAGGED : 0);
+      if (tiles.is_partly_hidden()) tiles.prefetch_ranges(tile.sequence.keys);
       tiles.advance();
       if (!tiles.more()) flags |= CLOSES;
       if (!has_asked && tiles.known_left() <= 1) ask_for_next_task(), has_asked = true;
