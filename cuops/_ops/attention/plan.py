@@ -50,7 +50,8 @@ class _Planner:
         return (latent_loop if self.sizes.latent else key_value_loop)(self.gpu, self.problem, self.sizes, shape)
 
     def shape_for(self, queries: int) -> Shape:
-        if self.invariant or self.sizes.listed:  # a sequence's bits depend on the shape, and with lists so does nothing
+        # A sequence's bits depend on the shape. With lists of keys, a work tile is one query anyway.
+        if self.invariant or self.sizes.listed:
             queries = 1 if self.sizes.latent else LIMIT
         rows = self.problem.group * queries
         return next(shape for most, shape in self.shapes.items() if most == LIMIT or rows <= most)
@@ -79,7 +80,9 @@ class _Planner:
             return self.one_pass(loop, are_alike=True)
         is_few = loop.tiles * loop.head_slices <= ONE_PASS_WAVES * self.room(loop, 1 if loop.shape.is_thin else 0)
         if thin := self.thin_beside(loop, most_queries, is_few):
-            return by_work_lists(self.gpu, [self.listed(self.loop(self.thinnest())), self.listed(loop)], thin)
+            wide, loop = loop, self.loop(self.thinnest())
+            if most_queries > thin.most_queries:
+                return by_work_lists(self.gpu, [self.listed(loop), self.listed(wide)], thin)
 
         # With one work tile to a sequence no two read the same keys, so equal shares are as good as any order.
         one_tile_each = most_queries * loop.problem.group <= loop.rows
@@ -92,7 +95,8 @@ class _Planner:
 
     def thinnest(self) -> Shape:
         """The shape for the sequences of a mixed batch that have few queries."""
-        return next(shape for most, shape in reversed(self.shapes.items()) if most <= 32)
+        shapes = shapes_for(self.gpu, self.sizes._replace(wgmma=False))
+        return next(shape for most, shape in reversed(shapes.items()) if most <= 32)
 
     def thin_beside(self, loop: Loop, most_queries: int, is_few: bool) -> Thin | None:
         """The sequences that get a loop of their own, if that is worth its launches."""
@@ -142,5 +146,6 @@ def plan_every_shape(gpu: Gpu, problem: Problem, invariant: bool, portable: bool
     """Each kernel that this kind of call could need at another token count."""
     planner = _Planner(gpu, problem, invariant, portable)
     counts = [1] if planner.sizes.one_query else [max(most // problem.group, 1) for most in planner.shapes]
-    shapes = dict.fromkeys(map(planner.shape_for, counts))
+    may_mix = problem.batch.query_offsets is not None and not invariant
+    shapes = dict.fromkeys([*map(planner.shape_for, counts), *[planner.thinnest()] * may_mix])
     return [plan for shape in shapes for plan in by_work_lists(gpu, [(planner.loop(shape), 1, 1)], Thin())]

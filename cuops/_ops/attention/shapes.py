@@ -129,16 +129,18 @@ class Row(NamedTuple):
     shapes: list[Shape]
 
 
+_ONE_CONSUMER = _hopper(64, 128, 3) + _hopper(64, 128, 2)
 KEY_VALUE_SHAPES = (
     Row(8, lambda s: s.one_query and s.row_bytes <= 256, _thin(8, 32)),
     Row(8, lambda s: s.one_query, _thin(8, 16)),
     Row(16, lambda s: s.row_bytes <= 256, _thin(16, 32)),
     Row(16, lambda s: True, _thin(16, 16)),
+    # Hopper's producer widens FP8 more slowly than memory delivers it.
+    Row(32, lambda s: s.wgmma and s.width <= 128 and not s.has_fp8, _ONE_CONSUMER),
     Row(32, lambda s: s.slice <= 128 and s.row_bytes <= 256, _thin(32, 32)),
     Row(32, lambda s: s.slice <= 128, _thin(32, 16)),
-    # Hopper's producer widens FP8 more slowly than memory delivers it.
     Row(64, lambda s: s.has_fp8 or not s.wgmma, _wide(16, 4, 64, 32)),
-    Row(64, lambda s: s.wgmma and s.width <= 128, _hopper(64, 128, 3) + _hopper(64, 128, 2)),
+    Row(64, lambda s: s.wgmma and s.width <= 128, _ONE_CONSUMER),
     # With small heads, the softmax is as long as the products. A third consumer gains 20%, and there is room for it and
     # for a deeper ring, unless the producer needs the registers to copy with.
     Row(LIMIT, lambda s: s.wgmma and s.by_tma and max(s.head_size, s.width) <= 64, _hopper(192, 128, 4)),

@@ -38,11 +38,9 @@ struct Shared {
 static_assert(sizeof(Shared) <= SHARED_BYTES);
 
 // As the producer's first warp publishes them. One without rows ends the block's work.
-template <class Visit, class Publish>
-__device__ __forceinline__ void for_each_work_tile(Shared& shared, Visit visit, Publish publish) {
+template <class Visit> __device__ __forceinline__ void for_each_work_tile(Shared& shared, Visit visit) {
 #pragma unroll 1
   for (u32 n = 0;; ++n) {
-    publish(n);
     shared.work_ring.wait_until_filled(n);
     const WorkTile work = shuffle(shared.work_tiles[n % 2], 0);  // which the compiler then knows to be uniform
     shared.work_ring.release(n);
@@ -75,16 +73,20 @@ template <int I = 0> __device__ void widen_rows(KeyTile& tile) {
 }
 
 __device__ __forceinline__ void produce(const Params& p, Shared& shared) {
-  u32 tiles = 0, work_tiles = 0;  // so far
+  u32 tiles = 0, work_tiles = 0, published = 0;  // so far
   Scheduler scheduler(p.schedule, blockIdx.x);
-  const auto publish = [&](u32 n) {
+  const auto publish_next = [&] {
     if (uniform_warp() % 4 > 0) return;
-    const WorkTile next = scheduler.next(p.schedule, p.schedule.draw(n > 0 && threadIdx.x % 32 == 0));
-    Barrier& filled = shared.work_ring.wait_until_empty(n);
-    if (threadIdx.x % 32 == 0) shared.work_tiles[n % 2] = next, filled.arrive();
+    const WorkTile next = scheduler.next(p.schedule, p.schedule.draw(published > 0 && threadIdx.x % 32 == 0));
+    Barrier& filled = shared.work_ring.wait_until_empty(published);
+    if (threadIdx.x % 32 == 0) shared.work_tiles[published % 2] = next, filled.arrive();
+    ++published;
   };
+  publish_next();
   for_each_work_tile(shared, [&](const WorkTile& work) {
-    if (work.keys.is_empty()) return;
+    if (work.keys.is_empty()) return publish_next();
+    // Before the last step's loads, the producer has to wait for their buffer anyway.
+    const int early = greater(ceil_div(work.keys.end, TILE_KEYS) * TILE_KEYS - 2 * TILE_KEYS, work.keys.first);
     if (work_tiles == 0) load_queries(p, work, shared, work_tiles);
     Loader loader(p.key_rows(work));
 #pragma unroll 1
@@ -100,9 +102,10 @@ __device__ __forceinline__ void produce(const Params& p, Shared& shared) {
       filled.arrive();  // for the ordinary stores
       // Later queries have to wait for the previous work tile's last scores, and the first keys should not wait as well.
       if (work_tiles > 0 && key == work.keys.first) load_queries(p, work, shared, work_tiles);
+      if (key == early) publish_next();
     }
     ++work_tiles;
-  }, publish);
+  });
 }
 
 __device__ inline KeyTile& wait_for_tile(Shared& shared, u32 n) {
@@ -144,7 +147,7 @@ __device__ __forceinline__ void score(const Params& p, Shared& shared) {
     }
     store_output(p, work, masked.softmax, output, p.keys.gain());
     masked.store_largest();
-  }, [](u32) {});
+  });
 }
 
 __device__ __forceinline__ void follow(const Params& p, Shared& shared) {
@@ -173,7 +176,7 @@ __device__ __forceinline__ void follow(const Params& p, Shared& shared) {
       add_values(shared, tiles, probabilities, COLUMNS, output);
     }
     store_output(p, work, softmax, output, p.keys.gain(), COLUMNS);
-  }, [](u32) {});
+  });
 }
 
 extern "C" __global__ void __launch_bounds__(THREADS, 1) attend(const __grid_constant__ Params p) {
