@@ -41,30 +41,29 @@ struct FlashMask {
   }
 };
 
+// A place among the tiles of keys.
+struct KeyCursor {
+  int tile, end;
+  u32 left, partly_hidden;  // with a FlashMask, a bit for each of the 32 tiles from `tile` on
+};
+
 // Goes through the tiles with any of the `wanted` keys, less those that a FlashMask hides from all of these queries.
 // The whole warp has to call each method.
-struct KeyTiles {
+struct KeyTiles : KeyCursor {
   const FlashMask& mask;
   int sequence, head;
   Range queries;
-  int tile, end;
-  u32 left = 0, partly_hidden = 0;  // with a FlashMask, a bit for each of the 32 tiles from `tile` on
 
-  __device__ KeyTiles(const FlashMask& mask, int sequence, int head, Range queries, Range wanted)
-      : mask(mask), sequence(sequence), head(head), queries(queries), tile(u32(wanted.first) / TILE_KEYS),
-        end(wanted.is_empty() ? 0 : ceil_div<u32>(wanted.end, TILE_KEYS)) {
+  __device__ KeyTiles& start(Range wanted) {
+    tile = u32(wanted.first) / TILE_KEYS, end = wanted.is_empty() ? 0 : ceil_div<u32>(wanted.end, TILE_KEYS);
     if (MASK_COLUMNS) find_visible();
+    return *this;
   }
 
   __device__ bool more() const { return tile < end; }
   __device__ int known_left() const { return MASK_COLUMNS ? __popc(left) : end - tile; }  // and there may be more
   __device__ int first_key() const { return (MASK_COLUMNS ? tile + __ffs(left) - 1 : tile) * TILE_KEYS; }
   __device__ bool is_partly_hidden() const { return MASK_COLUMNS && left & -left & partly_hidden; }
-
-  // Has the L2 cache fetch this tile's ranges, of which there are `keys` in all.
-  __device__ void prefetch_ranges(int keys) const {
-    prefetch(mask.columns.row(sequence, head, lesser<int>(first_key() + threadIdx.x % 32 * 4, keys - 1), 0));
-  }
 
   __device__ void advance() {
     if (!MASK_COLUMNS) ++tile;
@@ -94,17 +93,28 @@ struct KeyTiles {
   }
 };
 
+// A key's two ranges as one work tile needs them: in bytes, counted from its first query.
+struct alignas(4) ShortRanges {
+  u8 bounds[4];
+
+  __device__ static ShortRanges of(const Vec<Range, 2>& ranges, int origin) {
+    const auto cut = [&](int query) { return u8(lesser(greater(query - origin, 0), 255)); };
+    return {{cut(ranges[0].first), cut(ranges[0].end), cut(ranges[1].first), cut(ranges[1].end)}};
+  }
+
+  __device__ Vec<Range, 2> operator*() const { return {Range{bounds[0], bounds[1]}, {bounds[2], bounds[3]}}; }
+};
+
 // Which of a warp's queries, at most 32 from `top` on, each key of a tile is hidden from. A lane reads every 32nd key.
 struct HiddenBits {
   u32 words[ceil_div(TILE_KEYS, 32)];
 
-  HiddenBits() = default;
-  __device__ HiddenBits(const FlashMask& mask, int sequence, int head, int first_key, int keys, int top) {
+  // ranges_of(i) gives those of the tile's key i.
+  template <class RangesOf> __device__ __forceinline__ void read(int top, RangesOf ranges_of) {
     const auto before = [&](int query) { return u32((1ull << lesser(greater(query - top, 0), 32)) - 1); };
 #pragma unroll
     for (int j = 0; j < ceil_div(TILE_KEYS, 32); ++j) {
-      const int key = lesser<int>(first_key + 32 * j + threadIdx.x % 32, keys - 1);
-      const Vec<Range, 2> ranges = mask.hidden_from(sequence, head, key);
+      const Vec<Range, 2> ranges = ranges_of(lesser<int>(32 * j + threadIdx.x % 32, TILE_KEYS - 1));
       words[j] =
           (before(ranges[0].end) & ~before(ranges[0].first)) | (before(ranges[1].end) & ~before(ranges[1].first));
     }

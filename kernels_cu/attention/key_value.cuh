@@ -34,12 +34,16 @@ struct KeyValueProblem : Problem {
   PageTable<> table;
   FlashMask flashmask;
 
-  __device__ KeyTiles key_tiles(const WorkTile& tile, Range queries) const {
-    return {flashmask, tile.sequence.index, int(tile.head()), queries, tile.keys};
+  __device__ KeyTiles key_tiles(const WorkTile& tile, Range queries, KeyCursor cursor) const {
+    return {cursor, flashmask, tile.sequence.index, int(tile.head()), queries};
   }
 
-  __device__ HiddenBits hidden_bits(const WorkTile& tile, int first_key) const {
-    return {flashmask, tile.sequence.index, int(tile.head()), first_key, tile.sequence.keys, tile.query_of(top_row())};
+  __device__ KeyTiles key_tiles(const WorkTile& tile, Range queries) const {
+    return key_tiles(tile, queries, {}).start(tile.keys);
+  }
+
+  __device__ Vec<Range, 2> hidden_from(const WorkTile& tile, int key) const {
+    return flashmask.hidden_from(tile.sequence.index, tile.head(), lesser(key, tile.sequence.keys - 1));
   }
 
   __device__ float score_factor(const WorkTile& tile) const { return scoring.factor(keys.scale(tile.head())); }

@@ -19,7 +19,7 @@ _THIN = Costs(short_keys=256, least_keys=16, start_steps=3)
 """Without a cost for the start, a warp with many short work tiles would finish last."""
 _WIDE = Costs(short_keys=1024, least_keys=256, partial_steps=3)
 """A partial of 128 rows is as large as 128 keys and their values, and is written and read again."""
-_MIDDLE = Costs(short_keys=1024, least_keys=128, partial_steps=2)
+_MIDDLE = Costs(short_keys=512, least_keys=128, partial_steps=2)
 _PREFETCHED = 2
 """Steps, for each thin worker. Memory delivers about that many while the previous kernel ends."""
 _CACHED_BYTES = 20 * 2**20
@@ -29,7 +29,8 @@ _CACHED_BYTES = 20 * 2**20
 def key_value_sizes(problem: Problem, wgmma: bool) -> Sizes:
     key, value = problem.key, problem.value
     head_size, value_size = operator.index(key.shape[3]), operator.index(value.shape[3])
-    sizes = Sizes(head_size, value_size, key.itemsize, value.itemsize, problem.batch.has_one_query_each, wgmma=False)
+    one_query, masked = problem.batch.has_one_query_each, problem.flashmask is not None
+    sizes = Sizes(head_size, value_size, key.itemsize, value.itemsize, one_query, wgmma=False, masked=masked)
     return on_hopper(problem, sizes) if wgmma else sizes
 
 

@@ -24,6 +24,8 @@ class Sizes(NamedTuple):
     by_tma: bool = False
     latent: bool = False
     listed: bool = False
+    masked: bool = False
+    """By a FlashMask."""
 
     @property
     def has_fp8(self) -> bool:
@@ -93,8 +95,8 @@ class Shape(NamedTuple):
             queries = self.threads * ceil_div(self.warp_rows, 16) * sizes.depth * self.queries_in_shared(sizes)
             return self.workers * keys * sizes.row_bytes + queries
         if self.file == "hopper/attend.cu":
-            values = keys * 128 * ceil_div(sizes.width, 64)
-            return (self.rows * self.query_stages + keys) * key_bytes + values + barriers
+            values, mask = keys * 128 * ceil_div(sizes.width, 64), 1024 * ceil_div(keys, 256) * sizes.masked
+            return (self.rows * self.query_stages + keys) * key_bytes + values + mask + barriers
         # The queries, the probabilities and their softmax; or two halves of the scores.
         exchange = self.rows * (key_bytes + 2 * self.keys + 32) if self.on_wgmma else self.rows * self.keys * 8
         return keys * key_bytes + exchange + barriers

@@ -38,7 +38,7 @@ extern "C" __global__ void __launch_bounds__(THREADS, 1) attend(const __grid_con
   if (threadIdx.x == 0) {
     shared.task_ring.initialize(1, PRODUCER_THREADS);
     shared.query_ring.initialize(1, ROW_THREADS);
-    shared.key_ring.initialize(KeyFetch::ARRIVALS, ROW_THREADS);
+    shared.key_ring.initialize(KEY_ARRIVALS, ROW_THREADS);
     shared.value_ring.initialize(ValueFetch::ARRIVALS, ROW_THREADS);
     publish_barriers();
     p.query_map.prefetch_map();

@@ -56,7 +56,8 @@ struct Consumer {
     const Task& task = shared.task_of(flags);
     const int first_key = shared.step(n).first_key;
     HiddenBits bits;
-    if (MASK_COLUMNS && flags & PARTLY_HIDDEN) bits = p.hidden_bits(task.tile, first_key);
+    if (MASK_COLUMNS && flags & PARTLY_HIDDEN)
+      bits.read(task.tile.query_of(top_row()) - task.tile.query_of(0), [&](int i) { return *shared.hidden_from(n, i); });
     float factor = task.score_factor;
     wait_for<PENDING>(scores);
     shared.key_ring.release(n);

@@ -78,4 +78,5 @@ template <class Tile, class Stored, class Operand, int SIZE> struct RowFetch {
 };
 
 using KeyFetch = Choice<(BOX_KEYS > 0), BoxFetch<KeyTile>, RowFetch<KeyTile, KeyStored, Data, HEAD_SIZE>>;
+constexpr int KEY_ARRIVALS = KeyFetch::ARRIVALS + (MASK_COLUMNS ? PRODUCER_THREADS : 0);
 using ValueFetch = Choice<(BOX_KEYS > 0), BoxFetch<ValueTile>, RowFetch<ValueTile, ValueStored, ValueOperand, VALUE_SIZE>>;

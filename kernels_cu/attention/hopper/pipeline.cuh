@@ -47,6 +47,7 @@ struct Step {
 
 struct alignas(16) Task {
   WorkTile tile;
+  KeyCursor first_step;
   Range seen;  // the keys that any query of the sequence may see
   float score_factor, value_scale;
 };
@@ -61,8 +62,10 @@ struct Shared {
   // The scheduler is at most STAGES + 2 steps ahead of a consumer, which looks at most one back.
   Step steps[8];
   Task tasks[8];
+  ShortRanges hidden[STAGES][MASK_COLUMNS ? TILE_KEYS : 1];  // they arrive with the keys that are PARTLY_HIDDEN
 
   __device__ Step& step(u32 n) { return steps[n % 8]; }
+  __device__ ShortRanges& hidden_from(u32 n, int key) { return hidden[n % STAGES][key]; }
   __device__ Task& task_of(u32 flags) { return tasks[flags / TASK % 8]; }
 };
 static_assert(STAGES + 4 <= 8 && sizeof(Shared) <= SHARED_BYTES);

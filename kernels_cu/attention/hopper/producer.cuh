@@ -4,13 +4,11 @@
 
 // The whole warp has to call it. A task without rows means that nothing is left, and then it returns false.
 __device__ __forceinline__ bool publish_task(const Params& p, Shared& shared, Scheduler& scheduler, u32 n, u32 ticket) {
-  WorkTile tile = scheduler.next(p.schedule, ticket);
-  if (MASK_COLUMNS && tile.rows > 0)  // spares the producer the search for the first keys that are not hidden
-    if (const KeyTiles tiles = p.key_tiles(tile, tile.queries()); tiles.more())
-      tile.keys.first = greater(tile.keys.first, tiles.first_key());
+  const WorkTile tile = scheduler.next(p.schedule, ticket);
+  const KeyCursor first_step = tile.rows > 0 ? p.key_tiles(tile, tile.queries()) : KeyCursor{};
   if (producer_thread() % 32 == 0) {
     Task& task = shared.task_of(n * TASK);
-    task.tile = tile;
+    task.tile = tile, task.first_step = first_step;
     if (tile.rows > 0) {
       task.seen = p.schedule.mask.keys_of(tile.sequence);
       task.score_factor = p.score_factor(tile), task.value_scale = p.values.scale(tile.head());
@@ -61,6 +59,19 @@ struct Producer {
     __syncwarp();
   }
 
+  // While the keys are on their way. It would take the consumers half as long again as a step to read these themselves.
+  __device__ __forceinline__ void load_mask(const WorkTile& tile, u32 flags, int first_key) {
+    if (!(flags & PARTLY_HIDDEN)) return;
+    constexpr int OWN_KEYS = ceil_div(TILE_KEYS, PRODUCER_THREADS);
+    const auto key = [](int i) { return i * PRODUCER_THREADS + int(producer_thread()); };
+    ShortRanges own[OWN_KEYS];
+#pragma unroll
+    for (int i = 0; i < OWN_KEYS; ++i) own[i] = ShortRanges::of(p.hidden_from(tile, first_key + key(i)), tile.query_of(0));
+#pragma unroll
+    for (int i = 0; i < OWN_KEYS; ++i)
+      if (key(i) < TILE_KEYS) shared.hidden_from(steps, key(i)) = own[i];
+  }
+
   __device__ __forceinline__ void finish_values() {
     if (steps > 0)
       values.finish(p.value_map, shared.values[(steps - 1) % STAGES], shared.value_ring.wait_until_empty(steps - 1));
@@ -72,7 +83,7 @@ struct Producer {
     const WorkTile& tile = task.tile;
     const u32 head = tile.head() / HEAD_COPIES, sequence = tile.sequence.index, origin = tile.sequence.first_key;
     const Range unmasked = tile.unmasked_keys(p.schedule.mask), seen = task.seen;
-    KeyTiles tiles = p.key_tiles(tile, tile.queries());
+    KeyTiles tiles = p.key_tiles(tile, tile.queries(), task.first_step);
     const auto first_key = [&] { return tiles.more() ? tiles.first_key() : NEVER; };
     const auto look_up = [&] {
       const int top = KeyFetch::top();
@@ -90,10 +101,9 @@ struct Producer {
       const Range own{first_key(), first_key() + TILE_KEYS};
       flags |= (unmasked.holds(own) ? 0 : MASKED) | (tiles.is_partly_hidden() ? PARTLY_HIDDEN : 0) |
                (BOX_KEYS && !seen.holds(own) ? RAGGED : 0);
-      if (tiles.is_partly_hidden()) tiles.prefetch_ranges(tile.sequence.keys);
+      if (!has_asked && tiles.known_left() <= 2) ask_for_next_task(), has_asked = true;
       tiles.advance();
       if (!tiles.more()) flags |= CLOSES;
-      if (!has_asked && tiles.known_left() <= 1) ask_for_next_task(), has_asked = true;
       Lookup next = look_up();
 
       // A step's keys come with the values of the step before, which the consumers need at the same time.
@@ -105,6 +115,7 @@ struct Producer {
       finish_values();
       values.start(p.values, rows, head);
       if (QUERY_STAGES == 1 && flags & OPENS) load_queries(tile);
+      if (MASK_COLUMNS) load_mask(tile, flags, own.first), filled.arrive();
       rows = next, ++steps;
     }
   }
@@ -122,7 +133,7 @@ struct Producer {
     if (leads()) {
       Barrier& filled = shared.key_ring.wait_until_empty(steps);
       shared.step(steps).flags = FINISHED;
-      filled.arrive(KeyFetch::ARRIVALS);
+      filled.arrive(KEY_ARRIVALS);
     }
   }
 };

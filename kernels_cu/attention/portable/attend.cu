@@ -110,7 +110,9 @@ __device__ __forceinline__ u32 attend_to(const Params& p, const WorkTile& tile, 
     if (!unmasked.holds({first_key, first_key + TILE_KEYS})) apply_mask(p.schedule.mask, *parked, first_key, scores);
     if (tiles.is_partly_hidden()) {
       const WorkTile tile = *parked;
-      apply_mask(p.hidden_bits(tile, first_key), tile, scores);
+      HiddenBits bits;
+      bits.read(tile.query_of(top_row()), [&](int i) { return p.hidden_from(tile, first_key + i); });
+      apply_mask(bits, tile, scores);
     }
 
     Probabilities probabilities;
