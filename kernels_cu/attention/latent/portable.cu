@@ -50,7 +50,10 @@ struct HalfQueries {
   // It also moves the words from the registers that were loaded to those that mma takes, which else each tile would.
   __device__ void clear_rows_from(int end) {
 #pragma unroll
-    for (int i = 0; i < 8 * KeyTile::PANELS; ++i) operands[i / 8][i / 4 % 2][i % 4] &= (own_row(i % 2) - end) >> 31;
+    for (int i = 0; i < 8 * KeyTile::PANELS; ++i) {
+      u32& word = operands[i / 8][i / 4 % 2][i % 4];
+      word = opaque(word & (own_row(i % 2) - end) >> 31);
+    }
   }
 
   // With the keys from `top` on. Each mma of a chunk has sums of its own, so that fewer wait for each other.
