@@ -1,4 +1,4 @@
-"""What release 0.1.0 pickled still loads, whole. That release wrote the file beside this one: never write it anew."""
+"""What each release pickled still loads, whole. The releases wrote the files beside this one: never write them anew."""
 
 import dataclasses
 import inspect
@@ -12,24 +12,29 @@ from backends import run_python
 
 import cuops
 
-FILE = Path(__file__).with_name("release-0.1.0.pickle")
+COUNTS = {"0.1.0": {"ops": 23, "specs": 5}, "0.2.0": {"ops": 62, "specs": 8}}
+
+
+@pytest.fixture(scope="module", params=COUNTS)
+def release(request):
+    return request.param
 
 
 @pytest.fixture(scope="module")
-def stored():
-    return pickle.loads(FILE.read_bytes())
+def stored(release):
+    return pickle.loads(Path(__file__).with_name(f"release-{release}.pickle").read_bytes())
 
 
-def test_ops_equal_their_constructor_calls(stored):
-    assert len(stored["ops"]) == 23
+def test_ops_equal_their_constructor_calls(release, stored):
+    assert len(stored["ops"]) == COUNTS[release]["ops"]
     for source, op in stored["ops"].items():
         new = eval(source, vars(cuops).copy())
         assert (op, repr(op), hash(op)) == (new, repr(new), hash(new))
     assert stored["ops"]["AttnMaskQ()"]([0, 1], [0, 1]).tolist() == [[[[1, 1, 0, 0]]]]
 
 
-def test_rope_specs_keep_their_ops_and_tables(stored):
-    assert len(stored["specs"]) == 5
+def test_rope_specs_keep_their_ops_and_tables(release, stored):
+    assert len(stored["specs"]) == COUNTS[release]["specs"]
     for spec, text, op_text, tables in stored["specs"]:
         assert (repr(spec), repr(spec.op())) == (text, op_text)
         for seq_len, table in tables.items():
