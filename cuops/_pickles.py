@@ -29,7 +29,9 @@ _MODULES_OF_0_1 = {
 
 def _new(name: str) -> Any:
     """Pickles call this as `cuops._new`."""
-    return object.__new__(getattr(sys.modules["cuops"], name))
+    import cuops
+
+    return object.__new__(getattr(cuops, name))
 
 
 def _reduce(op: Any) -> tuple[Any, ...]:

@@ -2,8 +2,6 @@
 
 from __future__ import annotations
 
-import sys
-
 import numpy as np
 
 from cuops._arrays.dlpack import GUEST, Guest
@@ -11,7 +9,7 @@ from cuops._arrays.layout import Layout
 from cuops._arrays.library import HOST, Array, Description, Expected, Library
 from cuops._arrays.numpy_arrays import NUMPY
 
-__all__ = ["HOST", "LIBRARIES", "Array", "Description", "Expected", "Layout", "Library", "library_of"]
+__all__ = ["HOST", "LIBRARIES", "Array", "Description", "Expected", "Layout", "Library", "derives_from", "library_of"]
 
 LIBRARIES: dict[type, Library] = {Guest: GUEST}
 """By the types of the arrays seen so far."""
@@ -25,14 +23,19 @@ def library_of(array: object) -> Library | None:
     return LIBRARIES.get(kind)
 
 
+def derives_from(kind: type, name: str) -> bool:
+    """`issubclass` by a name such as "torch.Tensor", which needs neither an import nor `sys.modules`."""
+    return name in [f"{base.__module__}.{base.__name__}" for base in kind.__mro__]
+
+
 def _recognise(kind: type) -> Library | None:
     if issubclass(kind, np.ndarray):
         return NUMPY
-    if (cupy := sys.modules.get("cupy")) and issubclass(kind, cupy.ndarray):
+    if derives_from(kind, "cupy.ndarray"):
         from cuops._arrays.cupy_arrays import CUPY
 
         return CUPY
-    if (torch := sys.modules.get("torch")) and issubclass(kind, torch.Tensor):
+    if derives_from(kind, "torch.Tensor"):
         from cuops._arrays.torch_arrays import TORCH, holds_own_data
 
         return TORCH if holds_own_data(kind) else None

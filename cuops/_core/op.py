@@ -37,14 +37,15 @@ def pytorch() -> Any:
 
 
 def is_traced() -> bool:
-    """Whether Dynamo, the tracer of torch.compile, is tracing the caller. It cannot import PyTorch to ask."""
-    if "torch._dynamo" not in sys.modules:
-        return False
-    if sys.modules["torch"].compiler.is_dynamo_compiling():
-        return True
-    if "cuops._integrations.torch" not in sys.modules:
+    """Whether Dynamo, the tracer of torch.compile, is tracing the caller. This body is for when it is not."""
+    if "torch._dynamo" in sys.modules and "cuops._integrations.torch" not in sys.modules:
         pytorch()  # the caller may be in a part of a compiled function that runs eagerly; see eager.py there
     return False
+
+
+# Dynamo traces this in the function's place, so the answer needs no import of PyTorch. It must never trace a use of
+# `sys.modules`: it would inspect every module, and fail when a lazy one imports another.
+vars(is_traced)["_torchdynamo_inline"] = lambda: True
 
 
 def concerns_pytorch(values: Sequence[Any]) -> bool:

@@ -8,6 +8,7 @@ import contextlib
 
 from cuops._core import Op, Plannable
 from cuops._core.intake import last_value, layout_of
+from cuops._core.op import concerns_pytorch
 from cuops._integrations.paddle import untranslated
 
 # The mark is private to PyTorch, and eager calls have to work with a release that lacks it.
@@ -16,5 +17,5 @@ with contextlib.suppress(ImportError):
     from torch._dynamo.types import FrameAction, FrameExecStrategy
 
     _methods = Op._run_eagerly, Op._run_if_known, Plannable.plan, Plannable.warm_up
-    for _function in (*_methods, layout_of, last_value, untranslated):
+    for _function in (*_methods, concerns_pytorch, layout_of, last_value, untranslated):
         set_code_exec_strategy(_function.__code__, FrameExecStrategy(FrameAction.SKIP, FrameAction.SKIP))
