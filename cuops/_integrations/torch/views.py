@@ -11,81 +11,59 @@ from typing import Any
 
 import numpy as np
 import torch
+from torch.fx.experimental.symbolic_shapes import free_unbacked_symbols
 
 from cuops._arrays import Layout
 from cuops._arrays.numpy_arrays import host_view
 from cuops._core import Op
+from cuops._integrations.torch import graph
 
-
-def _supply_storage_offset_rule() -> None:
-    """Teaches Inductor a symbolic offset, such as that of `out[n:]`. Without a rule for one, it assumes 0."""
-    from torch._inductor import lowering  # only now, since importing Inductor takes a second
-
-    question = torch.ops.aten.sym_storage_offset.default
-    if question not in lowering.lowerings or question in lowering.fallbacks:
-        lowering.fallbacks.discard(question)
-        lowering.register_lowering(question, type_promotion_kind=None)(_traced_offset)
-
-
-def _traced_offset(tensor: Any) -> Any:
-    from torch._inductor.virtualized import V
-
-    offset = V.graph.current_node.meta["val"]
-    return offset.node.expr if isinstance(offset, torch.SymInt) else offset
-
-
-@functools.cache
-def _keep_clones_at_other_offsets() -> None:
-    """Inductor replaces a clone such as `x[1:].clone()` by its source, and then has the op write at offset 0 of `x`."""
-    from torch._inductor.fx_passes import post_grad
-    from torch.fx.experimental.symbolic_shapes import statically_known_true
-
-    alike = post_grad.same_meta
-
-    def same_meta(*nodes: Any) -> bool:
-        if not alike(*nodes):
-            return False
-        a, b = (node.meta["val"] for node in nodes)
-        return bool(a.layout != torch.strided or statically_known_true(a.storage_offset() == b.storage_offset()))
-
-    post_grad.same_meta = same_meta
+_KNOWS_INPUT_OFFSETS = torch.__version__ >= "2.13"
+"""Whether Inductor allows for the offset of an input of the graph that starts inside its buffer."""
 
 
 def functionalize(written: Sequence[int], mode: Any, operator: Any, types: Any, arguments: Any, options: Any) -> Any:
     """PyTorch's own rule for an operator that writes, but a tensor that it would misplace goes through a copy."""
-    _supply_storage_offset_rule()
-    _keep_clones_at_other_offsets()
     written = [slot for slot in written if slot < len(arguments) and arguments[slot] is not None]
-    targets = [arguments[slot] for slot in written]
-    misplaced = [slot for slot in written if _would_be_misplaced(arguments[slot], targets)]
+    for base in [_base(arguments[slot]) for slot in written]:
+        if base.storage_offset() == 0 and graph.may_move(base):
+            with mode:
+                base.copy_(_copy(base))  # Inductor drops the outer copy, and so the base is in a buffer of its own
+    misplaced = [slot for slot in written if _would_be_misplaced(arguments[slot])]
     with mode:
         staged = [_copy(argument) if slot in misplaced else argument for slot, argument in enumerate(arguments)]
+
+    # If a base's old values are still needed, Inductor clones it, and finds a symbolic offset for that only among the
+    # call's own arguments. The operator ignores integers that it has no use for.
+    offsets = [_base(staged[slot]).storage_offset() for slot in written]
+    staged[1] = [*staged[1], *(offset for offset in offsets if isinstance(offset, torch.SymInt))]
     result = mode.__torch_dispatch__(operator, types, tuple(staged), options)
+    if call := graph.latest_call(operator):
+        graph.spell_out_offsets(call)
+        if not _KNOWS_INPUT_OFFSETS:
+            graph.count_from_bases(call)
+
     with mode:
         for slot in misplaced:
             arguments[slot].copy_(staged[slot])
     return result
 
 
-def _would_be_misplaced(tensor: Any, targets: Sequence[Any]) -> bool:
-    """The trouble is an input of the graph that starts inside its buffer, whose offset is counted twice."""
+def _would_be_misplaced(tensor: Any) -> bool:
+    if free_unbacked_symbols(tensor.storage_offset()):  # it depends on data, so it does not follow from the sizes
+        return True
     base = _base(tensor)
     if base.storage_offset() == 0:
         return False
-    if torch.__version__ >= "2.13":  # only in a plain slice of it
-        return base is not tensor and tensor.ndim == base.ndim
-    # Before, in any view of it, and in the copy that Inductor makes if another written input shares the buffer.
-    return base is not tensor or any(_base(other) is not base and _share_buffer(other, base) for other in targets)
+    # An input that starts inside its buffer. Its offset is counted twice in a plain slice of it, or else in any view.
+    is_counted_twice = base is not tensor and (tensor.ndim == base.ndim or not _KNOWS_INPUT_OFFSETS)
+    return is_counted_twice or graph.may_move(base)
 
 
 def _base(tensor: Any) -> Any:
     """What the graph knows `tensor` to be a view of, or else itself."""
     base = torch._higher_order_ops.auto_functionalize.get_base(tensor)
     return tensor if base is None else base
-
-
-def _share_buffer(*tensors: Any) -> bool:
-    return bool(torch._C._is_alias_of(*[torch._from_functional_tensor(tensor.elem) for tensor in tensors]))
 
 
 def _contiguous_copy(tensor: torch.Tensor) -> torch.Tensor:
