@@ -71,7 +71,7 @@ class Findings:
 def info() -> int:
     found = examine()
     for name, value in found.facts.items():
-        print(f"{name:<14}{value}")
+        print(f"{name:<15}{value}")
     print()
     for note in found.notes:
         print(f"Note: {note}")
@@ -90,7 +90,8 @@ def examine() -> Findings:
         built_for = _CU12 if cupy.cuda.driver.get_build_version() < 13000 else _CU13
         targets = _examine_nvrtc(found, cupy, built_for)
         _examine_headers(found, built_for)
-        _examine_gpus(found, cupy, built_for, targets)
+        has_bindings = _examine_bindings(found, built_for)
+        _examine_gpus(found, cupy, built_for, targets if has_bindings else ())
     return found
 
 
@@ -104,13 +105,12 @@ def _installed() -> dict[str, str]:
 
 
 def _driver_version() -> int:
-    """Without CuPy, since the driver decides which CuPy to advise."""
+    """Without CuPy or cuda-bindings, since the driver decides which of them to advise."""
     version = c_int()
     try:
-        driver.call("cuDriverGetVersion", byref(version))
-    except (OSError, RuntimeError):
+        return 0 if driver.library().cuDriverGetVersion(byref(version)) else version.value
+    except OSError:
         return 0
-    return version.value
 
 
 def _best_distribution(found: Findings) -> Distribution:
@@ -148,7 +148,7 @@ def _summary(error: Exception) -> str:
 
 
 def _examine_packages(found: Findings) -> None:
-    shown = (_CU13.name, "numpy", "ml-dtypes", *found.cupy_wheels, "torch")
+    shown = (_CU13.name, "numpy", "ml-dtypes", *found.cupy_wheels, "cuda-bindings", "torch")
     found.facts |= {name: found.packages[name] for name in shown if name in found.packages}
     if clashes := [" and ".join(wheels) for wheels in (found.cuops_wheels, found.cupy_wheels) if len(wheels) > 1]:
         found.problem(
@@ -233,6 +233,19 @@ def _examine_headers(found: Findings, built_for: Distribution) -> None:
             "the headers of the CUDA runtime, which CuPy compiles with, are missing",
             _restore(found, built_for.headers, built_for.cuda),
         )
+
+
+def _examine_bindings(found: Findings, built_for: Distribution) -> bool:
+    """Returns whether they can be used."""
+    try:
+        driver.bindings()
+    except Exception as error:
+        found.problem(
+            f"cuda-bindings, through which cuops calls the driver, cannot be imported ({_summary(error)})",
+            _restore(found, "cuda-bindings", built_for.cuda),
+        )
+        return False
+    return True
 
 
 def _examine_gpus(found: Findings, cupy: Any, built_for: Distribution, targets: tuple[int, ...]) -> None:

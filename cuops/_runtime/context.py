@@ -4,9 +4,10 @@ from __future__ import annotations
 
 import contextlib
 from collections.abc import Iterator
-from ctypes import byref, c_int, c_void_p
 
 from cuops._runtime import driver
+
+_FIRST_WITH_GREEN_CONTEXTS = 12040
 
 
 class Context:
@@ -15,9 +16,7 @@ class Context:
     def __init__(self, index: int) -> None:
         import cupy
 
-        handle = c_void_p()
-        driver.call("cuDevicePrimaryCtxRetain", byref(handle), index)
-        self.index, self.handle = index, handle.value
+        self.index, self.handle = index, int(driver.call("cuDevicePrimaryCtxRetain", index))
         self.current, self._default_index = cupy.cuda.driver.ctxGetCurrent, cupy.cuda.runtime.getDevice
 
     @contextlib.contextmanager
@@ -25,12 +24,12 @@ class Context:
         """A new thread has no context, and any thread may be on another GPU."""
         if not self.current() and self._default_index() == self.index:
             # It stays current, as after a call of the CUDA runtime. CuPy looks for a context only once in a thread.
-            driver.call("cuCtxSetCurrent", c_void_p(self.handle))
-        driver.call("cuCtxPushCurrent_v2", c_void_p(self.handle))
+            driver.call("cuCtxSetCurrent", self.handle)
+        driver.call("cuCtxPushCurrent", self.handle)
         try:
             yield
         finally:
-            driver.call("cuCtxPopCurrent_v2", byref(c_void_p()))
+            driver.call("cuCtxPopCurrent")
 
     @contextlib.contextmanager
     def in_callers_order(self) -> Iterator[None]:
@@ -49,9 +48,11 @@ class Context:
                 driver.call("cuCtxSynchronize")
 
     def _is_on_this_gpu(self) -> bool:
-        index = c_int()
-        return driver.library().cuCtxGetDevice(byref(index)) == 0 and index.value == self.index
+        status, device = driver.bindings().cuCtxGetDevice()
+        return not status and int(device) == self.index
 
     def _is_green(self) -> bool:
-        green, ask = c_void_p(), getattr(driver.library(), "cuStreamGetGreenCtx", None)  # from CUDA 12.4 on
-        return ask is not None and ask(None, byref(green)) == 0 and green.value is not None
+        if driver.call("cuDriverGetVersion") < _FIRST_WITH_GREEN_CONTEXTS:
+            return False
+        status, green = driver.bindings().cuStreamGetGreenCtx(0)
+        return not status and int(green) != 0

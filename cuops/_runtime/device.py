@@ -4,13 +4,12 @@ from __future__ import annotations
 
 import atexit
 import contextlib
-import ctypes
 import os
 import struct
 import threading
 from collections.abc import Callable, Iterable
 from concurrent.futures import ThreadPoolExecutor
-from ctypes import addressof, byref, c_char_p, c_int, c_size_t, c_void_p
+from ctypes import byref, c_char_p, c_void_p
 from types import SimpleNamespace
 from typing import Any, TypeAlias
 
@@ -28,9 +27,6 @@ Kernel: TypeAlias = Callable[[int, int, int, bool, bytes], None]
 
 # CUlaunchConfig: the grid's x and y; its z, the block and the shared bytes; the stream; the attributes and their count.
 _LAUNCH_CONFIG, _BLOCK = struct.Struct("2I24sQ8sI4x"), struct.Struct("5I4x")
-_MAX_DYNAMIC_SHARED, _CARVEOUT = 8, 9  # CUfunction_attribute
-# One CUlaunchAttribute: programmatic stream serialization (6), switched on.
-_PDL_ATTRIBUTE = ctypes.create_string_buffer(struct.pack("I4xI60x", 6, 1))
 
 PDL = SimpleNamespace(enabled=os.environ.get("CUOPS_PDL", "1").strip().lower() not in ("0", "false", "off", "no"))
 
@@ -58,10 +54,16 @@ _PER_THREAD = _PerThread()
 
 class Device:
     def __init__(self, index: int) -> None:
-        import cupy
-
+        cuda = driver.bindings()
+        driver.call("cuInit", 0)
         major, minor, multiprocessors, shared_bytes = [
-            cupy.cuda.runtime.deviceGetAttribute(attribute, index) for attribute in (75, 76, 16, 97)
+            driver.call("cuDeviceGetAttribute", attribute, index)
+            for attribute in (
+                cuda.CUdevice_attribute.CU_DEVICE_ATTRIBUTE_COMPUTE_CAPABILITY_MAJOR,
+                cuda.CUdevice_attribute.CU_DEVICE_ATTRIBUTE_COMPUTE_CAPABILITY_MINOR,
+                cuda.CUdevice_attribute.CU_DEVICE_ATTRIBUTE_MULTIPROCESSOR_COUNT,
+                cuda.CUdevice_attribute.CU_DEVICE_ATTRIBUTE_MAX_SHARED_MEMORY_PER_BLOCK_OPTIN,
+            )
         ]
         self._arch = 10 * major + minor
         self.gpu = Gpu(self._arch, multiprocessors, shared_bytes)
@@ -72,11 +74,16 @@ class Device:
         self._held = Held(self._context)
         self._modules: dict[Module, Any] = {}
         self._module_locks: dict[Module, threading.Lock] = {}
+        self._attributes_lock = threading.Lock()
 
-        record, portable_and_mapped = c_void_p(), 3
+        self._pdl_attribute = cuda.CUlaunchAttribute()
+        self._pdl_attribute.id = cuda.CUlaunchAttributeID.CU_LAUNCH_ATTRIBUTE_PROGRAMMATIC_STREAM_SERIALIZATION
+        self._pdl_attribute.value.programmaticStreamSerializationAllowed = 1
+
+        flags = cuda.CU_MEMHOSTALLOC_PORTABLE | cuda.CU_MEMHOSTALLOC_DEVICEMAP
         with self._context.entered():
-            driver.call("cuMemHostAlloc", byref(record), c_size_t(RECORD_BYTES), portable_and_mapped)
-        self.faults = FaultRecord(record.value or 0, record.value or 0)  # unified addressing: one address for both
+            record = int(driver.call("cuMemHostAlloc", RECORD_BYTES, flags))
+        self.faults = FaultRecord(record, record)  # unified addressing: one address for both
 
     def _module(self, module: Module) -> Any:
         with self._module_locks.setdefault(module, threading.Lock()):
@@ -94,15 +101,24 @@ class Device:
         for module in missing:
             self._module(module)
 
+    def _function(self, plan: Plan) -> int:
+        """The handle of the plan's kernel, which may then have the shared memory that the plan launches it with."""
+        module, attributes = self._module(plan._module), driver.bindings().CUfunction_attribute
+        most_shared = attributes.CU_FUNC_ATTRIBUTE_MAX_DYNAMIC_SHARED_SIZE_BYTES
+        with self._attributes_lock, self._context.entered():
+            function: int = module.get_function(plan.kernel).ptr
+            # Never lowered, since another plan may launch the same kernel with more.
+            if plan._shared_bytes > driver.call("cuFuncGetAttribute", most_shared, function):
+                driver.call("cuFuncSetAttribute", function, most_shared, plan._shared_bytes)
+            if plan._least_l1:
+                carveout = attributes.CU_FUNC_ATTRIBUTE_PREFERRED_SHARED_MEMORY_CARVEOUT
+                driver.call("cuFuncSetAttribute", function, carveout, 100)  # percent
+        return function
+
     def load(self, plan: Plan) -> Kernel:
-        module, context = self._module(plan._module), self._context
-        with context.entered():
-            function = module.get_function(plan.kernel).ptr
-            for attribute_id, value in ((_MAX_DYNAMIC_SHARED, plan._shared_bytes), (_CARVEOUT, 100 * plan._least_l1)):
-                if value:
-                    driver.call("cuFuncSetAttribute", c_void_p(function), attribute_id, value)
-        name, handle = plan.kernel, c_void_p.from_param(function)
-        block, attribute = _BLOCK.pack(1, *plan.block, plan._shared_bytes), bytes(c_void_p(addressof(_PDL_ATTRIBUTE)))
+        name, handle, context = plan.kernel, c_void_p.from_param(self._function(plan)), self._context
+        block = _BLOCK.pack(1, *plan.block, plan._shared_bytes)
+        attribute = bytes(c_void_p(self._pdl_attribute.getPtr()))
         configure, launch_kernel = _LAUNCH_CONFIG.pack, driver.library().cuLaunchKernelEx
         current, primary = context.current, context.handle
 
@@ -123,31 +139,31 @@ class Device:
     def tensor_map_encoder(self, itemsize: int, rank: int) -> Callable[..., bytes]:
         return driver.tensor_map_encoder(itemsize, rank, self._context.entered)
 
-    def _call(self, function: str, *arguments: object) -> None:
+    def _on_stream(self, stream: int, function: str, *arguments: object) -> Any:
+        """Calls a function of the driver whose last argument is a stream."""
         with self._context.in_callers_order():
-            driver.call(function, *arguments)
+            return driver.call(function, *arguments, driver.stream_handle(stream))
 
     def is_capturing(self, stream: int) -> bool:
-        status = c_int()
-        self._call("cuStreamIsCapturing", c_void_p(stream), byref(status))
-        return status.value != 0
+        status = self._on_stream(stream, "cuStreamIsCapturing")
+        return bool(status != driver.bindings().CUstreamCaptureStatus.CU_STREAM_CAPTURE_STATUS_NONE)
 
     def upload(self, address: int, data: bytes, stream: int) -> None:
         """The driver has its own copy of `data` when this returns. Past 64 KiB, it may wait for the stream."""
-        self._call("cuMemcpyHtoDAsync_v2", c_void_p(address), data, c_size_t(len(data)), c_void_p(stream))
+        self._on_stream(stream, "cuMemcpyHtoDAsync", address, data, len(data))
 
     def download(self, address: int, size: int, stream: int) -> bytes:
-        buffer = ctypes.create_string_buffer(size)
-        self._call("cuMemcpyDtoHAsync_v2", buffer, c_void_p(address), c_size_t(size), c_void_p(stream))
-        self._call("cuStreamSynchronize", c_void_p(stream))
-        return buffer.raw
+        buffer = bytearray(size)
+        self._on_stream(stream, "cuMemcpyDtoHAsync", buffer, address, size)
+        self._on_stream(stream, "cuStreamSynchronize")
+        return bytes(buffer)
 
     def order(self, earlier: int, later: int) -> None:
         """Makes the stream `later` wait for the work that is queued on `earlier`. The host does not wait."""
         with self._context.in_callers_order():
             event = driver.record_event(earlier)
-            driver.call("cuStreamWaitEvent", c_void_p(later), event, 0)
-            driver.call("cuEventDestroy_v2", event)  # which the driver puts off until the wait is over
+            driver.call("cuStreamWaitEvent", driver.stream_handle(later), event, 0)
+            driver.call("cuEventDestroy", event)  # which the driver puts off until the wait is over
 
     def hold(self, owner: object, stream: int) -> None:
         """Keeps `owner` alive until the work that is queued on `stream` has run."""

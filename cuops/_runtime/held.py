@@ -4,19 +4,18 @@ from __future__ import annotations
 
 import threading
 import time
-from ctypes import byref, c_int, c_void_p
+from typing import Any
 
 from cuops._runtime import driver
 from cuops._runtime.context import Context
 
 _POLL_SECONDS = 0.01
-_NOT_READY, _RELAXED_CAPTURE_MODE = 600, 2
 
 
 class Held:
     def __init__(self, context: Context) -> None:
         self._context = context
-        self._owners: list[tuple[c_void_p, object]] = []
+        self._owners: list[tuple[Any, object]] = []
         self._lock = threading.RLock()  # dropping an owner may run any code
         self._watcher: threading.Thread | None = None
         self.for_graphs: list[object] = []
@@ -31,17 +30,19 @@ class Held:
                 self._watcher.start()
 
     def release_finished(self, at_most: int | None = None) -> None:
+        cuda = driver.bindings()
         with self._lock:
             for entry in self._owners[:at_most]:
-                if driver.library().cuEventQuery(entry[0]) != _NOT_READY:
+                if cuda.cuEventQuery(entry[0])[0] != cuda.CUresult.CUDA_ERROR_NOT_READY:
                     self._owners.remove(entry)
-                    driver.library().cuEventDestroy_v2(entry[0])
+                    cuda.cuEventDestroy(entry[0])
 
     def _watch(self) -> None:
         """Lets go without a further call, since JAX cannot donate an array while it is held."""
         with self._context.entered():
             # Or else a query would break a capture in another thread.
-            driver.call("cuThreadExchangeStreamCaptureMode", byref(c_int(_RELAXED_CAPTURE_MODE)))
+            relaxed = driver.bindings().CUstreamCaptureMode.CU_STREAM_CAPTURE_MODE_RELAXED
+            driver.call("cuThreadExchangeStreamCaptureMode", relaxed)
             while True:
                 time.sleep(_POLL_SECONDS)
                 with self._lock:

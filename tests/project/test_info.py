@@ -6,6 +6,7 @@ import re
 import subprocess
 import sys
 from pathlib import Path
+from types import SimpleNamespace
 
 import numpy as np
 import pytest
@@ -83,11 +84,10 @@ def machine(monkeypatch):
     cupy, pathfinder = pytest.importorskip("cupy"), pytest.importorskip("cuda.pathfinder")
 
     def pretend(driver=12080, archs=(90,), nvrtc=(12, 6), cupy_for=12090, headers="/include", packages=FOR_12):
-        def driver_version(function, result):
-            assert function == "cuDriverGetVersion"
+        def driver_library():
             if not driver:
                 raise OSError("libcuda.so.1: cannot open shared object file")
-            result._obj.value = driver
+            return SimpleNamespace(cuDriverGetVersion=lambda result: setattr(result._obj, "value", driver))
 
         def count():
             if not archs:
@@ -103,7 +103,7 @@ def machine(monkeypatch):
             return nvrtc
 
         monkeypatch.setattr(sys.modules[examine.__module__], "_installed", lambda: dict.fromkeys(packages, "1.2"))
-        monkeypatch.setattr(cuda_driver, "call", driver_version)
+        monkeypatch.setattr(cuda_driver, "library", driver_library)
         monkeypatch.setattr(pathfinder, "find_nvidia_header_directory", {"cudart": headers}.get)
         monkeypatch.setattr(cupy.cuda.driver, "get_build_version", lambda: cupy_for)
         monkeypatch.setattr(cupy.cuda.runtime, "getDeviceCount", count)
@@ -175,6 +175,23 @@ def test_missing_headers(cupy_for, package, machine):
     machine(driver=13000, cupy_for=cupy_for, headers=None)
     ((cause, fix),) = examine().problems
     assert ("headers" in cause, fix) == (True, f'pip install "{package}"')
+
+
+@pytest.mark.parametrize(
+    ("packages", "fix"),
+    [
+        ([], 'pip install "cuda-bindings==12.*"'),
+        (["cuda-bindings"], "pip install --force-reinstall cuda-bindings==1.2"),
+    ],
+)
+def test_missing_or_broken_bindings(packages, fix, machine, monkeypatch):
+    machine(packages=[*FOR_12, *packages])
+    monkeypatch.setitem(sys.modules, "cuda.bindings", None)
+    monkeypatch.setattr(cuda_driver, "bindings", cuda_driver.bindings.__wrapped__)  # as in a new process
+    found = examine()
+    (problem,) = found.problems
+    assert (problem.cause.startswith("cuda-bindings"), problem.fix, found.gpu) == (True, fix, None)
+    assert "GPU 0" in found.facts
 
 
 @pytest.mark.parametrize(("driver", "folder"), [(12080, "."), (13000, "./cu13")])

@@ -29,7 +29,7 @@ import numpy as np
 import cuops
 from cuops._runtime import source
 
-imported = sorted({"cupy", "torch"} & set(sys.modules))
+imported = sorted({"cuda.bindings", "cupy", "torch"} & set(sys.modules))
 rotary, arguments = cuops.FusedRotary(2), (np.array([[1.0, 2.0]]), None, [0], np.array([[0.0, 1.0]]))
 plan = rotary.plan(*arguments)
 print(json.dumps({
@@ -128,7 +128,7 @@ def test_wheel_is_pure_python_with_the_kernels_as_text(name, wheels, checkout):
 def test_wheels_differ_only_in_their_name_and_their_cuda(wheels):
     def rest(name):
         lines = read(wheels[name], "METADATA").decode().splitlines()
-        own = ("Name: ", "Requires-Dist: cupy-", "Requires-Dist: nvidia-")
+        own = ("Name: ", "Requires-Dist: cupy-", "Requires-Dist: cuda-bindings", "Requires-Dist: nvidia-")
         return sorted(line.partition("; sys_platform")[0] for line in lines if not line.startswith(own))
 
     assert rest("cuops") == rest("cuops-cu13")
@@ -151,7 +151,7 @@ def test_wheels_differ_only_in_their_name_and_their_cuda(wheels):
 )
 def test_wheel_needs_one_cuda_and_only_where_cupy_has_a_wheel(distribution, system, machine, cudas, wheels):
     """The names are those that `info` advises."""
-    cuda = {distribution.cupy, distribution.nvrtc, distribution.headers, "cuda-pathfinder"}
+    cuda = {distribution.cupy, distribution.nvrtc, distribution.headers, "cuda-pathfinder", "cuda-bindings"}
     expected = {"numpy", "ml-dtypes"} | (cuda if distribution.cuda in cudas else set())
     assert set(needs(wheels[distribution.name], system, machine)) == expected
     assert ((system, machine) in _CUPY_PLATFORMS) == bool(cudas)
@@ -162,6 +162,8 @@ def test_wheel_needs_one_cuda_and_only_where_cupy_has_a_wheel(distribution, syst
     [
         ("cuops", "numpy", "2.1.2", "2.1.1"),
         ("cuops", "nvidia-cuda-nvrtc-cu12", "12.4.127", "12.3.107"),
+        ("cuops", "cuda-bindings", "12.9.4", "13.0.0"),
+        ("cuops-cu13", "cuda-bindings", "13.0.3", "14.0"),
         ("cuops-cu13", "nvidia-cuda-nvrtc", "13.0.48", "14.0"),
         ("cuops-cu13", "nvidia-cuda-runtime", "13.0.48", "14.0"),
     ],

@@ -1,6 +1,7 @@
 """What only a real GPU shows: large arrays, streams, graphs, threads and overlapping launches."""
 
 import ctypes
+import dataclasses
 import gc
 import struct
 from concurrent.futures import ThreadPoolExecutor
@@ -412,7 +413,8 @@ print(results)
     "enter",
     [
         "context = torch.cuda.GreenContext.create(num_sms=16, device_id=0); context.set_context()",
-        "driver.call('cuCtxCreate_v2', ctypes.byref(ctypes.c_void_p()), 0, 0)",
+        # cuda-bindings 12 and 13 differ in this function's arguments.
+        "assert driver.library().cuCtxCreate_v2(ctypes.byref(ctypes.c_void_p()), 0, 0) == 0",
     ],
     ids=["green", "plain"],
 )
@@ -442,9 +444,8 @@ def test_short_list_does_not_wait_for_the_stream(gpu_backend):
         for _ in range(25):
             gpu_backend.stall()
         cuops.FusedRotary(2)(query, None, [0] * 8192, table)
-        stream = library_of(query).stream(0)
-        not_ready = 600
-        assert driver.library().cuStreamQuery(ctypes.c_void_p(stream)) == not_ready
+        cuda = driver.bindings()
+        assert cuda.cuStreamQuery(library_of(query).stream(0))[0] == cuda.CUresult.CUDA_ERROR_NOT_READY
         gpu_backend.synchronize()
 
 
@@ -463,9 +464,19 @@ def test_a_hundred_captures_do_not_hold_a_hundred_workspaces():
         for replay in replays:
             replay()
         placed.check(placed.arrays["out"], backend.get)
-    graph_bytes, reserved_now = ctypes.c_uint64(), 2
-    driver.call("cuDeviceGetGraphMemAttribute", cupy.cuda.Device().id, reserved_now, ctypes.byref(graph_bytes))
-    assert backend.memory()[0] - before + graph_bytes.value <= 128 * 2**20
+    reserved_now = driver.bindings().CUgraphMem_attribute.CU_GRAPH_MEM_ATTR_RESERVED_MEM_CURRENT
+    graph_bytes = int(driver.call("cuDeviceGetGraphMemAttribute", cupy.cuda.Device().id, reserved_now))
+    assert backend.memory()[0] - before + graph_bytes <= 128 * 2**20
+
+
+def test_plan_with_less_shared_memory_leaves_a_kernel_what_another_needs():
+    device = runtime.get_device(0)
+    (plan,) = samples.make("rotary").plans(device.gpu)
+    most_shared = driver.bindings().CUfunction_attribute.CU_FUNC_ATTRIBUTE_MAX_DYNAMIC_SHARED_SIZE_BYTES
+    for kibibytes, expected in ((56, 56), (52, 56), (0, 56), (60, 60)):
+        device.load(dataclasses.replace(plan, _shared_bytes=kibibytes * 1024))
+        with device._context.entered():
+            assert driver.call("cuFuncGetAttribute", most_shared, device._function(plan)) == expected * 1024
 
 
 @pytest.mark.parametrize("name", IN_PLACE)
