@@ -4,13 +4,11 @@ from __future__ import annotations
 
 import atexit
 import contextlib
-import os
 import struct
 import threading
 from collections.abc import Callable, Iterable
 from concurrent.futures import ThreadPoolExecutor
 from ctypes import byref, c_char_p, c_void_p
-from types import SimpleNamespace
 from typing import Any, TypeAlias
 
 from cuops._runtime import compiler, driver
@@ -27,19 +25,6 @@ Kernel: TypeAlias = Callable[[int, int, int, bool, bytes], None]
 
 # CUlaunchConfig: the grid's x and y; its z, the block and the shared bytes; the stream; the attributes and their count.
 _LAUNCH_CONFIG, _BLOCK = struct.Struct("2I24sQ8sI4x"), struct.Struct("5I4x")
-
-PDL = SimpleNamespace(enabled=os.environ.get("CUOPS_PDL", "1").strip().lower() not in ("0", "false", "off", "no"))
-
-
-def set_pdl(enabled: bool) -> None:
-    """Turns programmatic dependent launch on or off, for all later calls. `CUOPS_PDL=0` starts with it off.
-
-    With it, on sm_90 and later, a kernel is set up while the one before it still runs, and lets the next one do so.
-    Turn it off if that next kernel is another library's, is launched with PDL, and does not wait for its inputs.
-    """
-    if not isinstance(enabled, bool):
-        raise TypeError(f"enabled is {enabled!r}, but needs to be True or False")
-    PDL.enabled = enabled
 
 
 class _PerThread(threading.local):
