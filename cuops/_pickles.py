@@ -11,20 +11,21 @@ from typing import Any
 from cuops._core.op import OPS, Plannable
 
 _MODULES_OF_0_1 = {
-    "block_quant": ["BlockQuant"],
-    "cache_append": ["CacheAppend"],
-    "einsum": ["Fp8Einsum"],
-    "inverse_rope_quant": ["InverseRopeQuant"],
-    "mask": ["AttnMaskQ"],
-    "mask_dense": ["mask_to_dense"],
-    "mask_flex": ["mask_to_flex"],
-    "merge": ["MergePrefillDecode"],
-    "merge_states": ["MergeStates"],
-    "projection": ["OutputProjection", "Project"],
-    "rotary": ["FusedRotary"],
-    "rotary_append": ["RotaryAppend"],
+    "_ops.block_quant": ["BlockQuant"],
+    "_ops.cache_append": ["CacheAppend"],
+    "_ops.einsum": ["Fp8Einsum"],
+    "_ops.inverse_rope_quant": ["InverseRopeQuant"],
+    "_ops.mask": ["AttnMaskQ"],
+    "_ops.mask_dense": ["mask_to_dense"],
+    "_ops.mask_flex": ["mask_to_flex"],
+    "_ops.merge": ["MergePrefillDecode"],
+    "_ops.merge_states": ["MergeStates"],
+    "_ops.projection": ["OutputProjection", "Project"],
+    "_ops.rotary": ["FusedRotary"],
+    "_ops.rotary_append": ["RotaryAppend"],
+    "_runtime.device": ["set_pdl"],
 }
-"""The names in `cuops._ops` that pickles of release 0.1.0 hold. A field that was added since needs a default."""
+"""The private places that pickles of release 0.1.0 name. A field that was added since needs a default."""
 
 
 def _new(name: str) -> Any:
@@ -46,5 +47,5 @@ def settle_names(public: Mapping[str, Any]) -> None:
         elif isinstance(thing, type) and issubclass(thing, Plannable):
             copyreg.pickle(thing, _reduce)
     for module, names in _MODULES_OF_0_1.items():
-        path = f"cuops._ops.{module}"
+        path = f"cuops.{module}"
         vars(sys.modules.setdefault(path, ModuleType(path))).update({n: public.get(n) or OPS[n] for n in names})
