@@ -7,7 +7,8 @@ from backends import BFLOAT16, FP8, assert_same_bits
 from hypothesis import given, seed
 from hypothesis import strategies as st
 
-from cuops import CacheAppend, compat
+from cuops import CacheAppend
+from cuops.compat import vllm
 
 
 def random(shape, dtype=BFLOAT16, stream=0):
@@ -232,14 +233,14 @@ def test_vllm_s_reshape_and_cache_flash(backend, kv_cache_dtype, cache_dtype):
     # vLLM passes scales whatever the cache's dtype is.
     placed = [backend.put(array) for array in (*before, np.array([9, -1]))]
     scales = scalar(backend, 0.5), scalar(backend, 3)
-    assert backend.run(compat.reshape_and_cache_flash, *placed, kv_cache_dtype, *scales) is None
+    assert backend.run(vllm.reshape_and_cache_flash, *placed, kv_cache_dtype, *scales) is None
     assert_appended(backend, placed[2:4], before, [9, -1], (0.5, 3))
 
 
 @pytest.mark.parametrize("kv_cache_dtype", ["fp8_e5m2", "nvfp4"])
 def test_vllm_cache_dtypes_that_cuops_lacks(kv_cache_dtype):
     with pytest.raises(NotImplementedError, match="kv_cache_dtype"):
-        compat.reshape_and_cache_flash(*arrays(cache_dtype=FP8), [0], kv_cache_dtype, 1.0, 1.0)
+        vllm.reshape_and_cache_flash(*arrays(cache_dtype=FP8), [0], kv_cache_dtype, 1.0, 1.0)
 
 
 def test_a_bad_skip_slot():
@@ -292,5 +293,5 @@ def test_bad_input(change, error, message):
 def test_compat_does_not_quantise_unasked():
     heads, plain, fp8 = np.ones((1, 2, 4), "f4"), np.zeros((1, 1, 2, 4), "f4"), np.zeros((2, 1, 1, 2, 4), "u1")
     with pytest.raises(TypeError, match="value_cache has dtype uint8"):
-        compat.reshape_and_cache_flash(heads, heads, plain, fp8[1], [0], "auto", 1.0, 1.0)
+        vllm.reshape_and_cache_flash(heads, heads, plain, fp8[1], [0], "auto", 1.0, 1.0)
     assert not plain.any() and not fp8.any()

@@ -1,13 +1,15 @@
-"""The names, argument orders and results of the functions that are in `cuops.compat` itself, and all signatures."""
+"""The signatures of all functions, and the argument orders of those that several libraries have."""
 
 import inspect
 
 import numpy as np
 import pytest
+from backends import run_python
 from compat_calls import FUNCTIONS
 from samples import INTERLEAVED, NEOX, X, rope_table
 
 from cuops import compat
+from cuops.compat import fastdeploy, flashinfer, vllm
 
 FLASH = (
     "dropout_p=0.0, softmax_scale=None, causal=False, window_size=(-1, -1), softcap=0.0, alibi_slopes=None, "
@@ -65,14 +67,12 @@ SIGNATURES = {
     "flashinfer.merge_states": "v, s",
     "deep_gemm.fp8_einsum": "expr, a, b, d, c=None, recipe=(1, 128, 128), epilogue=None, use_128x4_sfd_layout=False",
 }
-OWN_SIGNATURES = {
-    "get_attn_mask_q": "cu_seqlens_q, cu_seqlens_k, attn_mask_kv, kv_token_num",
-    "merge_state": "v_a, s_a, v_b, s_b",
-}
 ROTARIES = {
-    "fastdeploy": lambda p, q, k, table, neox: compat.fused_rotary_position_encoding(q, k, p, table, 4, neox),
-    "vllm": lambda p, q, k, table, neox: compat.rotary_embedding(p, q, k, 4, table, neox),
-    "flashinfer": lambda p, q, k, table, neox: compat.apply_rope_with_cos_sin_cache_inplace(p, q, k, 4, table, neox),
+    "fastdeploy": lambda p, q, k, table, neox: fastdeploy.fused_rotary_position_encoding(q, k, p, table, 4, neox),
+    "vllm": lambda p, q, k, table, neox: vllm.rotary_embedding(p, q, k, 4, table, neox),
+    "flashinfer": lambda p, q, k, table, neox: flashinfer.apply_rope_with_cos_sin_cache_inplace(
+        p, q, k, 4, table, neox
+    ),
 }
 
 
@@ -86,12 +86,11 @@ def test_signatures_are_upstreams(name):
     assert FUNCTIONS[name].__doc__
 
 
-def test_names_of_the_package_are_those_of_the_modules():
-    by_name = {function.__name__: function for function in FUNCTIONS.values()}
-    names = set(compat.__all__) - {"provide"}
-    assert len(names) == 9
-    assert {name for name in names if getattr(compat, name) is not by_name[name]} == set(OWN_SIGNATURES)
-    assert {name: signature(getattr(compat, name)) for name in OWN_SIGNATURES} == OWN_SIGNATURES
+def test_the_package_holds_provide_and_the_modules():
+    code = "import cuops; print(*[getattr(cuops.compat, name).__name__ for name in cuops.compat.__all__])"
+    modules = {f"cuops.compat.{name.partition('.')[0]}" for name in FUNCTIONS}
+    assert set(run_python(code).split()) == {"provide", *modules}
+    assert not {name.partition(".")[2] for name in FUNCTIONS} & set(vars(compat))
 
 
 @pytest.mark.parametrize("library", ROTARIES)
@@ -106,14 +105,14 @@ def test_rotary_works_in_place_and_returns_none(backend, library):
 
 def test_vllm_rotary_with_an_offset_backwards_and_without_a_key(backend):
     query, table = backend.put(np.float32([[9, 9, *NEOX]])), backend.put(rope_table(2, 4))
-    backend.run(compat.rotary_embedding, backend.put([1]), query, None, 6, table, True, 2, True)
+    backend.run(vllm.rotary_embedding, backend.put([1]), query, None, 6, table, True, 2, True)
     np.testing.assert_allclose(backend.get(query), [[9, 9, *X]], atol=2e-6)
 
 
 @pytest.mark.parametrize(("pairs", "firsts"), [(None, [0, 0, 1]), ([0, 0, 0, 2], [1, 1, 2])])
 def test_get_attn_mask_q(backend, pairs, firsts):
     offsets, pairs = (backend.put(np.int32([0, 2])), backend.put(np.int32([0, 3]))), pairs and backend.put(pairs)
-    mask = backend.get(backend.run(compat.get_attn_mask_q, *offsets, pairs, 3))
+    mask = backend.get(backend.run(fastdeploy.get_attn_mask_q, *offsets, pairs, 3, columns=4))
     assert mask.dtype == np.int32
     assert mask.tolist() == [[[[2, 2, 0, first] for first in firsts]]]
 
@@ -121,11 +120,11 @@ def test_get_attn_mask_q(backend, pairs, firsts):
 def test_merge_prefill_decode_output(backend):
     target, source = backend.put(np.zeros((11, 160), np.float16)), backend.put(np.ones((11, 160), np.float16))
     vectors = [backend.put(np.int32(values)[:, None]) for values in ([2, 0], [0, 30], [2, 9], [0, 2, 11])]
-    assert backend.run(compat.merge_prefill_decode_output, target, source, *vectors, 2, 80, 1) is None
+    assert backend.run(fastdeploy.merge_prefill_decode_output, target, source, *vectors, 2, 80, 1) is None
     assert backend.get(target).tolist() == [[0] * 160] * 2 + [[1] * 160] * 9
 
 
 @pytest.mark.parametrize(("head_size", "is_neox", "name"), [([4], True, "head_size"), (4, "yes", "is_neox")])
 def test_bad_settings_are_named(head_size, is_neox, name):
     with pytest.raises(TypeError, match=name):
-        compat.rotary_embedding([1], np.float32([X]), None, head_size, rope_table(2, 4), is_neox)
+        vllm.rotary_embedding([1], np.float32([X]), None, head_size, rope_table(2, 4), is_neox)

@@ -7,7 +7,8 @@ from backends import BFLOAT16, FP8, CuPy, Torch
 from hypothesis import given, seed, settings
 from hypothesis import strategies as st
 
-from cuops import BlockQuant, Fp8Einsum, compat
+from cuops import BlockQuant, Fp8Einsum
+from cuops.compat import deep_gemm
 
 HALF_STEP = {"bfloat16": 2**-8, "float16": 2**-11, "float32": 2**-24, "float8_e4m3fn": 2**-4}
 """The largest relative error of rounding to each `out_dtype`."""
@@ -268,7 +269,7 @@ def test_a_misaligned_output(backend, out_dtype):
 def test_deepgemm_s_fp8_einsum(backend, out_dtype):
     problem = Problem(3, 2, 24, 256)
     out = problem.new_out(backend, out_dtype)
-    assert backend.run(compat.fp8_einsum, "bhr,hdr->bhd", *problem.put(backend), out) is None
+    assert backend.run(deep_gemm.fp8_einsum, "bhr,hdr->bhd", *problem.put(backend), out) is None
     problem.check(backend, out, out_dtype)
 
 
@@ -363,7 +364,7 @@ def test_a_bad_out_dtype():
 def test_deepgemm_options_that_cuops_lacks(change):
     a, b = host_operands()
     with pytest.raises(NotImplementedError, match=rf"\b{''.join(change)}\b"):
-        compat.fp8_einsum(**{"expr": "bhr,hdr->bhd", "a": a, "b": b, "d": np.empty((3, 2, 8), BFLOAT16), **change})
+        deep_gemm.fp8_einsum(**{"expr": "bhr,hdr->bhd", "a": a, "b": b, "d": np.empty((3, 2, 8), BFLOAT16), **change})
 
 
 # Model sizes, on a GPU

@@ -155,11 +155,10 @@ def test_lists_scratch_and_the_wait_for_an_offset_use_the_guests_stream(recorder
 
 def test_cupy_result_is_ordered_with_cupys_stream(recorder):
     offsets = disguised(np.int32([0, 2]))
-    for op in (cuops.AttnMaskQ(), cuops.compat.get_attn_mask_q):
-        mask, events = recorder.of(op, [0, 2], offsets, None, 2)
-        assert recorder.was_given(mask.data.ptr)
-        assert events == [("upload", OWN_STREAM), ARRIVE, LAUNCH, DEPART]
-        assert type(fastdeploy.get_attn_mask_q([0, 2], offsets, None, 2, columns=4)) is torch.Tensor
+    mask, events = recorder.of(cuops.AttnMaskQ(), [0, 2], offsets, None, 2)
+    assert recorder.was_given(mask.data.ptr)
+    assert events == [("upload", OWN_STREAM), ARRIVE, LAUNCH, DEPART]
+    assert type(fastdeploy.get_attn_mask_q([0, 2], offsets, None, 2, columns=4)) is torch.Tensor
 
 
 def test_arrays_of_other_libraries_are_ordered_both_ways(recorder):

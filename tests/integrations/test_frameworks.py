@@ -79,8 +79,8 @@ def test_paddle_views_of_a_packed_buffer_are_written_in_place(paddle):
     positions, table = np.arange(5), samples.rope_table(5, 16)
     tensor = to_paddle(paddle, qkv)
     angles = [to_paddle(paddle, array) for array in (positions, table)]
-    cuops.compat.fused_rotary_position_encoding(tensor[:, :4], tensor[:, 4:6], *angles, 16, True)
-    cuops.compat.fused_rotary_position_encoding(qkv[:, :4], qkv[:, 4:6], positions, table, 16, True)
+    cuops.compat.fastdeploy.fused_rotary_position_encoding(tensor[:, :4], tensor[:, 4:6], *angles, 16, True)
+    cuops.compat.fastdeploy.fused_rotary_position_encoding(qkv[:, :4], qkv[:, 4:6], positions, table, 16, True)
     assert_same_bits(tensor.numpy(), qkv)
 
 

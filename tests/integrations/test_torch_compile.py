@@ -8,8 +8,8 @@ import samples
 from backends import Torch, TorchCpu
 
 import cuops
-from cuops import compat
 from cuops._core import Op
+from cuops.compat import deep_gemm, fastdeploy, flashinfer, vllm
 
 torch = pytest.importorskip("torch")
 from torch._dynamo.utils import counters  # noqa: E402
@@ -247,53 +247,53 @@ def test_mask_sized_by_the_last_offset(one_graph, device):
 
 def _merge_attn_states(a):
     out, lse = torch.empty_like(a.value_a), torch.empty_like(a.lse_a)
-    compat.merge_attn_states(out, a.value_a, a.lse_a, a.value_b, a.lse_b, lse)
+    vllm.merge_attn_states(out, a.value_a, a.lse_a, a.value_b, a.lse_b, lse)
     return out, lse
 
 
 def _merge_attn_states_without_lse(a):
-    compat.merge_attn_states(a.value_a, a.value_a, a.lse_a, a.value_b, a.lse_b)
+    vllm.merge_attn_states(a.value_a, a.value_a, a.lse_a, a.value_b, a.lse_b)
 
 
 COMPAT_CALLS = {
-    "get_attn_mask_q": ("mask", lambda a: compat.get_attn_mask_q(a.cu_seqlens_q, a.cu_seqlens_k, None, 5)),
+    "get_attn_mask_q": ("mask", lambda a: fastdeploy.get_attn_mask_q(a.cu_seqlens_q, a.cu_seqlens_k, None, 5)),
     "fused_rotary_position_encoding": (
         "rotary",
-        lambda a: compat.fused_rotary_position_encoding(a.query, a.key, a.position_ids, a.cos_sin_cache, 128, False),
+        lambda a: fastdeploy.fused_rotary_position_encoding(
+            a.query, a.key, a.position_ids, a.cos_sin_cache, 128, False
+        ),
     ),
     "merge_prefill_decode_output": (
         "merge",
-        lambda a: compat.merge_prefill_decode_output(
+        lambda a: fastdeploy.merge_prefill_decode_output(
             *(a.encoder_res, a.decoder_res, a.seq_lens_encoder, a.seq_lens_decoder, a.seq_lens_this_time, a.cu_seq_q),
             *(4, 128, 1),
         ),
     ),
     "rotary_embedding": (
         "rotary",
-        lambda a: compat.rotary_embedding(a.position_ids, a.query, None, a.query.shape[2], a.cos_sin_cache, True),
+        lambda a: vllm.rotary_embedding(a.position_ids, a.query, None, a.query.shape[2], a.cos_sin_cache, True),
     ),
     "merge_attn_states": ("merge_states_inplace", _merge_attn_states),
     "merge_attn_states without output_lse": ("merge_states_inplace", _merge_attn_states_without_lse),
     "reshape_and_cache_flash": (
         "cache_append_fp8",
-        lambda a: compat.reshape_and_cache_flash(
+        lambda a: vllm.reshape_and_cache_flash(
             a.key, a.value, a.key_cache, a.value_cache, a.slot_mapping, "fp8", a.k_scale, a.k_scale
         ),
     ),
     "apply_rope_with_cos_sin_cache_inplace": (
         "rotary",
-        lambda a: compat.apply_rope_with_cos_sin_cache_inplace(a.position_ids, a.query, a.key, 128, a.cos_sin_cache),
+        lambda a: flashinfer.apply_rope_with_cos_sin_cache_inplace(
+            a.position_ids, a.query, a.key, 128, a.cos_sin_cache
+        ),
     ),
-    "merge_state": ("merge_states", lambda a: compat.merge_state(a.value_a, a.lse_a, a.value_b, a.lse_b)),
+    "merge_state": ("merge_states", lambda a: flashinfer.merge_state(a.value_a, a.lse_a, a.value_b, a.lse_b)),
     "fp8_einsum": (
         "fp8_einsum_portable_out",
-        lambda a: compat.fp8_einsum("bhr,hdr->bhd", (a.a, a.a_scales), (a.w, a.w_scales), a.out),
+        lambda a: deep_gemm.fp8_einsum("bhr,hdr->bhd", (a.a, a.a_scales), (a.w, a.w_scales), a.out),
     ),
 }
-
-
-def test_every_compat_function_has_a_call():
-    assert set(compat.__all__) - {"provide"} <= set(COMPAT_CALLS)
 
 
 @pytest.mark.parametrize(("name", "call"), COMPAT_CALLS.values(), ids=COMPAT_CALLS)

@@ -8,7 +8,8 @@ from backends import BFLOAT16, assert_same_bits
 from hypothesis import given, seed
 from hypothesis import strategies as st
 
-from cuops import MergeStates, compat
+from cuops import MergeStates
+from cuops.compat import flashinfer, vllm
 
 HALF_STEP = {np.dtype(np.float16): 2**-11, BFLOAT16: 2**-8, np.dtype(np.float32): 2**-24}
 BASES = {"e": math.e, "2": 2.0}
@@ -206,13 +207,13 @@ def test_vllm_s_merge_attn_states(backend, with_lse):
     values, lses = states()
     output, output_lse = backend.put(np.zeros_like(values[0])), backend.put(np.zeros((2, 3), np.float32))
     sides = map(backend.put, (values[0], lses[0].T, values[1], lses[1].T))
-    assert backend.run(compat.merge_attn_states, output, *sides, output_lse if with_lse else None) is None
+    assert backend.run(vllm.merge_attn_states, output, *sides, output_lse if with_lse else None) is None
     assert_merged(backend.get(output), backend.get(output_lse).T if with_lse else None, values, lses, "e")
 
 
 def test_flashinfer_s_merge_state(backend):
     values, lses = states()
-    result = backend.run(compat.merge_state, *map(backend.put, (values[0], lses[0], values[1], lses[1])))
+    result = backend.run(flashinfer.merge_state, *map(backend.put, (values[0], lses[0], values[1], lses[1])))
     assert_merged(*map(backend.get, result), values, lses, "2")
 
 
