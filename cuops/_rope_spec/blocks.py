@@ -23,6 +23,7 @@ class Block:
     model: Keys
     rope: Rope
     is_only: bool  # transformers reads a few keys only where the model has a single rope.
+    needs_theta: bool  # transformers wrote the block, and so gave it a theta, unless it was replaced since.
 
     def rope_type(self, formulas: Mapping[str, str]) -> str:
         """The name of the formula that the block asks for."""
@@ -39,20 +40,30 @@ class Block:
 
     def theta(self, *, default_is_sure: bool) -> float:
         # The top-level keys stay unread if the block has a theta, as they may be meant for another block.
-        if not self.rope.theta_keys_win and self.keys.has("rope_theta"):
-            return self.keys.number("rope_theta")
-        if found := first_given(*((self.model, key) for key in self.rope.theta_keys)):
-            return found[0].number(found[1])
-        if self.rope.theta is None:
-            return self.keys.number("rope_theta")  # Raises: there is no default.
-        # Assigning rope_scaling to a config object leaves a null in place of the model's theta.
-        if self.keys.is_null("rope_theta") or any(map(self.model.is_null, self.rope.theta_keys)) or not default_is_sure:
-            missing = next(iter(self.rope.theta_keys), "rope_theta")
-            self.model.notes.append(f"config has no value for {missing}; {self.rope.theta:g} is assumed")
-        if not self.rope.theta_keys and self.model.values.get("rope_theta") not in (None, self.rope.theta):
+        found = None if self.rope.theta_keys_win else first_given((self.keys, "rope_theta"))
+        found = found or first_given(*((self.model, key) for key in self.rope.theta_keys))
+        theta = found[0].number(found[1]) if found else self.rope.theta or self.keys.number("rope_theta")
+        if found and self._is_written(*found):
+            return theta
+
+        name = next(iter(self.rope.theta_keys), "rope_theta")
+        is_null = self.keys.is_null("rope_theta") or any(map(self.model.is_null, self.rope.theta_keys))
+        if self.needs_theta:
+            self.model.notes.append(
+                f"config has no value for rope_theta; {theta:g} is assumed. Assigning rope_scaling or rope_parameters "
+                "to a config object drops the model's own, so put rope_theta into the assigned dict"
+            )
+        elif not found and (is_null or not default_is_sure):
+            self.model.notes.append(f"config has no value for {name}; {theta:g} is assumed")
+        if not (found or self.rope.theta_keys) and self.model.values.get("rope_theta") not in (None, theta):
             layers = "" if self.is_only else " in some layers"
-            self.model.note_ignored("rope_theta", f"the model uses {self.rope.theta:g}{layers}")
-        return self.rope.theta
+            self.model.note_ignored("rope_theta", f"the model uses {theta:g}{layers}")
+        return theta
+
+    def _is_written(self, keys: Keys, key: str) -> bool:
+        """Whether a value is the config's own, and neither a default nor part of a default block."""
+        has_block = self.model.gives("rope_parameters") or self.model.gives("rope_scaling")
+        return keys.gives(keys.spelling(key)) and (keys is self.model or has_block)
 
     def max_length(self) -> int:
         return self.model.integer("max_position_embeddings")
@@ -71,7 +82,9 @@ class Block:
         return self.keys.flag("truncate", default=True) if self.is_only else True
 
 
-def read_blocks(model: Keys, family: Family, used: Collection[str | None]) -> tuple[dict[str, Block], Keys]:
+def read_blocks(
+    config: Keys, model: Keys, family: Family, used: Collection[str | None]
+) -> tuple[dict[str, Block], Keys]:
     """Return the block of each rope that is not switched off, and the object that held them."""
     ropes = family.ropes
     # Either rope_scaling adds to some blocks of rope_parameters, or it replaces the whole.
@@ -92,11 +105,11 @@ def read_blocks(model: Keys, family: Family, used: Collection[str | None]) -> tu
             raise ValueError(f"{given.path[:-1]} must have a block for each layer type, and lacks {short(missing)}")
         sections = {name: given.section(name) for name in ropes}
 
-    blocks = {}
+    blocks, is_saved = {}, config.gives("transformers_version") and "rope_parameters" in model.values
     for name, keys in sections.items():
         if keys is not None:
             keys.defaults = ropes[name].defaults
-            blocks[name] = Block(keys, model, ropes[name], is_only=name == ALL)
+            blocks[name] = Block(keys, model, ropes[name], is_only=name == ALL, needs_theta=is_saved and name in used)
     return blocks, given
 
 

@@ -24,7 +24,7 @@ def resolve(config: Keys, layer: int | str | None, is_neox: bool | None) -> tupl
     layers = read_layers(model, family, layer)
     kinds = list(dict.fromkeys(layers.kinds))
     used = {kind.rope for kind in kinds}
-    blocks, container = read_blocks(model, family, used)
+    blocks, container = read_blocks(config, model, family, used)
 
     # Every rope is read, asked for or not: only then is a key that went unread really idle.
     kinds += [kinds[0]._replace(rope=name) for name in blocks if name not in used]

@@ -1,9 +1,12 @@
 """RopeSpec against transformers, for configs that the sweep does not make."""
 
+import json
+
 import numpy as np
 import pytest
 from rope_compare import assert_matches_transformers
 from rope_configs import LLAMA3, YARN, Configs
+from rope_oracle import load_config, text_config
 
 from cuops import RopeSpec
 
@@ -182,8 +185,19 @@ def test_key_that_the_model_ignores(raw, key):
         assert_matches_transformers(small(raw))
 
 
-def test_assigning_rope_scaling_to_a_config_object_loses_its_theta():
-    config = Configs("qwen3").default.__class__(rope_theta=1e6)
-    config.rope_scaling = dict(YARN)
-    with pytest.warns(UserWarning, match="no value for rope_theta"):
-        RopeSpec.from_config(config)
+@pytest.mark.parametrize("block", [YARN, OLD_YARN, None], ids=["yarn", "old yarn", "none"])
+@pytest.mark.parametrize("name", ["rope_scaling", "rope_parameters"])  # the second does what the first did in 5.17
+@pytest.mark.parametrize("model_type", ["qwen3", "gpt_oss", "gemma3_text", "gpt_neox", "qwen2_5_vl", "voxtral"])
+def test_assigning_a_block_to_a_config_object_loses_its_theta(model_type, name, block):
+    config = load_config(Configs(model_type).usual())
+    setattr(text_config(config), name, block and dict(block))
+    for source in (config, json.loads(config.to_json_string())):
+        with pytest.warns(UserWarning) as caught:
+            RopeSpec.from_config(source, layer=0)
+        assert any("no value for rope_theta" in str(each.message) for each in caught)
+
+
+def test_an_assigned_block_with_a_theta_is_followed():
+    config = load_config({"model_type": "qwen3", "rope_theta": 1e6})
+    config.rope_parameters = block = {**YARN, "rope_theta": 1e6}
+    assert RopeSpec.from_config(config) == RopeSpec.from_config({"model_type": "qwen3", "rope_scaling": block})
