@@ -79,7 +79,7 @@ def fused_qk_norm_rope(
 ) -> None:
     """The norm and rotation of `RotaryAppend`, in place on the query and key heads of `qkv` `[T, heads * head_dim]`.
 
-    `forced_token_heads_per_warp` tunes vLLM's kernel, and is ignored.
+    The result is rounded once. `forced_token_heads_per_warp` tunes vLLM's kernel, and is ignored.
     """
     op = _op(
         NormRotary,

@@ -6,6 +6,7 @@
 // Compiled in, beside the constants of rope.cuh and cache.cuh:
 //   QUERY_HEADS, ROTARY_OFFSET
 //   QUERY_NORM, KEY_NORM, Weight, WEIGHT_WIDTH   which heads are normalised, and the weights' type and alignment
+//   ROUND_ONCE                                   the norm's result is rotated unrounded; all heads have to have a norm
 //   LANES                                        a power of two, at most 32
 //   THREADS, LONG_HEADS                          the block size, and the heads per thread of rotary_append_long
 #include "cache/cache.cuh"
@@ -22,6 +23,7 @@ struct Params {
   Pdl pdl;
 };
 
+static_assert(!ROUND_ONCE || (QUERY_NORM && KEY_NORM));
 constexpr int HEADS = QUERY_HEADS + KEY_HEADS;
 constexpr int ROTORS = Rotor<VEC>::PER_HEAD;
 constexpr int UNITS = ceil_div(HEAD_SIZE / VEC, 2), LANE_UNITS = ceil_div(UNITS, LANES);
@@ -52,8 +54,8 @@ template <class T> struct Part {
   }
 };
 
-// The whole warp has to call it, also for heads that are left alone.
-__device__ inline void normalize(Part<Data>& head, const Part<Weight>& weight, float epsilon, bool wanted) {
+// The reciprocal of a head's root mean square. The whole warp has to call it, also for heads that are left alone.
+__device__ inline Real norm_gain(Part<Data>& head, float epsilon) {
   Real squares = 0;
   head.for_each([&](auto& vector, int) {
     const Vec<Real, VEC> x = widen<Real>(vector);
@@ -61,17 +63,24 @@ __device__ inline void normalize(Part<Data>& head, const Part<Weight>& weight, f
   });
   squares = reduce_lanes<LANES>(squares, [](Real a, Real b) { return a + b; });
   const Real mean = squares * (Real(1) / HEAD_SIZE) + epsilon;
-  const Real gain = is_same<Real, float> ? rsqrtf(mean) : rsqrt(double(mean));
+  return is_same<Real, float> ? rsqrtf(mean) : rsqrt(double(mean));
+}
+
+__device__ inline Vec<Real, VEC> normalized(const Vec<Data, VEC>& vector, const Vec<Weight, VEC>& weight, Real gain) {
+  Vec<Real, VEC> x = widen<Real>(vector);
+  const Vec<Real, VEC> w = widen<Real>(weight);
+  for (int i = 0; i < VEC; ++i) x[i] = multiply(x[i] * gain, w[i]);
+  return x;
+}
+
+__device__ inline void normalize(Part<Data>& head, const Part<Weight>& weight, float epsilon, bool wanted) {
+  const Real gain = norm_gain(head, epsilon);
   if (!wanted) return;
 #pragma unroll
   for (int u = 0; u < LANE_UNITS; ++u)
 #pragma unroll
-    for (int side = 0; side < 2; ++side) {
-      Vec<Real, VEC> x = widen<Real>(head.units[u][side]);
-      const Vec<Real, VEC> w = widen<Real>(weight.units[u][side]);
-      for (int i = 0; i < VEC; ++i) x[i] = multiply(x[i] * gain, w[i]);
-      head.units[u][side] = narrow<Data>(x);
-    }
+    for (int side = 0; side < 2; ++side)
+      head.units[u][side] = narrow<Data>(normalized(head.units[u][side], weight.units[u][side], gain));
 }
 
 // A thread takes the same part of COUNT heads, which share one read of the table.
@@ -118,6 +127,7 @@ template <int COUNT> __device__ void process_heads(const Params& p) {
   const bool reports = live && within_token == 0;
   const bool valid = live & p.rope.accepts(position, token, reports) & caches.slots.accepts(slot, token, reports) &
                      caches.keys.accepts(key_scale, reports) & caches.values.accepts(value_scale, reports);
+  Real gains[COUNT];
 #pragma unroll
   for (int u = 0; u < LANE_UNITS; ++u) {
     // The table is read before the norm, so that the trip to memory and the arithmetic overlap.
@@ -126,8 +136,18 @@ template <int COUNT> __device__ void process_heads(const Params& p) {
     if (unit < ROTORS) rotor = Rotor<VEC>(p.rope, valid ? position : Position{}, unit);
 #pragma unroll
     for (int i = 0; i < COUNT; ++i) {
-      if (u == 0 && (QUERY_NORM || KEY_NORM)) normalize(heads[i], weights[i], p.epsilon, has_norm(i));
-      if (unit < ROTORS) rotor.rotate(heads[i].units[u]);
+      Vec<Data, VEC> (&sides)[2] = heads[i].units[u];
+      if constexpr (ROUND_ONCE) {
+        if (u == 0) gains[i] = norm_gain(heads[i], p.epsilon);
+        Vec<Real, VEC> x = normalized(sides[0], weights[i].units[u][0], gains[i]);
+        Vec<Real, VEC> y = normalized(sides[1], weights[i].units[u][1], gains[i]);
+        if (unit < ROTORS) rotor.rotate(x, y);
+        sides[0] = narrow<Data>(x);
+        sides[1] = narrow<Data>(y);
+      } else {
+        if (u == 0 && (QUERY_NORM || KEY_NORM)) normalize(heads[i], weights[i], p.epsilon, has_norm(i));
+        if (unit < ROTORS) rotor.rotate(sides);
+      }
     }
   }
   if (!valid) return;

@@ -106,8 +106,7 @@ template <int VEC> struct Rotor {
     }
   }
 
-  __device__ void rotate(Vec<Data, VEC> (&sides)[2]) const {
-    Vec<Real, VEC> x = widen<Real>(sides[0]), y = widen<Real>(sides[1]);
+  __device__ void rotate(Vec<Real, VEC>& x, Vec<Real, VEC>& y) const {
     if constexpr (ACROSS) {
 #pragma unroll
       for (int i = 0; i < VEC; ++i) rotate_pair(x[i], y[i], angles[0].cos[i], angles[0].sin[i]);
@@ -115,6 +114,11 @@ template <int VEC> struct Rotor {
       rotate_interleaved(x.element, angles[0]);
       rotate_interleaved(y.element, angles[1]);
     }
+  }
+
+  __device__ void rotate(Vec<Data, VEC> (&sides)[2]) const {
+    Vec<Real, VEC> x = widen<Real>(sides[0]), y = widen<Real>(sides[1]);
+    rotate(x, y);
     sides[0] = narrow<Data>(x);
     sides[1] = narrow<Data>(y);
   }

@@ -13,12 +13,12 @@ def normal(*shape, dtype=BFLOAT16, seed=0):
     return np.random.default_rng([seed, *shape]).standard_normal(shape, np.float32).astype(dtype)
 
 
-@pytest.mark.parametrize(("is_neox", "rotary_dim"), [(True, 128), (False, 32)])
-def test_fused_qk_norm_rope(backend, is_neox, rotary_dim):
-    before, positions = normal(4, 24, 128), np.array([0, 9, 3, 15])
-    weights, table = (1 + normal(2, 128) / 8).astype(BFLOAT16), fp8.rotary_table(16, rotary_dim, BFLOAT16)
+@pytest.mark.parametrize(("is_neox", "rotary_dim", "size"), [(True, 128, 128), (False, 32, 128), (True, 72, 90)])
+def test_fused_qk_norm_rope(backend, is_neox, rotary_dim, size):
+    before, positions = normal(4, 24, size), np.array([0, 9, 3, 15])
+    weights, table = (1 + normal(2, size) / 8).astype(BFLOAT16), fp8.rotary_table(16, rotary_dim, BFLOAT16)
     qkv = backend.put(before.reshape(4, -1))
-    arguments = (qkv, 16, 4, 4, 128, 0.25, *map(backend.put, (*weights, table)))
+    arguments = (qkv, 16, 4, 4, size, 0.25, *map(backend.put, (*weights, table)))
     assert backend.run(vllm.fused_qk_norm_rope, *arguments, is_neox, backend.put(positions), 2) is None
 
     x = before[:, :20].astype(float)
@@ -28,8 +28,16 @@ def test_fused_qk_norm_rope(backend, is_neox, rotary_dim):
     turned = (x[..., real] + 1j * x[..., imaginary]) * (cos + 1j * sin)
     x[..., real], x[..., imaginary] = turned.real, turned.imag
     after = backend.get(qkv).reshape(before.shape)
-    np.testing.assert_allclose(after[:, :20].astype(float), x, rtol=1e-2, atol=1e-2)
+    np.testing.assert_allclose(after[:, :20].astype(float), x, rtol=2**-8, atol=1e-5)  # one rounding
     assert_same_bits(after[:, 20:], before[:, 20:])
+
+
+def test_fused_qk_norm_rope_rounds_once_where_terms_cancel(backend):
+    """Rounded after the norm as well, the first element would be -0.0820."""
+    qkv, weight, table = (backend.put(np.array(x, BFLOAT16)) for x in ([[9, 10] * 3], [1, 1], [[0.75, 0.75]]))
+    backend.run(vllm.fused_qk_norm_rope, qkv, 1, 1, 1, 2, 1e-6, weight, weight, table, False, backend.put([0]))
+    expected = np.array([9 - 10, 9 + 10]) * 0.75 / np.sqrt(90.5)
+    assert_same_bits(backend.get(qkv), np.array([[*expected, *expected, 9, 10]], BFLOAT16))
 
 
 def merged(values, lses):

@@ -1,4 +1,4 @@
-"""RotaryAppend's kernel on a packed QKV buffer, with nothing to append."""
+"""RotaryAppend's kernel on a packed QKV buffer, with nothing to append and one rounding, as in vLLM."""
 
 from __future__ import annotations
 
@@ -39,4 +39,4 @@ class NormRotary(Op):
         checks.index_vector(positions, heads.shape[0])
         rope, _ = FusedRotary(self.head_dim, is_neox=self.is_neox)._rope(positions, table, None)
         query, key = heads.narrow(1, 0, self.num_heads_q), heads.narrow(1, self.num_heads_q, self.num_heads_k)
-        return norm_rotate_append(query, query_weight, key_weight, self.eps, rope, Append.nothing(key))
+        return norm_rotate_append(query, query_weight, key_weight, self.eps, rope, Append.nothing(key), round_once=True)

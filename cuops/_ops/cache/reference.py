@@ -45,10 +45,12 @@ def cache_append(
                 cache.view(np.uint8)[place] = quantize(rows, scale)
 
 
-def _normalize(heads: NDArray[Any], weight: NDArray[Any], epsilon: float) -> None:
+def _normalized(heads: NDArray[Any], weight: NDArray[Any], epsilon: float) -> NDArray[Any]:
     real = np.float64 if heads.dtype == np.float64 else np.float32
     x: NDArray[Any] = heads.astype(real)
-    heads[...] = x / np.sqrt(np.mean(x * x, axis=-1, keepdims=True) + np.float32(epsilon)) * weight.astype(real)
+    x /= np.sqrt(np.mean(x * x, axis=-1, keepdims=True) + np.float32(epsilon))
+    x *= weight.astype(real)
+    return x
 
 
 def rotary_append(
@@ -56,6 +58,7 @@ def rotary_append(
     query_weight: NDArray[Any] | None,
     key_weight: NDArray[Any] | None,
     epsilon: float,
+    round_once: bool,
     positions: NDArray[Any],
     cos: NDArray[Any],
     sin: NDArray[Any],
@@ -69,7 +72,8 @@ def rotary_append(
         check_append(slots, key_cache, (key_scale, value_scale), skipped)
     for heads, weight in ((query, query_weight), (key, key_weight)):
         for (tokens,) in pieces(heads.shape[:1], heads.shape[1] * heads.shape[2]):
-            if weight is not None:
-                _normalize(heads[tokens], weight, epsilon)
-            rotate(heads[None, tokens], positions[..., tokens], cos, sin, settings)
+            rows = heads[tokens] if weight is None else _normalized(heads[tokens], weight, epsilon)
+            rows = rows if round_once else rows.astype(heads.dtype, copy=False)
+            rotate(rows[None], positions[..., tokens], cos, sin, settings)
+            heads[tokens] = rows
     cache_append(*append)

@@ -140,15 +140,21 @@ class RotaryAppend(Op):
 
 
 def norm_rotate_append(
-    query: Layout, query_weight: Layout | None, key_weight: Layout | None, epsilon: float, rope: Rope, append: Append
+    query: Layout,
+    query_weight: Layout | None,
+    key_weight: Layout | None,
+    epsilon: float,
+    rope: Rope,
+    append: Append,
+    round_once: bool = False,
 ) -> Job:
-    """Checks the weights. The rest has been checked."""
+    """Checks the weights. The rest has been checked. `round_once` leaves out the rounding after the norm."""
     for weight in filter(None, (query_weight, key_weight)):
         checks.dtype(weight, checks.FLOATS)
         checks.same_dtype(weight, query_weight or weight)
         checks.shape(weight, query.shape[2])
         checks.contiguous_rows(weight)
-    norm = query_weight, key_weight, epsilon
+    norm = query_weight, key_weight, epsilon, round_once
     return Job(
         on_host(rotary_append, query, *norm, *rope, *append), lambda gpu: [_launch(gpu, query, *norm, rope, append)]
     )
@@ -160,6 +166,7 @@ def _launch(
     query_weight: Layout | None,
     key_weight: Layout | None,
     epsilon: float,
+    round_once: bool,
     rope: Rope,
     append: Append,
 ) -> Plan:
@@ -177,6 +184,7 @@ def _launch(
         "ROTARY_OFFSET": rope.settings.offset,
         "QUERY_NORM": query_weight is not None,
         "KEY_NORM": key_weight is not None,
+        "ROUND_ONCE": round_once,
         "Weight": weight_dtype,
         "WEIGHT_WIDTH": math.gcd(16, *[weight.width for weight in weights]),
         "LANES": lanes,
