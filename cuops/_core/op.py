@@ -9,7 +9,7 @@ import inspect
 import struct
 import sys
 from collections.abc import Callable, Iterator, Sequence
-from typing import Any, ClassVar, ParamSpec, Protocol
+from typing import Any, ClassVar, ParamSpec, Protocol, TypeVar
 
 from cuops._arrays import HOST, LIBRARIES, Array, Description
 from cuops._core import guests
@@ -27,6 +27,7 @@ OPS: dict[str, type[Op]] = {}
 """Every op of the package, private ones too, by its name."""
 
 _P = ParamSpec("_P")
+_O = TypeVar("_O", bound="Op")
 
 
 def pytorch() -> Any:
@@ -121,6 +122,9 @@ class Op(Plannable):
     """An op is a frozen dataclass of what a model fixes.
 
     A subclass declares its `_ARGUMENTS`, and its `__call__` passes one value for each of them to `_run`.
+
+    A private setting is a field with a leading underscore and `init=False, repr=False`. It switches the op to another
+    library's convention, for `cuops.compat`.
     """
 
     _ARGUMENTS: ClassVar[tuple[Argument, ...]]
@@ -135,6 +139,13 @@ class Op(Plannable):
     def _examples(inputs: Inputs) -> Iterator[Example]:
         """Calls of the op and its main variants, with `inputs.tokens` tokens."""
         yield from ()
+
+    @classmethod
+    def _from_settings(cls: type[_O], settings: dict[str, Any]) -> _O:
+        """The constructor, but it takes private settings too."""
+        op = cls(**{name: value for name, value in settings.items() if name[0] != "_"})
+        op._set(**{name: value for name, value in settings.items() if name[0] == "_"})
+        return op
 
     def __init_subclass__(cls) -> None:
         super().__init_subclass__()

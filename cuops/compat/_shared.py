@@ -31,7 +31,7 @@ def _op(kind: type[_Op], **settings: Any) -> _Op:
 
 
 def _new_op(kind: type[_Op], settings: dict[str, Any]) -> _Op:
-    op = kind(**settings)
+    op = kind._from_settings(settings)
     op._set(_own_results=True)
     return op
 
@@ -60,7 +60,13 @@ def _last_length(array: Any) -> int:
 
 
 def _flash_settings(
-    dropout_p: float, scale: float | None, causal: bool, window: Any, softcap: float, alibi_slopes: object
+    dropout_p: float,
+    scale: float | None,
+    causal: bool,
+    window: Any,
+    softcap: float,
+    alibi_slopes: object,
+    version: int = 2,
 ) -> dict[str, Any]:
     """Those of an attention op, from FlashAttention's options."""
     if dropout_p != 0:
@@ -69,4 +75,4 @@ def _flash_settings(
     window = tuple(window) if isinstance(window, list) else window
     if window is not None and not isinstance(window, tuple):
         raise TypeError(f"window_size is {window!r}, but needs to be a pair: (left, right)")
-    return {"scale": scale, "causal": causal, "window": window, "softcap": softcap or None}
+    return {"_flash_version": version, "scale": scale, "causal": causal, "window": window, "softcap": softcap or None}

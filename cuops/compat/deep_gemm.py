@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from cuops._arrays import Array
-from cuops._ops.fp8.einsum import Fp8EinsumInto
+from cuops._ops.fp8.einsum import Fp8Einsum
 from cuops.compat._shared import _op, _refuse, _require
 
 __all__ = ["fp8_einsum"]
@@ -30,4 +30,4 @@ def fp8_einsum(
         raise NotImplementedError("use_128x4_sfd_layout is True, but cuops does not have this layout of scales")
     _refuse(c=c, epilogue=epilogue)
     _require(d=d)
-    _op(Fp8EinsumInto)(a, b, out=d)
+    _op(Fp8Einsum, _like_deep_gemm=True)(a, b, out=d)

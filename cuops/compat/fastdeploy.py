@@ -6,9 +6,9 @@ FastDeploy keeps its lengths, offsets and positions in buffers for the largest b
 from __future__ import annotations
 
 from cuops._arrays import Array
-from cuops._ops.mask.attn_mask_q import AttnMaskQOfSlots
-from cuops._ops.merge.prefill_decode import MergeOfSlots
-from cuops._ops.rotary.fused import RotaryOfSlots
+from cuops._ops.mask.attn_mask_q import AttnMaskQ
+from cuops._ops.merge.prefill_decode import MergePrefillDecode
+from cuops._ops.rotary.fused import FusedRotary
 from cuops.compat._shared import _op
 
 __all__ = ["fused_rotary_position_encoding", "get_attn_mask_q", "merge_prefill_decode_output"]
@@ -28,14 +28,16 @@ def get_attn_mask_q(
         >>> get_attn_mask_q([0, 2, 3, 0, 0], [0, 3, 5], kv_token_num=5)[0, 0].tolist()
         [[2, 0], [2, 0], [2, 1], [3, 2], [3, 2]]
     """
-    return _op(AttnMaskQOfSlots, columns=columns)(cu_seqlens_q, cu_seqlens_k, attn_mask_kv, kv_token_num)
+    mask = _op(AttnMaskQ, columns=columns, _spare_entries=True)
+    return mask(cu_seqlens_q, cu_seqlens_k, attn_mask_kv, kv_token_num)
 
 
 def fused_rotary_position_encoding(
     query: Array, key: Array, position_ids: Array, cos_sin_cache: Array, head_size: int, is_neox: bool
 ) -> None:
     """`FusedRotary` in place, for the tokens of `query`."""
-    _op(RotaryOfSlots, head_size=head_size, is_neox=is_neox)(query, key, position_ids, cos_sin_cache)
+    rotary = _op(FusedRotary, head_size=head_size, is_neox=is_neox, _spare_entries=True)
+    rotary(query, key, position_ids, cos_sin_cache)
 
 
 def merge_prefill_decode_output(
@@ -50,5 +52,5 @@ def merge_prefill_decode_output(
     max_token: int,
 ) -> None:
     """`MergePrefillDecode` for the sequences of `seq_lens_this_time`, on any rows of `head_num * head_dim` elements."""
-    merge = _op(MergeOfSlots, head_num=head_num, head_dim=head_dim)
+    merge = _op(MergePrefillDecode, head_num=head_num, head_dim=head_dim, _spare_entries=True)
     merge(encoder_res, decoder_res, seq_lens_encoder, seq_lens_decoder, seq_lens_this_time, cu_seq_q, max_token)

@@ -6,7 +6,7 @@ An LSE is `[T, H]`, to base 2, in float32, float16 or bfloat16. A new one is flo
 from __future__ import annotations
 
 from cuops._arrays import Array
-from cuops._ops.merge.state_variants import MergeStackByToken, MergeWithOptions
+from cuops._ops.merge.states import MergeStack, MergeStates
 from cuops._ops.rotary.fused import FusedRotary
 from cuops.compat._shared import _op
 
@@ -35,14 +35,17 @@ def apply_rope_with_cos_sin_cache_inplace(
 
 def merge_state(v_a: Array, s_a: Array, v_b: Array, s_b: Array) -> tuple[Array, Array]:
     """`MergeStates` into new arrays."""
-    return _op(MergeWithOptions, lse_layout="TH", lse_base="2")(v_a, s_a, v_b, s_b)
+    return _op(MergeStates, lse_layout="TH", lse_base="2", _any_lse_dtype=True)(v_a, s_a, v_b, s_b)
 
 
 def merge_state_in_place(v: Array, s: Array, v_other: Array, s_other: Array, mask: Array | None = None) -> None:
     """`MergeStates` into `v` and `s`. A token whose entry of the bool `mask` `[T]` is False stays as it is."""
-    _op(MergeWithOptions, lse_layout="TH", lse_base="2").into(v, s, (v, s, v_other, s_other), mask=mask)
+    merge = _op(MergeStates, lse_layout="TH", lse_base="2", _any_lse_dtype=True)
+    merge._run((v, s, v_other, s_other, v, s, mask, None, None))
 
 
 def merge_states(v: Array, s: Array) -> tuple[Array, Array]:
     """`MergeStates.many` of values `[T, sides, H, D]` and LSEs `[T, sides, H]`."""
-    return _op(MergeStackByToken, lse_layout="TH", lse_base="2")._merge((v, s), None)
+    merge = _op(MergeStack, lse_layout="TH", lse_base="2", _any_lse_dtype=True, _by_token=True)
+    value, lse = merge._run((v, s, None, None))
+    return value, lse

@@ -5,14 +5,16 @@ from __future__ import annotations
 from typing import Any
 
 from cuops._arrays import Array
-from cuops._ops.attention.flash import FlashPacked, FlashPaged
-from cuops._ops.attention.latent.flash import MLA_CACHE_DTYPES, FlashLatent, NamedAppend
-from cuops._ops.cache.append import CacheAppend, CacheCopy
+from cuops._ops.attention.latent.append import LatentAppend
+from cuops._ops.attention.latent.flash import FlashLatent
+from cuops._ops.attention.packed import Attention
+from cuops._ops.attention.paged import PagedAttention
+from cuops._ops.cache.append import CacheAppend
 from cuops._ops.cache.norm_rotary import NormRotary
 from cuops._ops.fp8.inverse_rope_by_group import InverseRopeByGroup
 from cuops._ops.layer.gated_activation import GatedActivation
 from cuops._ops.layer.rms_norm import RmsNorm
-from cuops._ops.merge.state_variants import MergeWithOptions
+from cuops._ops.merge.states import MergeStates
 from cuops._ops.rotary.fused import FusedRotary
 from cuops.compat._shared import _flash_settings, _hint, _last_length, _op, _refuse, _require
 
@@ -28,6 +30,8 @@ __all__ = [
     "rotary_embedding",
     "silu_and_mul",
 ]
+
+_MLA_CACHE_DTYPES = ("auto", "float16", "bfloat16", "fp8", "fp8_e4m3", "fp8_ds_mla")
 
 
 def rotary_embedding(
@@ -110,8 +114,8 @@ def merge_attn_states(
     """
     _require(output=output)
     sides = (prefix_output, prefix_lse, suffix_output, suffix_lse)
-    merge = _op(MergeWithOptions, lse_layout="HT", lse_base="e")
-    merge.into(output, output_lse, sides, merged_tokens=prefill_tokens_with_context, scale=output_scale)
+    merge = _op(MergeStates, lse_layout="HT", lse_base="e", _any_lse_dtype=True)
+    merge._run((*sides, output, output_lse, None, prefill_tokens_with_context, output_scale))
 
 
 def reshape_and_cache_flash(
@@ -126,7 +130,7 @@ def reshape_and_cache_flash(
 ) -> None:
     """`CacheAppend`. The scales count only if `kv_cache_dtype` is "fp8" or "fp8_e4m3"."""
     if kv_cache_dtype in ("auto", "float16", "bfloat16"):
-        return _op(CacheCopy)(key, value, key_cache, value_cache, slot_mapping)
+        return _op(CacheAppend, _unquantized=True)(key, value, key_cache, value_cache, slot_mapping)
     if kv_cache_dtype not in ("fp8", "fp8_e4m3"):
         raise NotImplementedError(f"kv_cache_dtype is {kv_cache_dtype!r}, but cuops has only 'auto' and 'fp8_e4m3'")
     _op(CacheAppend)(key, value, key_cache, value_cache, slot_mapping, k_scale=k_scale, v_scale=v_scale)
@@ -136,12 +140,12 @@ def concat_and_cache_mla(
     kv_c: Array, k_pe: Array, kv_cache: Array, slot_mapping: Array, kv_cache_dtype: str, scale: Array
 ) -> None:
     """`LatentAppend` of the pair. `scale` counts only if `kv_cache_dtype` is "fp8" or "fp8_e4m3"."""
-    if kv_cache_dtype not in MLA_CACHE_DTYPES:
+    if kv_cache_dtype not in _MLA_CACHE_DTYPES:
         raise NotImplementedError(
-            f"kv_cache_dtype is {kv_cache_dtype!r}, but cuops has only {', '.join(MLA_CACHE_DTYPES)}"
+            f"kv_cache_dtype is {kv_cache_dtype!r}, but cuops has only {', '.join(_MLA_CACHE_DTYPES)}"
         )
     is_scaled = kv_cache_dtype in ("fp8", "fp8_e4m3")
-    _op(NamedAppend, kv_cache_dtype=kv_cache_dtype)._run(
+    _op(LatentAppend, _kv_cache_dtype=kv_cache_dtype)._run(
         (kv_c, k_pe, kv_cache, slot_mapping, scale if is_scaled else None)
     )
 
@@ -240,7 +244,7 @@ def flash_attn_varlen_func(
     )
     if (cu_seqlens_k is None) == (seqused_k is None) or (seqused_k is None) != (block_table is None):
         raise ValueError("the keys need either cu_seqlens_k, or both seqused_k and block_table")
-    settings = _flash_settings(dropout_p, softmax_scale, causal, window_size, softcap, alibi_slopes)
+    settings = _flash_settings(dropout_p, softmax_scale, causal, window_size, softcap, alibi_slopes, fa_version)
     if q_v is not None:
         _refuse(s_aux=s_aux, cu_seqlens_k=cu_seqlens_k, softcap=settings["softcap"])
         _refuse(window_size=None if settings["window"] == (-1, -1) else settings["window"])
@@ -248,8 +252,8 @@ def flash_attn_varlen_func(
         options = {"value_size": _last_length(q_v), "causal": causal, "batch_invariant": num_splits == 1}
         pages = v, k, block_table, seqused_k, cu_seqlens_q, _hint(max_seqlen_q)
         return _op(FlashLatent, scale=scale, **options)._attend(q_v, q, *pages, out, return_softmax_lse)
-    kind = FlashPacked if block_table is None else FlashPaged
-    op = _op(kind, version=fa_version, batch_invariant=num_splits == 1, **settings)
+    kind = Attention if block_table is None else PagedAttention
+    op = _op(kind, batch_invariant=num_splits == 1, **settings)
     if block_table is None:
         return op._attend(q, k, v, cu_seqlens_q, cu_seqlens_k, s_aux, out, return_softmax_lse)
     keys = k, v, block_table, seqused_k, cu_seqlens_q, k_descale, v_descale

@@ -5,7 +5,6 @@ import pytest
 from backends import assert_same_bits
 from samples import NEOX, X, rope_table
 
-from cuops import compat
 from cuops.compat import fastdeploy
 
 FOUR_COLUMNS = [[2, 3, 0, 0], [2, 3, 0, 0], [2, 3, 0, 1], [3, 3, 0, 2], [3, 3, 0, 2]]
@@ -18,7 +17,6 @@ def test_mask_has_the_sequences_of_the_keys(backend):
     def rows(function, *arguments, **options):
         return backend.get(backend.run(function, *arguments, **options))[0, 0].tolist()
 
-    assert rows(compat.get_attn_mask_q, cu_q, cu_k, None, 5) == FOUR_COLUMNS
     assert rows(fastdeploy.get_attn_mask_q, cu_q[:, None], cu_k, None, 5, columns=4) == FOUR_COLUMNS
     options = {"cu_seqlens_q": cu_q, "cu_seqlens_k": cu_k, "attn_mask_kv": [0, 1, 0, 3, 0, 2, 0, 0], "kv_token_num": 5}
     assert (
@@ -34,7 +32,6 @@ def test_mask_of_paddle_tensors_is_one_of_two_columns():
     mask = fastdeploy.get_attn_mask_q(cu_q, cu_k, kv_token_num=5)
     assert (type(mask), mask.dtype) == (paddle.Tensor, paddle.int32)
     assert mask.tolist() == [[[row[::3] for row in FOUR_COLUMNS]]]
-    assert_same_bits(compat.get_attn_mask_q(cu_q, cu_k, None, 5).copy(), np.int32([[FOUR_COLUMNS]]))
 
 
 @pytest.mark.parametrize("shapes", [((5, 1024), (5, 8, 128)), ((5, 2, 512), (5, 1, 2, 512))], ids=["heads", "latent"])

@@ -4,7 +4,6 @@ import numpy as np
 from backends import BFLOAT16, assert_same_bits
 from samples import INTERLEAVED, X, rope_table
 
-from cuops import compat
 from cuops.compat import flashinfer
 
 
@@ -26,8 +25,7 @@ def assert_state(backend, result, value, lse):
 def test_merge_state_with_lses_in_float16(backend):
     values, lses, *expected = states(2, np.float16)
     sides = [backend.put(array) for array in (values[:, 0], lses[:, 0], values[:, 1], lses[:, 1].astype(np.float32))]
-    for merge_state in (flashinfer.merge_state, compat.merge_state):
-        assert_state(backend, backend.run(merge_state, *sides), *expected)
+    assert_state(backend, backend.run(flashinfer.merge_state, *sides), *expected)
 
 
 def test_merge_states_has_its_sides_second(backend):

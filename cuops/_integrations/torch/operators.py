@@ -5,6 +5,7 @@
 
 `settings` is JSON with the op's fields and the call's numbers. Integers come apart from it, since they are often token
 counts, which must stay symbolic. Saved programs hold all of this, so a new argument goes last, and is optional.
+An op that is folded into another leaves its operators behind, in migration.py.
 """
 
 from __future__ import annotations
@@ -21,8 +22,9 @@ from torch._subclasses.functional_tensor import FunctionalTensorMode
 import cuops
 from cuops._arrays import Array
 from cuops._arrays.torch_arrays import tensor_layout
-from cuops._core import OPS, Op
+from cuops._core import OPS, Argument, Op
 from cuops._integrations.torch import views
+from cuops._integrations.torch.migration import MIGRATIONS, RENAMED_SETTINGS
 
 OLDEST = "2.11"
 """Earlier releases fail to trace the operators, or misplace the views that they write."""
@@ -40,27 +42,41 @@ def as_settings(fields: Sequence[tuple[str, Any]], numbers: Sequence[tuple[str, 
     return json.dumps({"fields": fields, "numbers": numbers, "version": cuops.__version__})
 
 
-def _build(kind: type[Op], fields: list[list[Any]]) -> Op:
+def _kind_of(name: str) -> type[Op]:
+    return OPS[MIGRATIONS[name].op if name in MIGRATIONS else name]
+
+
+@functools.cache
+def _arguments_of(name: str) -> tuple[Argument, ...]:
+    names = dict(enumerate(MIGRATIONS[name].arguments if name in MIGRATIONS else ()))
+    return tuple(
+        [each._replace(name=names.get(slot, each.name)) for slot, each in enumerate(_kind_of(name)._ARGUMENTS)]
+    )
+
+
+def _build(name: str, fields: list[list[Any]]) -> Op:
+    kind, settings = _kind_of(name), dict(MIGRATIONS[name].settings if name in MIGRATIONS else {})
     nested = {field.name for field in dataclasses.fields(kind) if field.type in OPS}
-    return kind(**{name: _build(OPS[value[0]], value[1]) if name in nested else value for name, value in fields})
+    for field, value in fields:
+        settings[RENAMED_SETTINGS.get(field, field)] = _build(*value) if field in nested else value
+    return kind._from_settings(settings)
 
 
 @functools.lru_cache(maxsize=1024)
-def _parse(op_name: str, settings: str) -> tuple[Op, list[tuple[int, Any]]]:
+def _parse(name: str, settings: str) -> tuple[Op, list[tuple[int, Any]]]:
     """The op, and its numbers with their places among the arguments."""
-    kind = OPS[op_name]
-    parsed, names = json.loads(settings), [argument.name for argument in kind._ARGUMENTS]
-    return _build(kind, parsed["fields"]), [(names.index(name), value) for name, value in parsed["numbers"]]
+    parsed, names = json.loads(settings), [argument.name for argument in _arguments_of(name)]
+    return _build(name, parsed["fields"]), [(names.index(number), value) for number, value in parsed["numbers"]]
 
 
-def _tensor_slots(kind: type[Op]) -> list[int]:
-    return [slot for slot, argument in enumerate(kind._ARGUMENTS) if argument.role != "number"]
+def _tensor_slots(arguments: Sequence[Argument]) -> list[int]:
+    return [slot for slot, argument in enumerate(arguments) if argument.role != "number"]
 
 
-def _unpack(kind: type[Op], settings: str, integers: Sequence[int], *tensors: Array) -> tuple[Op, list[Any]]:
-    op, numbers = _parse(kind.__name__, settings)
-    values: list[Any] = [None] * len(kind._ARGUMENTS)
-    for slot, tensor in zip(_tensor_slots(kind), tensors, strict=False):  # trailing Nones are left out
+def _unpack(name: str, settings: str, integers: Sequence[int], *tensors: Array) -> tuple[Op, list[Any]]:
+    op, numbers = _parse(name, settings)
+    values: list[Any] = [None] * len(op._ARGUMENTS)
+    for slot, tensor in zip(_tensor_slots(op._ARGUMENTS), tensors, strict=False):  # trailing Nones are left out
         values[slot] = tensor
     remaining = iter(integers)
     for slot, number in numbers:
@@ -68,8 +84,8 @@ def _unpack(kind: type[Op], settings: str, integers: Sequence[int], *tensors: Ar
     return op, values
 
 
-def _compute(kind: type[Op], *arguments: Any) -> list[Array]:
-    op, values = _unpack(kind, *arguments)
+def _compute(name: str, *arguments: Any) -> list[Array]:
+    op, values = _unpack(name, *arguments)
     return list(op._run_eagerly(tuple(values), from_pytorch=True))
 
 
@@ -80,14 +96,14 @@ def _only(kind: type[Op], new: Sequence[Array], arguments: Sequence[Any]) -> Arr
     return new[0] if new else next(filter(torch.is_tensor, arguments)).new_empty(0)
 
 
-def _write(kind: type[Op], *arguments: Any) -> Array:
-    op, values = _unpack(kind, *arguments)
-    return _only(kind, op._run_eagerly(views.with_reads_apart(op, values), from_pytorch=True), arguments)
+def _write(name: str, *arguments: Any) -> Array:
+    op, values = _unpack(name, *arguments)
+    return _only(type(op), op._run_eagerly(views.with_reads_apart(op, values), from_pytorch=True), arguments)
 
 
-def _empty_results(kind: type[Op], *arguments: Any) -> list[Array]:
+def _empty_results(name: str, *arguments: Any) -> list[Array]:
     """The op's own checks give the shapes and strides of its results, for symbolic sizes too."""
-    op, values = _unpack(kind, *arguments)
+    op, values = _unpack(name, *arguments)
     first = next(filter(torch.is_tensor, values))
     described = [
         tensor_layout(argument.name, value) if torch.is_tensor(value) else value
@@ -99,31 +115,33 @@ def _empty_results(kind: type[Op], *arguments: Any) -> list[Array]:
     ]
 
 
-def _write_nothing(kind: type[Op], *arguments: Any) -> Array:
+def _write_nothing(name: str, *arguments: Any) -> Array:
     """With no result to describe, the checks can wait for the real call, and so put no guards on the graph."""
-    return _only(kind, _empty_results(kind, *arguments) if kind._WRITES_AND_RETURNS else (), arguments)
+    kind = _kind_of(name)
+    return _only(kind, _empty_results(name, *arguments) if kind._WRITES_AND_RETURNS else (), arguments)
 
 
-def _define(name: str, kind: type[Op], written: Sequence[int]) -> None:
-    """`written` counts among the tensors."""
+def _define(name: str, writes: bool) -> None:
+    arguments = [argument for argument in _arguments_of(name) if argument.role != "number"]
+    written = [place for place, argument in enumerate(arguments) if writes and argument.role == "written"]
     tensors = [
-        f"Tensor{f'(a{place}!)' if place in written else ''}? {kind._ARGUMENTS[slot].identifier}=None"
-        for place, slot in enumerate(_tensor_slots(kind))
+        f"Tensor{f'(a{place}!)' if place in written else ''}? {argument.identifier}=None"
+        for place, argument in enumerate(arguments)
     ]
-    returns = "Tensor[]" if not written else "Tensor" if kind._WRITES_AND_RETURNS else "()"
-    schema = f"{name}(str settings, SymInt[] integers, {', '.join(tensors)}) -> {returns}"
+    operator = f"{name}_" if writes else name
+    returns = "Tensor[]" if not writes else "Tensor" if _kind_of(name)._WRITES_AND_RETURNS else "()"
+    schema = f"{operator}(str settings, SymInt[] integers, {', '.join(tensors)}) -> {returns}"
     # Left to itself, the compiler might hand over a tensor whose last axis is no longer contiguous.
     _LIBRARY.define(schema, tags=(torch.Tag.needs_exact_strides, torch.Tag.pt2_compliant_tag))
-    real, fake = (_write, _write_nothing) if written else (_compute, _empty_results)
-    _LIBRARY.impl(name, functools.partial(real, kind), "CompositeExplicitAutograd")
-    torch.library.register_fake(f"cuops::{name}", functools.partial(fake, kind), lib=_LIBRARY)
-    if written:
+    real, fake = (_write, _write_nothing) if writes else (_compute, _empty_results)
+    _LIBRARY.impl(operator, functools.partial(real, name), "CompositeExplicitAutograd")
+    torch.library.register_fake(f"cuops::{operator}", functools.partial(fake, name), lib=_LIBRARY)
+    if writes:
         rule = functools.partial(views.functionalize, [2 + place for place in written])
-        torch.library.register_torch_dispatch(f"cuops::{name}", FunctionalTensorMode, rule, lib=_LIBRARY)
+        torch.library.register_torch_dispatch(f"cuops::{operator}", FunctionalTensorMode, rule, lib=_LIBRARY)
 
 
-for _name, _kind in OPS.items() if SUPPORTED else ():
-    _define(_name, _kind, ())
-    _roles = [_kind._ARGUMENTS[slot].role for slot in _tensor_slots(_kind)]
-    if "written" in _roles:
-        _define(f"{_name}_", _kind, [place for place, role in enumerate(_roles) if role == "written"])
+for _name in (*OPS, *MIGRATIONS) if SUPPORTED else ():
+    _define(_name, writes=False)
+    if any(argument.role == "written" for argument in _arguments_of(_name)):
+        _define(_name, writes=True)

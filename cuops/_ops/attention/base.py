@@ -3,8 +3,8 @@
 from __future__ import annotations
 
 import operator
-from dataclasses import dataclass
-from typing import Any, ClassVar
+from dataclasses import dataclass, field
+from typing import Any
 
 from cuops._arrays import Layout
 from cuops._core import Job, Op, number, on_host, read, written
@@ -16,16 +16,22 @@ from cuops._ops.attention.reference import attention
 RESULT_ARGUMENTS = (read("sinks", optional=True), written("out", optional=True), number("return_lse", bool))
 
 
+@dataclass(frozen=True, kw_only=True)
 class AttentionOp(Op):
+    _flash_version: int | None = field(default=None, init=False, repr=False)
+    """The version of FlashAttention whose conventions the op follows."""
+
     _WRITES_AND_RETURNS = True
-    _LSE_BY_HEAD: ClassVar[bool] = False
-    """Whether a new LSE has its last two axes swapped, as FlashAttention's has."""
-    _EMPTY_LSE: ClassVar[float] = float("-inf")
-    """That of a row without keys."""
+
+    @property
+    def _lse_by_head(self) -> bool:
+        """Whether a new LSE has its last two axes swapped."""
+        return self._flash_version is not None
 
     @property
     def _empty_lse(self) -> float:
-        return self._EMPTY_LSE
+        """That of a row without keys."""
+        return float("inf" if self._flash_version == 2 else "-inf")
 
     def _attend(self, *values: Any) -> Any:
         """Runs a call whose last values are `out` and `return_lse`, and returns what that asks for."""
@@ -46,9 +52,9 @@ class AttentionOp(Op):
         checks.shape(result, *tokens, heads, value_size)
         new, lse = [] if out else [result], None
         if return_lse:
-            shape = (*tokens[:-1], heads, tokens[-1]) if self._LSE_BY_HEAD else (*tokens, heads)
+            shape = (*tokens[:-1], heads, tokens[-1]) if self._lse_by_head else (*tokens, heads)
             new.append(lse := Layout.new("lse", "float32", shape))
-            lse = lse.permute(*range(lse.ndim - 2), lse.ndim - 1, lse.ndim - 2) if self._LSE_BY_HEAD else lse
+            lse = lse.permute(*range(lse.ndim - 2), lse.ndim - 1, lse.ndim - 2) if self._lse_by_head else lse
         return check_rows(result), lse, tuple(new)
 
 

@@ -14,7 +14,7 @@ from cuops._arrays import Layout
 from cuops._core import Example, Inputs, Job, index, number, on_host, read, written
 from cuops._ops import checks
 from cuops._ops.attention.base import RESULT_ARGUMENTS, AttentionBase
-from cuops._ops.attention.flash import FlashResults, refuse_fp8
+from cuops._ops.attention.flash import refuse_fp8
 from cuops._ops.attention.problem import LIMIT, Batch, check_heads, check_rows
 from cuops._ops.attention.reference import check_pages, extents_of
 from cuops._ops.pieces import pieces
@@ -85,7 +85,7 @@ def _check(
 
 
 @dataclass(frozen=True, kw_only=True)
-class AttentionOverCache(FlashResults):
+class AttentionOverCache(AttentionBase):
     _ARGUMENTS = (read("q"), read("k_cache"), read("v_cache"), number("added", int), *_SEQUENCES, *RESULT_ARGUMENTS)
 
     def _prepare(self, query: Layout, *others: Any) -> Job:

@@ -12,6 +12,7 @@ from cuops._arrays import Array, Layout
 from cuops._core import Example, Inputs, Job, index, read
 from cuops._ops import checks
 from cuops._ops.attention.base import RESULT_ARGUMENTS, AttentionBase
+from cuops._ops.attention.flash import refuse_fp8
 from cuops._ops.attention.problem import BAD_KEY_OFFSET, BAD_SHARED_OFFSET, LIMIT, Batch, check_heads, check_rows
 
 
@@ -90,6 +91,8 @@ class Attention(AttentionBase):
     def _prepare(
         self, query: Layout, key: Layout, value: Layout, cu_q: Layout | None, cu_k: Layout | None, *results: Any
     ) -> Job:
+        if self._flash_version:
+            refuse_fp8(query)
         checks.dtype(query, checks.FLOATS)
         if cu_k and not cu_q:
             raise ValueError("cu_seqlens_k is given, but needs cu_seqlens_q as well")

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import math
 from collections.abc import Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any
 
 import numpy as np
@@ -37,6 +37,8 @@ class CacheAppend(Op):
     """
 
     skip_slot: int | None = None
+    _unquantized: bool = field(default=False, init=False, repr=False)
+    """The caller has said that the caches have the input's dtype."""
 
     _ARGUMENTS = (read("key"), read("value"), *CACHE_ARGUMENTS)
 
@@ -68,6 +70,9 @@ class CacheAppend(Op):
         self, key: Layout, value: Layout, key_cache: Layout, value_cache: Layout, slots: Layout, *scales: Any
     ) -> Job:
         checks.dtype(key, (*checks.FLOATS, *formats.FP8_DTYPES))
+        if self._unquantized:
+            checks.same_dtype(key_cache, key)
+            checks.same_dtype(value_cache, value)
         checks.index_vector(slots, "T")
         append = Append.checked(
             key, value, key_cache, value_cache, slots, *scales, skip_slot=self.skip_slot, tokens=slots.size
@@ -81,18 +86,6 @@ class CacheAppend(Op):
             caches, bad = example_caches(inputs, dtype)
             arguments = {**inputs.heads(key=2, value=2), **caches, **extra}
             yield Example(name, CacheAppend(), arguments, written=("key_cache", "value_cache"), bad=bad)
-
-
-@dataclass(frozen=True, kw_only=True)
-class CacheCopy(CacheAppend):
-    """The append for a caller who has said that the caches are not quantised."""
-
-    def _prepare(
-        self, key: Layout, value: Layout, key_cache: Layout, value_cache: Layout, slots: Layout, *scales: Any
-    ) -> Job:
-        checks.same_dtype(key_cache, key)
-        checks.same_dtype(value_cache, value)
-        return super()._prepare(key, value, key_cache, value_cache, slots, *scales)
 
 
 def _launch(gpu: Gpu, append: Append) -> Plan:

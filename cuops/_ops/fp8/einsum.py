@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any, Literal
 
 import numpy as np
@@ -45,6 +45,8 @@ class Fp8Einsum(Op):
 
     out_dtype: Literal["bfloat16", "float16", "float32", "float8_e4m3fn"] = "bfloat16"
     portable: bool = False
+    _like_deep_gemm: bool = field(default=False, init=False, repr=False)
+    """The operands have groups, and `out` decides the dtype."""
 
     _ARGUMENTS = (
         read("a"),
@@ -82,11 +84,15 @@ class Fp8Einsum(Op):
         return (new[0], new[1]) if quantized else new[0]
 
     def _out_dtypes(self) -> tuple[str, ...]:
+        if self._like_deep_gemm:
+            return _FLOAT_RESULTS
         return formats.FP8_DTYPES if self.out_dtype == formats.FP8 else (self.out_dtype,)
 
     def _prepare(
         self, a: Layout, a_scales: Layout, w: Layout, w_scales: Layout, out: Layout | None, out_scales: Layout | None
     ) -> Job:
+        if self._like_deep_gemm:
+            checks.shape(a, "T", "G", "R")
         for values in (a, w):
             checks.dtype(values, formats.FP8_DTYPES)
         if a.ndim not in (2, 3) or a.shape[-1] == 0 or a.shape[-1] % BLOCK:
@@ -158,20 +164,6 @@ class Fp8Einsum(Op):
         yield example("fp8_einsum_fp8", Fp8Einsum(out_dtype="float8_e4m3fn"), 2, 128, 256)
         out = np.ones((inputs.tokens, 2, 128), np.float32)
         yield example("fp8_einsum_portable_out", Fp8Einsum(out_dtype="float32", portable=True), 2, 128, 256, out=out)
-
-
-@dataclass(frozen=True, kw_only=True)
-class Fp8EinsumInto(Fp8Einsum):
-    """The einsum with groups whose `out` decides the dtype."""
-
-    def _prepare(
-        self, a: Layout, a_scales: Layout, w: Layout, w_scales: Layout, out: Layout | None, out_scales: Layout | None
-    ) -> Job:
-        checks.shape(a, "T", "G", "R")
-        return super()._prepare(a, a_scales, w, w_scales, out, out_scales)
-
-    def _out_dtypes(self) -> tuple[str, ...]:
-        return _FLOAT_RESULTS
 
 
 def aligned_rows(values: Layout) -> Layout:

@@ -5,7 +5,7 @@ from __future__ import annotations
 import functools
 import math
 from collections.abc import Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 import numpy as np
 
@@ -39,6 +39,8 @@ class AttnMaskQ(Op):
 
     columns: int = 4
     window: int | None = None
+    _spare_entries: bool = field(default=False, init=False, repr=False)
+    """`cu_seqlens_q` may have room for more sequences than `cu_seqlens_k` has, as in FastDeploy."""
 
     _ARGUMENTS = (
         index("cu_seqlens_q"),
@@ -83,9 +85,12 @@ class AttnMaskQ(Op):
     def _prepare(self, cu_q: Layout, cu_k: Layout, pairs: Layout | None, keys: int | None, out: Layout | None) -> Job:
         if keys is not None:
             checks.within("kv_token_num", keys, 0)
-        checks.index_vector(cu_q, "B + 1")
-        if cu_q.size == 0:
-            raise checks.wrong_shape(cu_q, "[B + 1], with a first entry of 0")
+        offsets = cu_k if self._spare_entries else cu_q  # those that give B
+        checks.index_vector(offsets, "B + 1")
+        if offsets.size == 0:
+            raise checks.wrong_shape(offsets, "[B + 1], with a first entry of 0")
+        if self._spare_entries:
+            cu_q = checks.first_entries(cu_q, cu_k.size, "like cu_seqlens_k")
         checks.index_vector(cu_k, cu_q.size)
         stops = _stops(pairs) if pairs else None
 
@@ -114,17 +119,6 @@ class AttnMaskQ(Op):
         yield Example("mask_window_out", AttnMaskQ(columns=2, window=2), arguments, written=("out",), bad=bad)
         pairs = inputs.rng.integers(0, tokens // 2 + 2, ((tokens + 1) // 2, 2), np.int32)
         yield Example("mask_stops", AttnMaskQ(), {**offsets, "attn_mask_kv": pairs, **keys}, bad=bad)
-
-
-@dataclass(frozen=True, kw_only=True)
-class AttnMaskQOfSlots(AttnMaskQ):
-    """The mask of the sequences of `cu_seqlens_k`, where `cu_seqlens_q` has room for more."""
-
-    def _prepare(self, cu_q: Layout, cu_k: Layout, pairs: Layout | None, keys: int | None, out: Layout | None) -> Job:
-        checks.index_vector(cu_k, "B + 1")
-        if cu_k.size == 0:
-            raise checks.wrong_shape(cu_k, "[B + 1], with a first entry of 0")
-        return super()._prepare(checks.first_entries(cu_q, cu_k.size, "like cu_seqlens_k"), cu_k, pairs, keys, out)
 
 
 def example_offsets(tokens: int) -> dict[str, Array]:

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import math
 from collections.abc import Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 import numpy as np
 
@@ -35,6 +35,8 @@ class MergePrefillDecode(Op):
 
     head_num: int
     head_dim: int
+    _spare_entries: bool = field(default=False, init=False, repr=False)
+    """As in FastDeploy: only `seq_lens_this_time` gives B, and a row may have any shape."""
 
     _ARGUMENTS = (
         written("encoder_res"),
@@ -86,6 +88,12 @@ class MergePrefillDecode(Op):
         starts: Layout,
         max_token: int,
     ) -> Job:
+        if self._spare_entries:
+            encoder_res, decoder_res = self._rows(encoder_res), self._rows(decoder_res)
+            encoder_lengths, decoder_lengths = (
+                checks.first_entries(array, _per_sequence(lengths, "B").size, "like seq_lens_this_time")
+                for array in (encoder_lengths, decoder_lengths)
+            )
         checks.within("max_token", max_token, 0)
         checks.same_dtype(decoder_res, encoder_res)
         target, source = (
@@ -105,6 +113,18 @@ class MergePrefillDecode(Op):
             lambda gpu: [_launch(gpu, target, source, vectors, threads, max_token)],
         )
 
+    def _rows(self, array: Layout) -> Layout:
+        """`[T, H*D]`, if the array cuts its rows into other axes than those of the op."""
+        row, size = array.shape[1:], self.head_num * self.head_dim
+        if len(row) < 2 or row == (self.head_num, self.head_dim):
+            return array
+        if math.prod(row) != size:
+            raise checks.wrong_shape(array, f"rows of head_num * head_dim = {size} elements")
+        strides = zip(row, array.strides[1:], dense_strides(row), strict=True)
+        if array.size and any(length > 1 and stride != dense for length, stride, dense in strides):
+            raise ValueError(f"{array.name} has strides {array.strides}, but needs each row contiguous")
+        return array.view((array.shape[0], size), (array.strides[0], 1))
+
     @staticmethod
     def _examples(inputs: Inputs) -> Iterator[Example]:
         decodes = np.arange(inputs.tokens, dtype=np.int32) % 2  # sequences of one token, of which the odd ones decode
@@ -117,44 +137,6 @@ class MergePrefillDecode(Op):
         }
         bad = ("cu_seq_q", 1, inputs.tokens)
         yield Example("merge", MergePrefillDecode(4, 128), arguments, written=("encoder_res",), bad=bad)
-
-
-@dataclass(frozen=True)
-class MergeOfSlots(MergePrefillDecode):
-    """The merge of the sequences of `seq_lens_this_time`, where the other lengths have room for more."""
-
-    def _prepare(
-        self,
-        encoder_res: Layout,
-        decoder_res: Layout,
-        encoder_lengths: Layout,
-        decoder_lengths: Layout,
-        lengths: Layout,
-        starts: Layout,
-        max_token: int,
-    ) -> Job:
-        sequences, reason = _per_sequence(lengths, "B").size, "like seq_lens_this_time"
-        return super()._prepare(
-            self._rows(encoder_res),
-            self._rows(decoder_res),
-            checks.first_entries(encoder_lengths, sequences, reason),
-            checks.first_entries(decoder_lengths, sequences, reason),
-            lengths,
-            starts,
-            max_token,
-        )
-
-    def _rows(self, array: Layout) -> Layout:
-        """`[T, H*D]`, if the array cuts its rows into other axes than those of the op."""
-        row, size = array.shape[1:], self.head_num * self.head_dim
-        if len(row) < 2 or row == (self.head_num, self.head_dim):
-            return array
-        if math.prod(row) != size:
-            raise checks.wrong_shape(array, f"rows of head_num * head_dim = {size} elements")
-        strides = zip(row, array.strides[1:], dense_strides(row), strict=True)
-        if array.size and any(length > 1 and stride != dense for length, stride, dense in strides):
-            raise ValueError(f"{array.name} has strides {array.strides}, but needs each row contiguous")
-        return array.view((array.shape[0], size), (array.strides[0], 1))
 
 
 def _per_sequence(array: Layout, length: int | str) -> Layout:

@@ -4,11 +4,11 @@ from __future__ import annotations
 
 import math
 from collections.abc import Iterator
-from dataclasses import dataclass
-from typing import ClassVar, Literal, NamedTuple
+from dataclasses import dataclass, field
+from typing import Any, Literal, NamedTuple
 
 from cuops._arrays import Array, Layout
-from cuops._core import Example, Inputs, Job, Op, on_host, read, written
+from cuops._core import Example, Inputs, Job, Op, number, on_host, read, written
 from cuops._ops import checks
 from cuops._ops.fp8 import formats
 from cuops._ops.merge.states_reference import BAD_SCALE, merge_many, merge_two
@@ -28,6 +28,21 @@ class Options(NamedTuple):
     merged_tokens: int | None = None
     scale: Layout | None = None
 
+    def checked(self, tokens: int, out: Layout | None) -> Options:
+        if self.mask:
+            checks.dtype(self.mask, ("bool", "uint8"))
+            checks.shape(self.mask, tokens)
+        if self.merged_tokens is not None:
+            checks.within("prefill_tokens_with_context", self.merged_tokens, 0, tokens)
+        if self.scale is None:
+            return self
+        if out is None or out.dtype not in formats.FP8_DTYPES:
+            raise TypeError(f"output_scale is given, so output needs to be FP8, but is {out and out.dtype}")
+        checks.dtype(self.scale, ("float32",))
+        if self.scale.size != 1:
+            raise checks.wrong_shape(self.scale, "one element")
+        return self._replace(scale=self.scale.view((1,), (1,)))
+
 
 @dataclass(frozen=True, kw_only=True)
 class Merge(Op):
@@ -35,12 +50,8 @@ class Merge(Op):
 
     lse_layout: Literal["HT", "TH"]
     lse_base: Literal["e", "2"]
-
-    _LSE_DTYPES: ClassVar[tuple[str, ...]] = ("float32",)
-
-    def _merge(self, arrays: tuple[Array, ...], out: tuple[Array, Array] | None) -> tuple[Array, Array]:
-        new = self._run((*arrays, *_out_arrays(out)))
-        return (new[0], new[1]) if out is None else out
+    _any_lse_dtype: bool = field(default=False, init=False, repr=False)
+    """An LSE may also be float16 or bfloat16, as in FlashInfer."""
 
     def _lse_shape(self, *shape: int) -> tuple[int, ...]:
         """For values of `shape`."""
@@ -49,7 +60,7 @@ class Merge(Op):
 
     def _lse(self, lse: Layout, shape: tuple[int, ...]) -> Layout:
         """As `[..., T, H]`, for values of `shape`."""
-        checks.dtype(lse, self._LSE_DTYPES)
+        checks.dtype(lse, ("float32", "float16", "bfloat16") if self._any_lse_dtype else ("float32",))
         checks.shape(lse, *self._lse_shape(*shape))
         *sides, heads, tokens = range(lse.ndim)
         return lse.permute(*sides, tokens, heads) if self.lse_layout == "HT" else lse
@@ -80,10 +91,6 @@ class Merge(Op):
             reference = on_host(merge_many, value, lse, *states[0], base_2=base_2)
         return Job(reference, lambda gpu: [_launch(gpu, states, value, lse, base_2, options)], new)
 
-    def _two_states(self, value_a: Layout, lse_a: Layout, value_b: Layout, lse_b: Layout) -> list[_State]:
-        checks.shape(value_a, "T", "H", "D")
-        return [self._state(value_a, lse_a, value_a), self._state(value_b, lse_b, value_a)]
-
 
 @dataclass(frozen=True, kw_only=True)
 class MergeStates(Merge):
@@ -110,6 +117,10 @@ class MergeStates(Merge):
         read("lse_b"),
         written("out[0]", optional=True, may_be=("value_a", "value_b")),
         written("out[1]", optional=True, may_be=("lse_a", "lse_b")),
+        # The `Options`, which only `cuops.compat` passes.
+        read("mask", optional=True),
+        number("prefill_tokens_with_context", int, optional=True),
+        read("output_scale", optional=True),
     )
 
     def __post_init__(self) -> None:
@@ -120,16 +131,19 @@ class MergeStates(Merge):
         self, value_a: Array, lse_a: Array, value_b: Array, lse_b: Array, *, out: tuple[Array, Array] | None = None
     ) -> tuple[Array, Array]:
         """Returns `(value, lse)`. Values are `[T, H, D]`, and LSEs float32. `out=(value_a, lse_a)` works in place."""
-        return self._merge((value_a, lse_a, value_b, lse_b), out)
+        new = self._run((value_a, lse_a, value_b, lse_b, *_out_arrays(out), None, None, None))
+        return (new[0], new[1]) if out is None else out
 
     def many(self, values: Array, lses: Array, *, out: tuple[Array, Array] | None = None) -> tuple[Array, Array]:
         """The same for any number of sides, stacked on a leading axis."""
-        return _STACK_MERGES[self.lse_layout, self.lse_base]._merge((values, lses), out)
+        new = _STACK_MERGES[self.lse_layout, self.lse_base]._run((values, lses, *_out_arrays(out)))
+        return (new[0], new[1]) if out is None else out
 
-    def _prepare(
-        self, value_a: Layout, lse_a: Layout, value_b: Layout, lse_b: Layout, out: Layout | None, out_lse: Layout | None
-    ) -> Job:
-        return self._job(self._two_states(value_a, lse_a, value_b, lse_b), out, out_lse, Options())
+    def _prepare(self, value_a: Layout, lse_a: Layout, value_b: Layout, lse_b: Layout, *others: Any) -> Job:
+        out, out_lse, *options = others
+        checks.shape(value_a, "T", "H", "D")
+        states = [self._state(value_a, lse_a, value_a), self._state(value_b, lse_b, value_a)]
+        return self._job(states, out, out_lse, Options(*options).checked(value_a.shape[0], out))
 
     @staticmethod
     def _examples(inputs: Inputs) -> Iterator[Example]:
@@ -165,6 +179,9 @@ class MergeStates(Merge):
 
 @dataclass(frozen=True, kw_only=True)
 class MergeStack(Merge):
+    _by_token: bool = field(default=False, init=False, repr=False)
+    """The sides are the second axis, as in FlashInfer."""
+
     _ARGUMENTS = (
         read("values"),
         read("lses"),
@@ -173,6 +190,10 @@ class MergeStack(Merge):
     )
 
     def _prepare(self, values: Layout, lses: Layout, out: Layout | None, out_lse: Layout | None) -> Job:
+        if self._by_token:
+            checks.shape(values, "T", "sides", "H", "D")
+            checks.shape(lses, *values.shape[:3])
+            values, lses = values.permute(1, 0, 2, 3), lses.permute(1, 0, 2)
         checks.shape(values, "sides", "T", "H", "D")
         checks.within("the number of sides in values", values.shape[0], 0)
         return self._job([self._state(values, lses, values)], out, out_lse, Options())

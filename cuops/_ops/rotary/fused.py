@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import math
 from collections.abc import Iterator, Sequence
-from dataclasses import KW_ONLY, dataclass
+from dataclasses import KW_ONLY, dataclass, field
 from typing import Any, Literal
 
 from cuops._arrays import Array, Layout
@@ -50,6 +50,8 @@ class FusedRotary(Op):
     rounding: Literal["once", "eager"] = "once"
     mrope_section: tuple[int, int, int] | None = None
     mrope_interleaved: bool = False
+    _spare_entries: bool = field(default=False, init=False, repr=False)
+    """`position_ids` may have room for more tokens than `query` has, as in FastDeploy."""
 
     _ARGUMENTS = (written("query"), written("key", optional=True), *ROPE_ARGUMENTS, number("inplace", bool))
 
@@ -110,6 +112,8 @@ class FusedRotary(Op):
         self, query: Layout, key: Layout | None, positions: Layout, table: Layout, sines: Layout | None, inplace: bool
     ) -> Job:
         checks.dtype(query, checks.FLOATS)
+        if self._spare_entries and positions.ndim == 1 and query.ndim > 1:
+            positions = checks.first_entries(positions, query.shape[0], "one for each row of query")
         rope, batched = self._rope(positions, table, sines)
         _, batch, length = rope.positions.shape
         if batched and batch == 1 and query.ndim > 2:
@@ -143,18 +147,6 @@ class FusedRotary(Op):
         partial = FusedRotary(128, is_neox=False, rotary_offset=64, rounding="eager")
         yield example("rotary_new", partial, "float16", inputs.rope(64), inplace=False)
         yield example("rotary_mrope", FusedRotary(128, mrope_section=(16, 24, 24)), "float32", inputs.rope(128, 3))
-
-
-@dataclass(frozen=True)
-class RotaryOfSlots(FusedRotary):
-    """The rotation of the tokens of `query`, where `position_ids` has room for more."""
-
-    def _prepare(
-        self, query: Layout, key: Layout | None, positions: Layout, table: Layout, sines: Layout | None, inplace: bool
-    ) -> Job:
-        if positions.ndim == 1 and query.ndim > 1:
-            positions = checks.first_entries(positions, query.shape[0], "one for each row of query")
-        return super()._prepare(query, key, positions, table, sines, inplace)
 
 
 def rotate_heads(query: Layout, key: Layout, targets: tuple[Layout, Layout] | None, rope: Rope, batched: bool) -> Job:

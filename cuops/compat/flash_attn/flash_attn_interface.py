@@ -6,8 +6,9 @@ import numbers
 from typing import Any
 
 from cuops._arrays import Array
-from cuops._ops.attention.flash import FlashPacked, FlashPaged
 from cuops._ops.attention.kvcache import AppendToCache, AttentionOverCache
+from cuops._ops.attention.packed import Attention
+from cuops._ops.attention.paged import PagedAttention
 from cuops.compat._shared import _flash_settings, _hint, _op
 
 
@@ -37,7 +38,7 @@ def flash_attn_func(
     return_attn_probs: bool = False,
 ) -> Any:
     """`Attention` on `[B, S, H, D]`. With `return_attn_probs`, also the LSE `[B, H, S]` and an empty array."""
-    op = _op(FlashPacked, **_flash_settings(dropout_p, softmax_scale, causal, window_size, softcap, alibi_slopes))
+    op = _op(Attention, **_flash_settings(dropout_p, softmax_scale, causal, window_size, softcap, alibi_slopes))
     return _with_probabilities(op(q, k, v, return_lse=return_attn_probs), return_attn_probs)
 
 
@@ -97,7 +98,7 @@ def flash_attn_varlen_func(
     """`Attention` on `[T, H, D]`, or with `block_table`, `PagedAttention`. The LSE is `[H, T]`."""
     settings = _flash_settings(dropout_p, softmax_scale, causal, window_size, softcap, alibi_slopes)
     if block_table is None:
-        result = _op(FlashPacked, **settings)(q, k, v, cu_seqlens_q, cu_seqlens_k, return_lse=return_attn_probs)
+        result = _op(Attention, **settings)(q, k, v, cu_seqlens_q, cu_seqlens_k, return_lse=return_attn_probs)
     else:
         if not hasattr(cu_seqlens_k, "shape"):
             raise TypeError(
@@ -105,7 +106,9 @@ def flash_attn_varlen_func(
             )
         pages = k, v, block_table, cu_seqlens_k[1:] - cu_seqlens_k[:-1]
         hint = _hint(max_seqlen_q)
-        result = _op(FlashPaged, **settings)(q, *pages, cu_seqlens_q, max_query_len=hint, return_lse=return_attn_probs)
+        result = _op(PagedAttention, **settings)(
+            q, *pages, cu_seqlens_q, max_query_len=hint, return_lse=return_attn_probs
+        )
     return _with_probabilities(result, return_attn_probs)
 
 

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import math
 from collections.abc import Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any
 
 import numpy as np
@@ -41,6 +41,8 @@ class LatentAppend(Op):
     """
 
     skip_slot: int | None = None
+    _kv_cache_dtype: str | None = field(default=None, init=False, repr=False)
+    """vLLM's name of the format, which then has to be the cache's."""
 
     _ARGUMENTS = (
         read("rows"),
@@ -78,6 +80,11 @@ class LatentAppend(Op):
         checks.dtype(latent, checks.FLOATS)
         checks.shape(latent, "T", "D")
         cache = LatentCache.checked(stored, latent, joined_size(latent, rotary))
+        if (name := self._kv_cache_dtype) and (name.startswith("fp8"), name == "fp8_ds_mla") != (
+            cache.codes > 0,
+            cache.scale_block > 0,
+        ):
+            raise ValueError(f"kv_cache_dtype is {name!r}, but kv_cache has rows of {stored.shape[2]} {stored.dtype}")
         checks.index_vector(slots, "T")
         if latent.shape[0] < slots.size:
             raise checks.wrong_shape(latent, f"at least {slots.size} rows, one for each entry of slot_mapping")

@@ -9,15 +9,13 @@ from cuops._arrays import Layout
 from cuops._core import Job, index, number, read, written
 from cuops._ops import checks
 from cuops._ops.attention.flash import refuse_fp8
-from cuops._ops.attention.latent.append import LatentAppend
-from cuops._ops.attention.latent.cache import LatentCache, joined_size
+from cuops._ops.attention.latent.cache import LatentCache
 from cuops._ops.attention.latent.dense import LatentAttention
 from cuops._ops.attention.latent.sparse import ListArguments, ListRules, SparseAttention
 from cuops._ops.attention.problem import BAD_LENGTH, LIMIT, Batch, aligned_rows
 from cuops._runtime.faults import IndexRule
 
 _INFINITY = float("inf")
-MLA_CACHE_DTYPES = ("auto", "float16", "bfloat16", "fp8", "fp8_e4m3", "fp8_ds_mla")
 
 _BAD_LENGTH = IndexRule("cache_seqlens", "sequence", BAD_LENGTH.requirement)
 _RULES = ListRules.naming("indices", "topk_length", "entry")
@@ -42,7 +40,7 @@ def _refuse_plain_fp8(cache: LatentCache) -> None:
 class MlaDense(LatentAttention):
     """Each sequence has the same number of queries."""
 
-    _LSE_BY_HEAD, _EMPTY_LSE = True, _INFINITY
+    _lse_by_head, _empty_lse = True, _INFINITY
     _ARGUMENTS = (
         read("q"),
         read("k_cache"),
@@ -67,7 +65,7 @@ class MlaDense(LatentAttention):
 class MlaSparseDecode(SparseAttention):
     """The queries of a sequence share its lengths."""
 
-    _LSE_BY_HEAD, _EMPTY_LSE = True, _INFINITY
+    _lse_by_head, _empty_lse = True, _INFINITY
     _ARGUMENTS = (
         read("q"),
         read("k_cache"),
@@ -105,7 +103,7 @@ class MlaSparseDecode(SparseAttention):
 class MlaSparsePrefill(SparseAttention):
     """Its last result holds the largest logits and the LSEs, since a call that writes can return only one array."""
 
-    _EMPTY_LSE = _INFINITY
+    _empty_lse = _INFINITY
     _ARGUMENTS = (
         read("q"),
         read("kv"),
@@ -135,7 +133,7 @@ class MlaSparsePrefill(SparseAttention):
 class FlashLatent(LatentAttention):
     """A score is `q . k + q_v . v`, so a row of the cache is v and then k."""
 
-    _LSE_BY_HEAD = True
+    _lse_by_head = True
     _ARGUMENTS = (
         read("q_v"),
         read("q"),
@@ -165,29 +163,3 @@ class FlashLatent(LatentAttention):
         cache = LatentCache(aligned_rows(first, 16), aligned_rows(second, 16) if query_rest else None, head_size)
         batch = Batch.paged(table, lengths, offsets, page_size, query.shape[0])
         return self._paged_job(batch, query, query_rest, cache, None, *rest)
-
-
-@dataclass(frozen=True, kw_only=True)
-class NamedAppend(LatentAppend):
-    """For a caller who names the format too, which then has to be the cache's."""
-
-    kv_cache_dtype: str = "auto"
-
-    _ARGUMENTS = (
-        read("kv_c"),
-        read("k_pe"),
-        written("kv_cache"),
-        index("slot_mapping"),
-        read("scale", optional=True, or_number=True),
-    )
-
-    def _prepare(self, latent: Layout, rotary: Layout | None, stored: Layout, *others: Any) -> Job:
-        checks.dtype(latent, checks.FLOATS)
-        checks.shape(latent, "T", "D")
-        cache = LatentCache.checked(stored, latent, joined_size(latent, rotary))
-        is_fp8, has_scales = self.kv_cache_dtype.startswith("fp8"), self.kv_cache_dtype == "fp8_ds_mla"
-        if (is_fp8, has_scales) != (cache.codes > 0, cache.scale_block > 0):
-            raise ValueError(
-                f"kv_cache_dtype is {self.kv_cache_dtype!r}, but kv_cache has rows of {stored.shape[2]} {stored.dtype}"
-            )
-        return super()._prepare(latent, rotary, stored, *others)
