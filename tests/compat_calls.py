@@ -111,6 +111,10 @@ def calls(tokens=5):
             *("bhr,hdr->bhd", inputs.quantised(t, 2, 256), inputs.quantised(2, 8, 256, block_rows=128)),
             np.zeros((t, 2, 8), np.float32),
         ),
+        "deep_gemm.fp8_einsum row scales": (
+            *("bhr,hdr->bhd", inputs.quantised(t, 2, 256), inputs.quantised(2, 8, 256)),
+            *(np.zeros((t, 2, 8), np.float32), None, (1, 1, 128)),
+        ),
     }
     return {name: Call(FUNCTIONS[name.split()[0]], arguments) for name, arguments in listed.items()}
 

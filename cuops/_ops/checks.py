@@ -2,9 +2,10 @@
 
 from __future__ import annotations
 
+import contextlib
 import math
 import operator
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from typing import Any, TypeVar
 
 from cuops._arrays import Layout
@@ -16,6 +17,15 @@ MAX_TOKENS = 2**31 - 1
 MAX_ROW_BYTES = 2**30
 
 _T = TypeVar("_T")
+
+
+@contextlib.contextmanager
+def as_not_implemented() -> Iterator[None]:
+    """For `cuops.compat`, around checks of limits that cuops has and the other library does not."""
+    try:
+        yield
+    except ValueError as error:
+        raise NotImplementedError(str(error)) from None
 
 
 def within(name: str, value: int, minimum: int, maximum: int = MAX_TOKENS) -> int:

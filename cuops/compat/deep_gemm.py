@@ -19,15 +19,18 @@ def fp8_einsum(
     epilogue: object = None,
     use_128x4_sfd_layout: bool = False,
 ) -> None:
-    """`Fp8Einsum` into `d`. `a` and `b` are (values, scales)."""
+    """`Fp8Einsum` into `d`. `a` and `b` are (values, scales).
+
+    With the recipe (1, 1, 128), each row of `b` has scales of its own: they are `[G, N, R/128]`.
+    """
     if expr != "bhr,hdr->bhd":
         raise NotImplementedError(f"expr is {expr!r}, but cuops has only 'bhr,hdr->bhd'")
-    if tuple(recipe) != (1, 128, 128):
-        raise NotImplementedError(f"recipe is {recipe}, but cuops has only (1, 128, 128)")
+    if tuple(recipe) not in ((1, 128, 128), (1, 1, 128)):
+        raise NotImplementedError(f"recipe is {recipe}, but cuops has only (1, 128, 128) and (1, 1, 128)")
     if isinstance(d, (tuple, list)):
         raise NotImplementedError("d is a pair, but this function has no FP8 result: use Fp8Einsum's out_dtype")
     if use_128x4_sfd_layout:
         raise NotImplementedError("use_128x4_sfd_layout is True, but cuops does not have this layout of scales")
     _refuse(c=c, epilogue=epilogue)
     _require(d=d)
-    _op(Fp8Einsum, _like_deep_gemm=True)(a, b, out=d)
+    _op(Fp8Einsum, _like_deep_gemm=True, _w_block_rows=recipe[1])(a, b, out=d)

@@ -13,7 +13,7 @@
 
 struct Einsum {
   Scales<AFormat, 2> a_scales;  // [group, token]
-  Scales<WFormat, 2> w_scales;  // [group, block of columns]
+  Scales<WFormat, 2> w_scales;  // [group, block of columns], or with COLUMN_SCALES [group, column]
   View<Out, 2> out;             // [group, token]
   i64 tokens, groups, columns, k_tiles;  // a K tile is one block of the sum
 };

@@ -4,7 +4,8 @@
 // names, a lane takes 16 consecutive bytes of a row of `a`, and the same 16 of a row of `w`.
 //
 // Compiled in, beside the constants of einsum.cuh:
-//   THREADS   256
+//   THREADS         256
+//   COLUMN_SCALES   each column of the result, a row of `w`, has scales of its own, instead of each 128
 #include "fp8/einsum.cuh"
 
 struct Params {
@@ -50,6 +51,23 @@ __device__ inline void add_fragment(float* total, const float* sums, float scale
   add_scaled<FRAGMENT>(total, sums, __shfl_sync(FULL_WARP, scale, upper), __shfl_sync(FULL_WARP, scale, upper + 8));
 }
 
+// The same with COLUMN_SCALES, where lane c also has the scale of the fragment's column c.
+__device__ inline void add_fragment(float* total, const float* sums, float a_scale, float w_scale, int first_lane) {
+  const int lane = threadIdx.x % 32, upper = first_lane + lane / 4;
+  const float of_rows[2] = {__shfl_sync(FULL_WARP, a_scale, upper), __shfl_sync(FULL_WARP, a_scale, upper + 8)};
+#pragma unroll
+  for (int j = 0; j < 4; ++j)
+#pragma unroll
+    for (int next = 0; next < 2; ++next) {
+      const float of_column = __shfl_sync(FULL_WARP, w_scale, 8 * j + 2 * (lane % 4) + next);
+#pragma unroll
+      for (int half = 0; half < 2; ++half) {
+        const int i = 4 * j + 2 * half + next;
+        total[i] = fma_subnormal(scale_of_sums(of_rows[half], of_column), sums[i], total[i]);
+      }
+    }
+}
+
 // The corner of a thread block's part of the result. Rows and columns past the end read the last one instead.
 template <int ROWS, int COLUMNS> struct Tile {
   const Params& p;
@@ -65,10 +83,13 @@ template <int ROWS, int COLUMNS> struct Tile {
   }
 
   __device__ u32 token(int row) const { return lesser<u32>(top + row, p.einsum.tokens - 1); }
+  __device__ i64 column(int row) const { return lesser<i64>(left + row, p.einsum.columns - 1); }
   __device__ const Fp8* a(int row) const { return p.a.row(group, token(row)); }
-  __device__ const Fp8* w(int row) const { return p.w.row(group, lesser<i64>(left + row, p.einsum.columns - 1)); }
+  __device__ const Fp8* w(int row) const { return p.w.row(group, column(row)); }
   __device__ ScaleRow<AFormat> a_scales(int row) const { return p.einsum.a_scales.row(group, token(row)); }
-  __device__ ScaleRow<WFormat> w_scales() const { return p.einsum.w_scales.row(group, left / BLOCK); }
+  __device__ ScaleRow<WFormat> w_scales(int row) const {
+    return p.einsum.w_scales.row(group, COLUMN_SCALES ? column(row) : left / BLOCK);
+  }
 };
 
 // For few tokens, where the time goes into reading the weights. Each weight is used once, so it goes straight to
@@ -89,7 +110,8 @@ extern "C" __global__ void __launch_bounds__(THREADS, 2) einsum_streaming(const 
       for (int j = 0; j < 4; ++j) w[step][j] = load_codes(tile.w(row + 8 * j) + k);
       for (int i = 0; i < 2; ++i) a[step][i] = load_codes(tile.a(row + 8 * i) + k);
     }
-    const float scale = scale_of_sums(tile.a_scales(lane % 16)[block], tile.w_scales()[block]);
+    const float a_scale = tile.a_scales(lane % 16)[block], w_scale = tile.w_scales(lane)[block];
+    const float scale = scale_of_sums(a_scale, w_scale);
 
     float sums[FRAGMENT] = {};
 #pragma unroll
@@ -99,7 +121,8 @@ extern "C" __global__ void __launch_bounds__(THREADS, 2) einsum_streaming(const 
       for (int j = 0; j < 4; ++j) columns[j] = widen_half_of(w[step][j], half);
       multiply_fragment(sums, interleave(widen_half_of(a[step][0], half), widen_half_of(a[step][1], half)), columns);
     }
-    add_fragment(total, sums, scale, 0);
+    if constexpr (COLUMN_SCALES) add_fragment(total, sums, a_scale, w_scale, 0);
+    else add_fragment(total, sums, scale, 0);
   }
 
 #pragma unroll
@@ -137,7 +160,7 @@ extern "C" __global__ void __launch_bounds__(THREADS) einsum_tiled(const __grid_
 
   const Fp8* sources[4] = {tile.a(fetched_row), tile.a(fetched_row + 8), tile.w(fetched_row), tile.w(fetched_row + 8)};
   const ScaleRow<AFormat> a_rows[2] = {tile.a_scales(warp_top + lane), tile.a_scales(warp_top + 32 + lane)};
-  const ScaleRow<WFormat> w_row = tile.w_scales();
+  const ScaleRow<WFormat> w_row = tile.w_scales(warp_left + lane);
   Codes fetched[4];
   const auto fetch = [&](int step) {
     for (int i = 0; i < 4; ++i) fetched[i] = load_codes(sources[i] + step * 64 + lane % 4 * 16);
@@ -180,8 +203,10 @@ extern "C" __global__ void __launch_bounds__(THREADS) einsum_tiled(const __grid_
       __syncthreads();
     }
 #pragma unroll
-    for (int i = 0; i < 4; ++i)
-      add_fragment(total[i], sums[i], scale_of_sums(a_scales[i / 2], w_scale), i % 2 * 16);
+    for (int i = 0; i < 4; ++i) {
+      if constexpr (COLUMN_SCALES) add_fragment(total[i], sums[i], a_scales[i / 2], w_scale, i % 2 * 16);
+      else add_fragment(total[i], sums[i], scale_of_sums(a_scales[i / 2], w_scale), i % 2 * 16);
+    }
   }
 
 #pragma unroll

@@ -3,7 +3,7 @@
 import fp8_oracle as fp8
 import numpy as np
 import pytest
-from backends import BFLOAT16, FP8, CuPy, Torch
+from backends import BFLOAT16, FP8, CuPy, NumPy, Torch
 from hypothesis import given, seed, settings
 from hypothesis import strategies as st
 
@@ -41,12 +41,12 @@ def einsums(backend, out_dtype="bfloat16"):
 class Problem:
     """Random codes and float32 scales, which a test may change before it uses them."""
 
-    def __init__(self, tokens, groups, columns, depth, formats=("float32", "float32")):
+    def __init__(self, tokens, groups, columns, depth, formats=("float32", "float32"), w_block_rows=128):
         rng = np.random.default_rng([tokens, groups, columns, depth])
-        self.shape, self.formats = (tokens, groups, columns), formats
+        self.shape, self.formats, self.w_block_rows = (tokens, groups, columns), formats, w_block_rows
         self.a, self.w = fp8.random_codes(rng, (tokens, groups, depth)), fp8.random_codes(rng, (groups, columns, depth))
         self.a_scales = fp8.random_scales(rng, (tokens, groups, depth // 128), formats[0])
-        self.w_scales = fp8.random_scales(rng, (groups, -(-columns // 128), depth // 128), formats[1])
+        self.w_scales = fp8.random_scales(rng, (groups, -(-columns // w_block_rows), depth // 128), formats[1])
 
     def put(self, backend, values=None, scales=None):
         """The two pairs, with the given options of `backend.put`."""
@@ -57,7 +57,7 @@ class Problem:
         ]
 
     def sums(self, power=1):
-        a, w = fp8.dequantize(self.a, self.a_scales), fp8.dequantize(self.w, self.w_scales, 128)
+        a, w = fp8.dequantize(self.a, self.a_scales), fp8.dequantize(self.w, self.w_scales, self.w_block_rows)
         return np.einsum("bhr,hdr->bhd", a**power, w**power)
 
     def new_out(self, backend, out_dtype, **placement):
@@ -271,6 +271,29 @@ def test_deepgemm_s_fp8_einsum(backend, out_dtype):
     out = problem.new_out(backend, out_dtype)
     assert backend.run(deep_gemm.fp8_einsum, "bhr,hdr->bhd", *problem.put(backend), out) is None
     problem.check(backend, out, out_dtype)
+
+
+@pytest.mark.parametrize(("scales", "arch"), [("int32", 90), ("float32", 80)])
+@pytest.mark.parametrize(("tokens", "kernel"), [(3, "einsum_streaming"), (130, "einsum_tiled")])
+def test_deepgemm_s_recipe_with_scales_for_each_row(backend, pretend, tokens, kernel, scales, arch):
+    """vLLM's scales are packed exponents with the token or the row innermost, padded to a multiple of 4."""
+    pretend(backend, arch, multiprocessors=1)
+    problem = Problem(tokens, 2, 136, 640, (scales, scales), w_block_rows=1)
+    (a, _), (w, _) = problem.put(backend)
+    a_scales = backend.put(fp8.in_format(problem.a_scales, scales), order=(1, 2, 0), gaps=(-tokens % 4, 0, 0))
+    w_scales = backend.put(fp8.in_format(problem.w_scales, scales), order=(0, 2, 1))
+    out = problem.new_out(backend, "bfloat16")
+    backend.run(deep_gemm.fp8_einsum, "bhr,hdr->bhd", (a, a_scales), (w, w_scales), out, recipe=(1, 1, 128))
+    problem.check(backend, out)
+    if backend.on_device:
+        assert Fp8Einsum._from_settings({"_w_block_rows": 1}).plan((a, a_scales), (w, w_scales)).kernel == kernel
+
+
+def test_scales_for_each_row_are_not_hopper_s_and_have_to_fit_the_recipe():
+    a, w = Problem(3, 2, 24, 256, w_block_rows=1).put(NumPy())
+    assert Fp8Einsum._from_settings({"_w_block_rows": 1}).plan(a, w).kernel == "einsum_streaming"  # on an H100
+    with pytest.raises(ValueError, match=r"^w_scales has shape \[2, 24, 2\], but needs \[2, 1, 2\]"):
+        deep_gemm.fp8_einsum("bhr,hdr->bhd", a, w, np.empty((3, 2, 24), BFLOAT16))
 
 
 # Plans and errors

@@ -47,6 +47,8 @@ class Fp8Einsum(Op):
     portable: bool = False
     _like_deep_gemm: bool = field(default=False, init=False, repr=False)
     """The operands have groups, and `out` decides the dtype."""
+    _w_block_rows: int = field(default=BLOCK, init=False, repr=False)
+    """The rows of `w` that share their scales: 1 in DeepGEMM's recipe (1, 1, 128)."""
 
     _ARGUMENTS = (
         read("a"),
@@ -92,7 +94,7 @@ class Fp8Einsum(Op):
         self, a: Layout, a_scales: Layout, w: Layout, w_scales: Layout, out: Layout | None, out_scales: Layout | None
     ) -> Job:
         if self._like_deep_gemm:
-            checks.shape(a, "T", "G", "R")
+            _check_deep_gemm(a, w)
         for values in (a, w):
             checks.dtype(values, formats.FP8_DTYPES)
         if a.ndim not in (2, 3) or a.shape[-1] == 0 or a.shape[-1] % BLOCK:
@@ -106,13 +108,17 @@ class Fp8Einsum(Op):
         if columns % 8:
             raise checks.wrong_shape(w, f"[{'G, ' * len(groups)}N, R] with N a multiple of 8")
         formats.check_scales(a_scales, tokens, *groups, width // BLOCK)
-        formats.check_scales(w_scales, *groups, ceil_div(columns, BLOCK), width // BLOCK)
+        formats.check_scales(w_scales, *groups, ceil_div(columns, self._w_block_rows), width // BLOCK)
 
         def grouped(array: Layout, axis: int = 1) -> Layout:
             return array if groups else array.broadcast(axis)
 
         operands = Operands(
-            aligned_rows(grouped(a)), grouped(a_scales), aligned_rows(grouped(w, 0)), grouped(w_scales, 0)
+            aligned_rows(grouped(a)),
+            grouped(a_scales),
+            aligned_rows(grouped(w, 0)),
+            grouped(w_scales, 0),
+            self._w_block_rows,
         )
         shape = (tokens, *groups, columns)
         new: tuple[Layout, ...] = ()
@@ -164,6 +170,18 @@ class Fp8Einsum(Op):
         yield example("fp8_einsum_fp8", Fp8Einsum(out_dtype="float8_e4m3fn"), 2, 128, 256)
         out = np.ones((inputs.tokens, 2, 128), np.float32)
         yield example("fp8_einsum_portable_out", Fp8Einsum(out_dtype="float32", portable=True), 2, 128, 256, out=out)
+
+
+def _check_deep_gemm(a: Layout, w: Layout) -> None:
+    checks.shape(a, "T", "G", "R")
+    checks.shape(w, a.shape[1], "N", a.shape[2])
+    if a.shape[2] % BLOCK or w.shape[1] % 8:
+        raise NotImplementedError(
+            f"b has shape {list(w.shape)}, but cuops has only multiples of 8 rows and of {BLOCK} columns"
+        )
+    with checks.as_not_implemented():
+        aligned_rows(a)
+        aligned_rows(w)
 
 
 def aligned_rows(values: Layout) -> Layout:

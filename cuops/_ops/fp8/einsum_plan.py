@@ -19,6 +19,8 @@ class Operands(NamedTuple):
     w: Layout
     """`[G, N, R]`."""
     w_scales: Layout
+    w_block_rows: int = BLOCK
+    """The rows of `w` that share their scales: 128, or 1."""
 
 
 class Tiling(NamedTuple):
@@ -69,7 +71,7 @@ def all_tilings(groups: int, columns: int, k_tiles: int, multiprocessors: int) -
 
 def _common(operands: Operands, out: Layout) -> tuple[Constants, Fields]:
     """The constants and the `Einsum` struct of einsum.cuh."""
-    a, a_scales, w, w_scales = operands
+    a, a_scales, w, w_scales, _ = operands
     tokens, groups, columns = out.shape
     checks.row_size(a, groups, a.shape[2])
     checks.row_size(w, groups, columns)
@@ -149,7 +151,7 @@ def _plan_portable(gpu: Gpu, operands: Operands, out: Layout, scratch: tuple[Lay
         gpu,
         "fp8/einsum_portable.cu",
         kernel,
-        constants,
+        {**constants, "COLUMN_SCALES": operands.w_block_rows == 1},
         {"a": operands.a.permute(1, 0, 2), "w": operands.w, "einsum": einsum},
         thread_blocks=groups * ceil_div(tokens, rows) * ceil_div(columns, width),
         threads=256,
@@ -159,10 +161,11 @@ def _plan_portable(gpu: Gpu, operands: Operands, out: Layout, scratch: tuple[Lay
 
 
 def _suits_hopper(gpu: Gpu, operands: Operands, out: Layout) -> bool:
-    # The TMA takes only positive strides below 2^40, and the kernel counts rows and tiles in 32 bits.
+    # The TMA takes only positive strides below 2^40. The kernel counts rows and tiles in 32 bits, and scales the
+    # columns of a wgmma alike.
     strides = operands.a.strides + operands.w.strides
     countable = out.shape[0] <= 2**31 - 256 and _SMALL.tiles(*out.shape) < 2**30
-    return gpu.arch == 90 and all(0 < stride < 2**40 for stride in strides) and countable
+    return gpu.arch == 90 and operands.w_block_rows == BLOCK and all(0 < s < 2**40 for s in strides) and countable
 
 
 def plan_einsum(gpu: Gpu, operands: Operands, out: Layout, portable: bool, scratch: tuple[Layout, ...] = ()) -> Plan:

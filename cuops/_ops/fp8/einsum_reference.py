@@ -23,6 +23,7 @@ def fp8_einsum(
     a_scales: NDArray[Any],
     w: NDArray[Any],
     w_scales: NDArray[Any],
+    w_block_rows: int = BLOCK,
 ) -> None:
     """`out[t, g, n]` is the sum over r of `a[t, g, r] * w[g, n, r]`. With `out_scales`, it is quantised."""
     tokens, groups, columns = out.shape
@@ -30,8 +31,10 @@ def fp8_einsum(
     for group, top, left in itertools.product(range(groups), range(0, tokens, _ROWS), range(0, columns, _COLUMNS)):
         g, t, n = slice(group, group + 1), slice(top, top + _ROWS), slice(left, left + _COLUMNS)
         n_blocks = slice(n.start // BLOCK, n.stop // BLOCK)
-        scales = decode_scales(a_scales, (t, g, blocks))[:, 0], decode_scales(w_scales, (g, n_blocks, blocks))[0]
-        total = _product(a[t, group], w[group, n], *scales)
+        of_w = decode_scales(w_scales, (g, n if w_block_rows == 1 else n_blocks, blocks))[0].repeat(
+            w_block_rows, axis=0
+        )
+        total = _product(a[t, group], w[group, n], decode_scales(a_scales, (t, g, blocks))[:, 0], of_w)
         if out_scales is None:
             out[t, group, n] = total
         else:
@@ -43,7 +46,7 @@ def _product(a: NDArray[Any], w: NDArray[Any], a_scales: NDArray[Any], w_scales:
     for block in range(a_scales.shape[1]):
         terms = slice(block * BLOCK, (block + 1) * BLOCK)
         sums = decode_fp8(a[:, terms]) @ decode_fp8(w[:, terms]).T
-        sums *= a_scales[:, block, None] * w_scales[:, block].repeat(BLOCK)[: len(w)]
+        sums *= a_scales[:, block, None] * w_scales[: len(w), block]
         total += sums
     return total
 
