@@ -93,6 +93,11 @@ def calls(tokens=5):
         "flashinfer.merge_states": (inputs.normal(t, 3, 2, 128), inputs.normal(t, 3, 2, dtype="float16")),
         "vllm.rotary_embedding": (positions, query, None, 128, table, True),
         "vllm.rms_norm": (np.zeros_like(query), query, inputs.normal(128), 1e-5),
+        "vllm.concat_and_cache_mla no tail": (
+            *(inputs.normal(t, 512), inputs.normal(t, 64)[:, :0].copy(), np.zeros((t, 2, 528), np.uint8)),
+            *(2 * np.arange(t), "fp8_ds_mla", scales[:1], False),
+        ),
+        "vllm.rms_norm layers": (*inputs.normal(2, 3, t, 128), inputs.normal(3, 128), 1e-5),
         "vllm.fused_add_rms_norm": (query, other, inputs.normal(128), 1e-5),
         "vllm.silu_and_mul": (np.zeros_like(query), inputs.normal(t, 2, 256)),
         "vllm.fused_qk_norm_rope": (

@@ -9,7 +9,7 @@ from typing import Any
 
 from cuops._arrays import Array
 from cuops._ops.attention.latent.flash import MlaDense, MlaSparseDecode, MlaSparsePrefill
-from cuops.compat._shared import _last_length, _op
+from cuops.compat._attention import _last_length, _latent_op
 
 __all__ = ["FlashMLASchedMeta", "flash_mla_sparse_fwd", "flash_mla_with_kvcache", "get_mla_metadata"]
 
@@ -52,16 +52,17 @@ def flash_mla_with_kvcache(
     `[B, S, H, head_dim_v]` and the LSE `[B, H, S]`.
     """
     scale = _last_length(q) ** -0.5 if softmax_scale is None else softmax_scale
-    settings = {"scale": scale, "value_size": head_dim_v, "batch_invariant": enable_batch_invariant}
     sparse = (indices, topk_length, extra_k_cache, extra_indices_in_kvcache, extra_topk_length, attn_sink)
     if indices is not None:
         if causal:
             raise ValueError("causal is True, but with indices it needs to be False: they name a query's keys")
-        new = _op(MlaSparseDecode, **settings)._run((q, k_cache, *sparse, out))
+        op = _latent_op(MlaSparseDecode, head_dim_v, scale=scale, batch_invariant=enable_batch_invariant)
+        new = op._run((q, k_cache, *sparse, out))
     elif any(array is not None for array in sparse):
         raise ValueError("attn_sink, topk_length and the extra cache are for sparse attention, and need indices")
     else:
-        new = _op(MlaDense, causal=causal, **settings)._run((q, k_cache, block_table, cache_seqlens, out))
+        dense = _latent_op(MlaDense, head_dim_v, scale=scale, causal=causal, batch_invariant=enable_batch_invariant)
+        new = dense._run((q, k_cache, block_table, cache_seqlens, out))
     return new[0] if out is None else out, new[-1]
 
 
@@ -79,5 +80,5 @@ def flash_mla_sparse_fwd(
 
     An index past the last row is no key. Returns `[T, H, d_v]`, and each row's largest logit and LSE, `[T, H]`.
     """
-    new = _op(MlaSparsePrefill, scale=sm_scale, value_size=d_v)._run((q, kv, indices, topk_length, attn_sink, out))
+    new = _latent_op(MlaSparsePrefill, d_v, scale=sm_scale)._run((q, kv, indices, topk_length, attn_sink, out))
     return new[0] if out is None else out, new[-1][0], new[-1][1]

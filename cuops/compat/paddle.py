@@ -8,6 +8,7 @@ from typing import Any
 from cuops._arrays import Array
 from cuops._ops.attention.masked import MaskedAttention
 from cuops._ops.attention.packed import Attention
+from cuops.compat._attention import _without_gradient
 from cuops.compat._shared import _op, _refuse
 
 __all__ = ["flashmask_attention"]
@@ -41,10 +42,10 @@ def flashmask_attention(
     if startend_row_indices is None:
         window = (window_size, window_size) if isinstance(window_size, numbers.Integral) else window_size
         op = _op(Attention, causal=causal, scale=softmax_scale, window=window, _flash_version=2)
-        result = op(query, key, value, return_lse=return_softmax_lse)
+        result = _without_gradient(op, query, key, value, return_lse=return_softmax_lse)
     elif window_size is not None:
         raise ValueError("window_size is given, so startend_row_indices needs to be None")
     else:
         masked = _op(MaskedAttention, causal=causal, scale=softmax_scale, _flash_version=2)
-        result = masked(query, key, value, startend_row_indices, return_lse=return_softmax_lse)
+        result = _without_gradient(masked, query, key, value, startend_row_indices, return_lse=return_softmax_lse)
     return list(result) if return_softmax_lse else result

@@ -16,7 +16,8 @@ from cuops._ops.layer.gated_activation import GatedActivation
 from cuops._ops.layer.rms_norm import RmsNorm
 from cuops._ops.merge.states import MergeStates
 from cuops._ops.rotary.fused import FusedRotary
-from cuops.compat._shared import _flash_settings, _hint, _last_length, _op, _refuse, _require
+from cuops.compat._attention import _flash_op, _hint, _last_length, _latent_op, _refuse_dropout_and_alibi, _window
+from cuops.compat._shared import _op, _refuse, _require
 
 __all__ = [
     "concat_and_cache_mla",
@@ -50,9 +51,24 @@ def rotary_embedding(
 
 
 def rms_norm(out: Array, input: Array, weight: Array | None, epsilon: float) -> None:
-    """`RmsNorm` into `out`."""
+    """`RmsNorm` into `out`. A `weight` of two axes has a row for each entry of the first axis of `input`."""
     _require(out=out)
-    _op(RmsNorm, eps=epsilon)(input, weight, out=out)
+    norm = _op(RmsNorm, eps=epsilon)
+    if hasattr(input, "stride") and not input.is_contiguous() and input.stride(-1) != 1:
+        input = input.contiguous()  # as vLLM does
+    if len(getattr(weight, "shape", ())) == 2:
+        _norm_each(norm, out, input, weight)
+    else:
+        norm(input, weight, out=out)
+
+
+def _norm_each(norm: RmsNorm, out: Array, input: Array, weights: Array) -> None:
+    layers = weights.shape[0]
+    for name, array in (("input", input), ("out", out)):
+        if len(array.shape) < 2 or array.shape[0] != layers:
+            raise ValueError(f"{name} has shape {list(array.shape)}, but needs [{layers}, ..., N], like weight")
+    for layer in range(layers):
+        norm(input[layer], weights[layer], out=out[layer])
 
 
 def fused_add_rms_norm(input: Array, residual: Array, weight: Array | None, epsilon: float) -> None:
@@ -137,14 +153,23 @@ def reshape_and_cache_flash(
 
 
 def concat_and_cache_mla(
-    kv_c: Array, k_pe: Array, kv_cache: Array, slot_mapping: Array, kv_cache_dtype: str, scale: Array
+    kv_c: Array,
+    k_pe: Array,
+    kv_cache: Array,
+    slot_mapping: Array,
+    kv_cache_dtype: str,
+    scale: Array,
+    skip_scale: bool = False,
 ) -> None:
-    """`LatentAppend` of the pair. `scale` counts only if `kv_cache_dtype` is "fp8" or "fp8_e4m3"."""
+    """`LatentAppend` of the pair. `scale` counts only for "fp8" and "fp8_e4m3", and not with `skip_scale`.
+
+    With "fp8_ds_mla" and an empty `k_pe`, a row of 656 bytes ends with zeros, and one of 528 with its scales.
+    """
     if kv_cache_dtype not in _MLA_CACHE_DTYPES:
         raise NotImplementedError(
             f"kv_cache_dtype is {kv_cache_dtype!r}, but cuops has only {', '.join(_MLA_CACHE_DTYPES)}"
         )
-    is_scaled = kv_cache_dtype in ("fp8", "fp8_e4m3")
+    is_scaled = kv_cache_dtype in ("fp8", "fp8_e4m3") and not skip_scale
     _op(LatentAppend, _kv_cache_dtype=kv_cache_dtype)._run(
         (kv_c, k_pe, kv_cache, slot_mapping, scale if is_scaled else None)
     )
@@ -224,10 +249,11 @@ def flash_attn_varlen_func(
 ) -> Any:
     """`PagedAttention` with `block_table` and `seqused_k`, or `Attention` with `cu_seqlens_k`. The LSE is `[H, T]`.
 
-    `fa_version` only decides the LSE of a row without keys: +inf for 2, and -inf for 3 and 4. `num_splits=1`, which
+    `fa_version` decides the LSE of a row without keys: +inf for 2, and -inf for 3 and 4. `num_splits=1`, which
     vLLM passes for batch invariance, gives that. The descales count only for an FP8 cache.
 
-    With `q_v` it is `LatentAttention`, which has pages, one key head, and no window, softcap or sinks.
+    With `q_v` it is `LatentAttention`, which has pages, one key head, and no window, softcap or sinks. Its LSE is
+    `[T, H]` if `fa_version` is 4.
     """
     if fa_version not in (2, 3, 4):
         raise ValueError(f"fa_version is {fa_version!r}, but needs to be 2, 3 or 4")
@@ -235,6 +261,7 @@ def flash_attn_varlen_func(
         raise NotImplementedError(f"cp_world_size is {cp_world_size}, but cuops has no interleaved context parallelism")
     _refuse(
         output_scale=output_scale,
+        cp_tot_seqused_k=cp_tot_seqused_k,
         mask_mod=mask_mod,
         block_sparse_tensors=block_sparse_tensors,
         aux_tensors=aux_tensors,
@@ -242,18 +269,22 @@ def flash_attn_varlen_func(
         gather_kv_indices=gather_kv_indices,
         gather_kv_valid_length=gather_kv_valid_length,
     )
-    if (cu_seqlens_k is None) == (seqused_k is None) or (seqused_k is None) != (block_table is None):
+    _refuse_dropout_and_alibi(dropout_p, alibi_slopes)
+    if seqused_k is None and (cu_seqlens_k is None or block_table is not None):
         raise ValueError("the keys need either cu_seqlens_k, or both seqused_k and block_table")
-    settings = _flash_settings(dropout_p, softmax_scale, causal, window_size, softcap, alibi_slopes, fa_version)
+    if seqused_k is not None and (cu_seqlens_k is not None or block_table is None):
+        raise NotImplementedError("seqused_k is given, but cuops has it only with block_table and without cu_seqlens_k")
+    window, invariant = _window(window_size), num_splits == 1
     if q_v is not None:
-        _refuse(s_aux=s_aux, cu_seqlens_k=cu_seqlens_k, softcap=settings["softcap"])
-        _refuse(window_size=None if settings["window"] == (-1, -1) else settings["window"])
+        _refuse(s_aux=s_aux, cu_seqlens_k=cu_seqlens_k, softcap=softcap or None)
+        _refuse(window_size=None if window == (-1, -1) else window)
         scale = _last_length(q) ** -0.5 if softmax_scale is None else softmax_scale  # without q_v, as in vLLM
-        options = {"value_size": _last_length(q_v), "causal": causal, "batch_invariant": num_splits == 1}
+        options = {"causal": causal, "batch_invariant": invariant, "_flash_version": max(fa_version, 3)}
         pages = v, k, block_table, seqused_k, cu_seqlens_q, _hint(max_seqlen_q)
-        return _op(FlashLatent, scale=scale, **options)._attend(q_v, q, *pages, out, return_softmax_lse)
+        latent = _latent_op(FlashLatent, _last_length(q_v), scale=scale, **options)
+        return latent._attend(q_v, q, *pages, out, return_softmax_lse)
     kind = Attention if block_table is None else PagedAttention
-    op = _op(kind, batch_invariant=num_splits == 1, **settings)
+    op = _flash_op(kind, fa_version, softmax_scale, causal, window, softcap, batch_invariant=invariant)
     if block_table is None:
         return op._attend(q, k, v, cu_seqlens_q, cu_seqlens_k, s_aux, out, return_softmax_lse)
     keys = k, v, block_table, seqused_k, cu_seqlens_q, k_descale, v_descale

@@ -50,7 +50,7 @@ SIGNATURES = {
     "extra_k_cache=None, extra_indices_in_kvcache=None, topk_length=None, extra_topk_length=None, out=None, "
     "enable_batch_invariant=False",
     "flash_mla.flash_mla_sparse_fwd": "q, kv, indices, sm_scale, d_v=512, attn_sink=None, topk_length=None, out=None",
-    "vllm.concat_and_cache_mla": "kv_c, k_pe, kv_cache, slot_mapping, kv_cache_dtype, scale",
+    "vllm.concat_and_cache_mla": "kv_c, k_pe, kv_cache, slot_mapping, kv_cache_dtype, scale, skip_scale=False",
     "vllm.rms_norm": "out, input, weight, epsilon",
     "vllm.fused_add_rms_norm": "input, residual, weight, epsilon",
     "vllm.silu_and_mul": "out, x",

@@ -16,7 +16,9 @@ from cuops._runtime import compiler, source
 
 every_call = pytest.mark.parametrize("name", compat_calls.NAMES)
 NEW_TO_TORCH = [
-    name for name in compat_calls.NAMES if re.search("mask|in_place|states|norm| packed|plain|varlen_f|kvc|mla", name)
+    name
+    for name in compat_calls.NAMES
+    if re.search("mask|in_place|states|norm| packed|plain|varlen_f|kvc|mla|scales", name)
 ]
 """test_torch_compile.py has the ops of the other calls."""
 
@@ -96,7 +98,9 @@ def plans_of(call, arch, monkeypatch):
     return jobs[0].plans(samples.gpu(arch))
 
 
-VARIANTS = [name for name in compat_calls.NAMES if re.search("merge_state|merge_attn|norm|flash$| packed", name)]
+VARIANTS = [
+    name for name in compat_calls.NAMES if re.search("merge_state|merge_attn|norm|flash$| packed|tail|scales", name)
+]
 
 
 @pytest.mark.parametrize("name", VARIANTS)

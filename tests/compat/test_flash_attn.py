@@ -56,6 +56,12 @@ def test_batches_in_each_packing():
         assert_same_bits(function(*arrays, **options), results[0])
 
 
+def test_negative_limits_are_none_and_causal_may_be_a_number():
+    q, k, v = normal(3, 1, 9, 2, 32)
+    results = fa.flash_attn_func(q, k, v, causal=1, window_size=(-2, 5), softcap=-1.0, return_attn_probs=True)
+    check(results[:2], stacked([attend(q[0], k[0], v[0], causal=True)]))
+
+
 def test_packed_sequences_in_each_packing():
     qkv, offsets = normal(9, 3, 2, 32), np.int32([0, 4, 9])
     q, k, v = qkv.swapaxes(0, 1)
@@ -159,7 +165,7 @@ K = Q[:, :, :1]
         ({"rotary_cos": COS, "rotary_sin": SIN}, ValueError, "needs k"),
         ({"k": K, "v": K, "cache_seqlens": 8}, ValueError, "cache_seqlens is 8"),
         ({"k": Q, "v": Q, "cache_seqlens": 1}, ValueError, "k has shape"),
-        ({"block_table": [[0]], "cache_leftpad": [0]}, ValueError, "cache_leftpad need"),
+        ({"block_table": [[0]], "cache_leftpad": [0]}, NotImplementedError, "cache_leftpad"),
         ({"cache_seqlens": [1, 1]}, ValueError, "cache_seqlens has shape"),
         ({"alibi_slopes": np.ones(2)}, NotImplementedError, "alibi_slopes"),
         ({"window_size": 4}, TypeError, "window_size"),
@@ -175,7 +181,7 @@ def test_kvcache_refusals_write_nothing(options, error, message):
 def test_refusals():
     with pytest.raises(NotImplementedError, match="dropout_p"):
         fa.flash_attn_func(Q, Q, Q, 0.1)
-    with pytest.raises(NotImplementedError, match="q is FP8"):
+    with pytest.raises(NotImplementedError, match="query is float8_e4m3fn"):
         fa.flash_attn_func(*[Q.astype(FP8)] * 3)
     with pytest.raises(ValueError, match=r"qkv has shape .* \[B, S, 3, H, D\]"):
         fa.flash_attn_qkvpacked_func(normal(1, 2, 4, 2, 32))
@@ -268,9 +274,3 @@ def test_vllm_with_an_fp8_cache_sinks_and_a_window():
     check(vllm_call(case, NumPy(), k_descale=k_descale, **options), case.expected)
     with pytest.raises(NotImplementedError, match="k_descale has a row for each sequence"):
         vllm_call(case, NumPy(), k_descale=k_descale.copy(), **options)
-
-
-@pytest.mark.parametrize("name", ["cp_world_size", "dropout_p", "alibi_slopes", "mask_mod", "output_scale"])
-def test_vllm_refusals(name):
-    with pytest.raises(NotImplementedError, match=name):
-        vllm_call(Case([(1, 1)]), NumPy(), **{name: 2})

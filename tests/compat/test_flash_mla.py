@@ -4,6 +4,7 @@ import numpy as np
 import pytest
 from attention_oracle import assert_close
 from backends import BFLOAT16, FP8, NumPy, assert_same_bits
+from fp8_oracle import encode
 from latent_oracle import Cache, Dense, Sparse
 
 import cuops
@@ -82,6 +83,10 @@ def test_q_v(backend, emulate_hopper, heads):
     call = (vllm.flash_attn_varlen_func, q, k, v, 3, arrays["cu_seqlens_q"], 150)
     out, lse = backend.run(*call, q_v=q_v, softmax_scale=case.op.scale, return_softmax_lse=True, **options)
     assert_close((backend.get(out), backend.get(lse).T), case.expected, "float16")
+    _, by_token = backend.run(
+        *call, q_v=q_v, softmax_scale=case.op.scale, return_softmax_lse=True, **options | {"fa_version": 4}
+    )
+    assert_same_bits(backend.get(by_token), backend.get(lse).T)
     default, of_q_alone = (backend.run(*call, q_v=q_v, softmax_scale=scale, **options) for scale in (None, 32**-0.5))
     assert_same_bits(backend.get(default), backend.get(of_q_alone))
     for name, value in {"softcap": 30.0, "window_size": [8, 0], "s_aux": q}.items():
@@ -112,13 +117,38 @@ def test_concat_and_cache_mla(backend, emulate_hopper, name, kind):
     expected = Cache(kind, 2, 4, 576, BFLOAT16, 0.5 if kind == "fp8" else 1.0)
     cache, scale = expected.put(backend), backend.put(np.float32(0.5))
     arguments = *map(backend.put, np.split(rows, [512], 1)), cache, backend.put(np.int64([-1, 6]))
-    backend.run(vllm.concat_and_cache_mla, *arguments, name, scale)
+    backend.run(vllm.concat_and_cache_mla, *arguments, kv_cache_dtype=name, scale=scale, skip_scale=False)
     expected.write(6, rows[1])
     assert_same_bits(backend.get(cache), expected.array)
     with pytest.raises(ValueError, match=r"kv_cache_dtype is .*, but kv_cache has"):
         vllm.concat_and_cache_mla(*arguments, "auto" if name == "fp8" else "fp8", scale)
     with pytest.raises(NotImplementedError, match="kv_cache_dtype"):
         vllm.concat_and_cache_mla(*arguments, "nvfp4_ds_mla", scale)
+
+
+def test_skip_scale_stores_fp8_unscaled(backend):
+    rows, expected = np.random.default_rng(0).standard_normal((1, 64)).astype(np.float16), Cache("fp8", 1, 2, 64, "f2")
+    cache, arrays = expected.put(backend), map(backend.put, (rows, rows[:, :0]))
+    backend.run(vllm.concat_and_cache_mla, *arrays, cache, backend.put([1]), "fp8", backend.put(np.float32(0.5)), True)
+    expected.write(1, rows[0])
+    assert_same_bits(backend.get(cache).view(np.uint8), expected.array.view(np.uint8))
+
+
+@pytest.mark.parametrize(("rotary", "row_bytes"), [(64, 656), (0, 656), (0, 528)])
+def test_fp8_ds_mla_has_vllm_s_bytes(backend, emulate_hopper, rotary, row_bytes):
+    """Its scales are at least 1e-4 before they are rounded up, and a missing rotary part is zeros."""
+    rng, slots = np.random.default_rng(0), [5, -1, 2]
+    kv_c = (rng.standard_normal((3, 512)) * np.repeat([100, 0.03, 1e-3, 0], 128)).astype(BFLOAT16)
+    k_pe, expected = rng.standard_normal((3, rotary)).astype(BFLOAT16), np.full((2, 4, row_bytes), 0xFF, np.uint8)
+    cache = backend.put(expected)
+    arrays = backend.put(kv_c), backend.put(k_pe), cache, backend.put(slots)
+    backend.run(vllm.concat_and_cache_mla, *arrays, "fp8_ds_mla", backend.put(np.float32(1)), skip_scale=False)
+    for token in (0, 2):
+        blocks = kv_c[token].astype(np.float64).reshape(4, 128)
+        scales = 2 ** np.ceil(np.log2(np.maximum(abs(blocks).max(1) / 448, 1e-4)))
+        parts = encode(blocks / scales[:, None]), scales.astype("<f4"), k_pe[token]
+        expected[divmod(slots[token], 4)] = list(b"".join(part.tobytes() for part in parts).ljust(row_bytes, b"\0"))
+    assert_same_bits(backend.get(cache), expected)
 
 
 def test_refusals():
@@ -130,8 +160,8 @@ def test_refusals():
         ((q, cache, None, None), {"indices": indices, "extra_k_cache": cache}, ValueError, "extra_indices_in_kvcache"),
         ((q, cache, *pages), {"topk_length": [1]}, ValueError, "need indices"),
         ((q, cache, None, None), {}, TypeError, "block_table"),
-        ((q, backend.put(np.zeros((1, 4, 2, 64), BFLOAT16)), *pages), {}, ValueError, "k_cache has shape"),
-        ((np.zeros(q.shape, FP8), cache, *pages), {}, NotImplementedError, "FP8"),
+        ((q, cache[0], *pages), {}, ValueError, "k_cache has shape"),
+        ((np.zeros(q.shape, FP8), cache, *pages), {}, NotImplementedError, "q is float8"),
     ]:
         with pytest.raises(error, match=message):
             flash_mla.flash_mla_with_kvcache(*arguments, 64, SCHEDULE, **options)

@@ -40,6 +40,22 @@ def test_fused_qk_norm_rope_rounds_once_where_terms_cancel(backend):
     assert_same_bits(backend.get(qkv), np.array([[*expected, *expected, 9, 10]], BFLOAT16))
 
 
+def test_rms_norm_with_a_weight_for_each_layer(backend):
+    x, weights = normal(3, 2, 2, 64), normal(3, 64)
+    out = backend.put(np.zeros_like(x))
+    backend.run(vllm.rms_norm, out, backend.put(x), backend.put(weights), 0.25)
+    x = x.astype(float)
+    expected = x / np.sqrt((x**2).mean(-1, keepdims=True) + 0.25) * weights.astype(float)[:, None, None]
+    np.testing.assert_allclose(backend.get(out).astype(float), expected, rtol=2**-8)
+
+
+def test_rms_norm_of_a_transposed_tensor():
+    torch = pytest.importorskip("torch")
+    x, out = torch.from_numpy(normal(8, 3, dtype="f4")).T, torch.empty(3, 8)
+    vllm.rms_norm(out, x, None, 0.25)
+    torch.testing.assert_close(out, torch.nn.functional.rms_norm(x, [8], eps=0.25))
+
+
 def merged(values, lses):
     masses = np.where(np.isinf(lses), 0, np.exp(lses.astype(float)))
     weighted = masses.transpose(0, 2, 1)[..., None] * values.astype(float)
@@ -139,6 +155,8 @@ def test_output_projection_as_vllm_makes_it(packed):
         ("vllm.fused_qk_norm_rope", {7: normal(64)}, ValueError, r"^k_weight has shape \[64\]"),
         ("vllm.fused_qk_norm_rope", {10: [0] * 4}, ValueError, r"^position_ids has shape \[4\]"),
         ("vllm.fused_qk_norm_rope", {10: [0, 1, 2, 3, 64]}, IndexError, "^position_ids holds 64"),
+        ("vllm.rms_norm", {2: normal(4, 128)}, ValueError, r"^input has shape \[5, 2, 128\], but needs \[4, "),
+        ("vllm.rms_norm", {2: normal(5, 64)}, ValueError, r"^weight has shape \[64\]"),
         ("vllm.merge_attn_states", {6: 6}, ValueError, "^prefill_tokens_with_context is 6"),
         ("vllm.merge_attn_states", {7: None}, TypeError, "^out.* has dtype float8_e4m3fn, but needs bfloat16"),
         ("vllm.merge_attn_states", {0: normal(5, 2, 128)}, TypeError, "^output_scale is given, .* but is bfloat16"),

@@ -14,7 +14,7 @@ from cuops._arrays import Layout
 from cuops._core import Example, Inputs, Job, index, number, on_host, read, written
 from cuops._ops import checks
 from cuops._ops.attention.base import RESULT_ARGUMENTS, AttentionBase
-from cuops._ops.attention.flash import refuse_fp8
+from cuops._ops.attention.flash import refuse_unsupported
 from cuops._ops.attention.problem import LIMIT, Batch, check_heads, check_rows
 from cuops._ops.attention.reference import check_pages, extents_of
 from cuops._ops.pieces import pieces
@@ -50,7 +50,7 @@ def _check(
     table: Layout | None,
 ) -> tuple[Batch, Layout, Layout]:
     """The sequences once each has `added` more keys, and the two caches."""
-    refuse_fp8(query)
+    refuse_unsupported(query, keys, values)
     checks.dtype(query, checks.FLOATS)
     checks.shape(query, "B", "S", "H", "D")
     for cache in (keys, values):
@@ -66,7 +66,9 @@ def _check(
     batch = Batch(sequences, sequences, query.shape[1], room, lengths=lengths, added=added, left_pads=left_pads)
     if table:
         if entries or left_pads:
-            raise ValueError("block_table is given, so cache_batch_idx and cache_leftpad need to be None")
+            raise NotImplementedError(
+                "block_table is given, but cuops has no pages with cache_batch_idx or cache_leftpad"
+            )
         checks.dtype(table, checks.INTEGERS)
         checks.shape(table, sequences, "max_pages")
         checks.token_count(table, table.size)
@@ -125,6 +127,7 @@ class AppendToCache(AttentionBase):
         sin: Layout | None,
         *sequences: Any,
     ) -> Job:
+        refuse_unsupported(key, value)
         checks.shape(key, "B", "S", "Hk", "D")
         batch, key_cache, value_cache = _check(query, key_cache, value_cache, key.shape[1], *sequences)
         for array in (key, value):

@@ -12,6 +12,7 @@ from cuops._arrays import Array, Layout
 from cuops._core import Example, Inputs, Job, index, read
 from cuops._ops import checks
 from cuops._ops.attention.base import RESULT_ARGUMENTS, AttentionBase
+from cuops._ops.attention.flash import refuse_unsupported
 from cuops._ops.attention.packed import equal_sequences
 
 
@@ -62,6 +63,8 @@ class MaskedAttention(AttentionBase):
         return self._attend(query, key, value, startend_row_indices, sinks, out, return_lse)
 
     def _prepare(self, query: Layout, key: Layout, value: Layout, mask: Layout, *results: Any) -> Job:
+        if self._flash_version:
+            refuse_unsupported(query, key, value)
         checks.dtype(query, checks.FLOATS)
         if query.ndim not in (3, 4):
             raise checks.wrong_shape(query, "[T, H, D] or [B, S, H, D]")

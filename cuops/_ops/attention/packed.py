@@ -12,7 +12,7 @@ from cuops._arrays import Array, Layout
 from cuops._core import Example, Inputs, Job, index, read
 from cuops._ops import checks
 from cuops._ops.attention.base import RESULT_ARGUMENTS, AttentionBase
-from cuops._ops.attention.flash import refuse_fp8
+from cuops._ops.attention.flash import refuse_unsupported
 from cuops._ops.attention.problem import BAD_KEY_OFFSET, BAD_SHARED_OFFSET, LIMIT, Batch, check_heads, check_rows
 
 
@@ -92,7 +92,7 @@ class Attention(AttentionBase):
         self, query: Layout, key: Layout, value: Layout, cu_q: Layout | None, cu_k: Layout | None, *results: Any
     ) -> Job:
         if self._flash_version:
-            refuse_fp8(query)
+            refuse_unsupported(query, key, value)
         checks.dtype(query, checks.FLOATS)
         if cu_k and not cu_q:
             raise ValueError("cu_seqlens_k is given, but needs cu_seqlens_q as well")

@@ -12,7 +12,7 @@ from cuops._arrays import Array, Layout
 from cuops._core import Example, Inputs, Job, index, number, read
 from cuops._ops import checks
 from cuops._ops.attention.base import RESULT_ARGUMENTS, AttentionBase
-from cuops._ops.attention.flash import refuse_fp8, scale_from_descale
+from cuops._ops.attention.flash import refuse_unsupported, scale_from_descale
 from cuops._ops.attention.problem import LIMIT, Batch, check_heads, check_rows
 from cuops._ops.cache.caches import check_scale
 from cuops._ops.fp8.formats import FP8, FP8_DTYPES
@@ -100,7 +100,8 @@ class PagedAttention(AttentionBase):
         *results: Any,
     ) -> Job:
         if self._flash_version:
-            refuse_fp8(query)
+            refuse_unsupported(query)
+            refuse_unsupported(key_cache, value_cache, may_be_fp8=True)
             k_scale = scale_from_descale("k_descale", k_scale, key_cache)
             v_scale = scale_from_descale("v_descale", v_scale, value_cache)
         checks.dtype(query, checks.FLOATS)

@@ -13,6 +13,8 @@ from cuops._ops.pieces import pieces
 from cuops._ops.rotary.reference import RotarySettings, check_positions, rotate
 
 BLOCK = 128
+LEAST_AMAX = 1e-10
+"""A block whose elements are all smaller gets the scale of this one."""
 FP8_MAX = np.float32(448)
 FP8_NAN = 0x7F
 
@@ -50,16 +52,25 @@ def _block_pieces(shape: tuple[int, ...], block_rows: int) -> Iterator[tuple[tup
         yield piece, (*piece[:-2], rows, columns)
 
 
-def block_quant(values: NDArray[Any], scales: NDArray[Any], x: NDArray[Any], block_rows: int, exact: bool) -> None:
+def block_quant(
+    values: NDArray[Any],
+    scales: NDArray[Any],
+    x: NDArray[Any],
+    block_rows: int,
+    exact: bool,
+    least_amax: float = LEAST_AMAX,
+) -> None:
     for blocks, elements in _block_pieces(x.shape, block_rows):
-        _quantize(values[elements], scales[blocks], x[elements], block_rows, exact)
+        _quantize(values[elements], scales[blocks], x[elements], block_rows, exact, least_amax)
 
 
-def _quantize(values: NDArray[Any], scales: NDArray[Any], x: NDArray[Any], block_rows: int, exact: bool) -> None:
+def _quantize(
+    values: NDArray[Any], scales: NDArray[Any], x: NDArray[Any], block_rows: int, exact: bool, least_amax: float
+) -> None:
     x = x.astype(np.float32)
     x[~np.isfinite(x)] = np.nan  # also quiets signalling NaNs, which fmax would not skip
     amax = np.fmax.reduceat(np.abs(x), np.arange(0, x.shape[-1], BLOCK), axis=-1)  # fmax skips NaN
-    amax = np.fmax(np.fmax.reduceat(amax, np.arange(0, x.shape[-2], block_rows), axis=-2), np.float32(1e-10))
+    amax = np.fmax(np.fmax.reduceat(amax, np.arange(0, x.shape[-2], block_rows), axis=-2), np.float32(least_amax))
     if exact:
         scale: NDArray[Any] = amax / FP8_MAX
     else:

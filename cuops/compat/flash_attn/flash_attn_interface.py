@@ -9,7 +9,7 @@ from cuops._arrays import Array
 from cuops._ops.attention.kvcache import AppendToCache, AttentionOverCache
 from cuops._ops.attention.packed import Attention
 from cuops._ops.attention.paged import PagedAttention
-from cuops.compat._shared import _flash_settings, _hint, _op
+from cuops.compat._attention import _flash_op, _hint, _refuse_dropout_and_alibi, _window, _without_gradient
 
 
 def _with_probabilities(result: Any, return_attn_probs: bool) -> Any:
@@ -38,8 +38,9 @@ def flash_attn_func(
     return_attn_probs: bool = False,
 ) -> Any:
     """`Attention` on `[B, S, H, D]`. With `return_attn_probs`, also the LSE `[B, H, S]` and an empty array."""
-    op = _op(Attention, **_flash_settings(dropout_p, softmax_scale, causal, window_size, softcap, alibi_slopes))
-    return _with_probabilities(op(q, k, v, return_lse=return_attn_probs), return_attn_probs)
+    _refuse_dropout_and_alibi(dropout_p, alibi_slopes)
+    op = _flash_op(Attention, 2, softmax_scale, causal, _window(window_size), softcap)
+    return _with_probabilities(_without_gradient(op, q, k, v, return_lse=return_attn_probs), return_attn_probs)
 
 
 def flash_attn_qkvpacked_func(
@@ -96,19 +97,19 @@ def flash_attn_varlen_func(
     block_table: Array | None = None,
 ) -> Any:
     """`Attention` on `[T, H, D]`, or with `block_table`, `PagedAttention`. The LSE is `[H, T]`."""
-    settings = _flash_settings(dropout_p, softmax_scale, causal, window_size, softcap, alibi_slopes)
+    _refuse_dropout_and_alibi(dropout_p, alibi_slopes)
+    settings = softmax_scale, causal, _window(window_size), softcap
     if block_table is None:
-        result = _op(Attention, **settings)(q, k, v, cu_seqlens_q, cu_seqlens_k, return_lse=return_attn_probs)
+        op = _flash_op(Attention, 2, *settings)
+        result = _without_gradient(op, q, k, v, cu_seqlens_q, cu_seqlens_k, return_lse=return_attn_probs)
     else:
         if not hasattr(cu_seqlens_k, "shape"):
             raise TypeError(
                 f"cu_seqlens_k is a {type(cu_seqlens_k).__name__}, but with block_table needs to be an array"
             )
         pages = k, v, block_table, cu_seqlens_k[1:] - cu_seqlens_k[:-1]
-        hint = _hint(max_seqlen_q)
-        result = _op(PagedAttention, **settings)(
-            q, *pages, cu_seqlens_q, max_query_len=hint, return_lse=return_attn_probs
-        )
+        paged, hint = _flash_op(PagedAttention, 2, *settings), _hint(max_seqlen_q)
+        result = _without_gradient(paged, q, *pages, cu_seqlens_q, max_query_len=hint, return_lse=return_attn_probs)
     return _with_probabilities(result, return_attn_probs)
 
 
@@ -179,7 +180,8 @@ def flash_attn_with_kvcache(
     The caches are `[B, slots, Hk, D]`, or pages of any size. With `rotary_cos` and `rotary_sin`, the new keys and the
     queries are rotated by their places in the cache, and `q` and `k` stay as they are. The LSE is `[B, H, S]`.
     """
-    settings = _flash_settings(0.0, softmax_scale, causal, window_size, softcap, alibi_slopes)
+    _refuse_dropout_and_alibi(0.0, alibi_slopes)
+    settings = softmax_scale, causal, _window(window_size), softcap
     _needs("k", k, v=v, cache_seqlens=cache_seqlens)
     _needs("v", v, k=k)
     _needs("rotary_cos", rotary_cos, rotary_sin=rotary_sin, k=k)
@@ -187,10 +189,10 @@ def flash_attn_with_kvcache(
     lengths = (None, cache_seqlens) if isinstance(cache_seqlens, numbers.Integral) else (cache_seqlens, None)
     sequences = *lengths, cache_batch_idx, cache_leftpad, block_table
     if k is not None:
-        append = _op(AppendToCache, interleaved=rotary_interleaved, **settings)
+        append = _flash_op(AppendToCache, 2, *settings, interleaved=rotary_interleaved)
         rotated = append._run((q, k_cache, v_cache, k, v, rotary_cos, rotary_sin, *sequences))
         q = q if rotary_cos is None else rotated[0]
-    attend, added = _op(AttentionOverCache, **settings), 0 if k is None else k.shape[1]
+    attend, added = _flash_op(AttentionOverCache, 2, *settings), 0 if k is None else k.shape[1]
     return attend._attend(q, k_cache, v_cache, added, *sequences, None, None, return_softmax_lse)
 
 

@@ -4,6 +4,8 @@
 //
 // Compiled in, beside the constants of format.cuh:
 //   VEC, OUT_VEC   the elements to an access, of the new rows and of the cache
+//   GIVEN_SIZE     the elements of a new row. Zeros follow them, up to HEAD_SIZE
+//   VLLM_SCALES    a scale for 128 elements is at least 2^-13, as in vLLM
 //   PAGE_SIZE, THREADS
 #include "attention/latent/format.cuh"
 #include "cache/slots.cuh"
@@ -26,7 +28,8 @@ __device__ inline Vec<float, 2> scales_of(Vec<float, LANE_RUN> (&values)[2]) {
   if (SCALE_BLOCK == 64)
     return {Blocks::scale_for(lanes_max<BLOCK_LANES>(low)), Blocks::scale_for(lanes_max<BLOCK_LANES>(high))};
   const float scale = Blocks::scale_for(lanes_max<BLOCK_LANES>(fmaxf(low, high)));
-  return {scale, scale};
+  const float floored = VLLM_SCALES ? fmaxf(scale, 0x1p-13f) : scale;
+  return {floored, floored};
 }
 
 __device__ inline void store_scaled(u8* first, u8* second, int block, const Run (&runs)[2], bool stores) {
@@ -70,7 +73,7 @@ extern "C" __global__ void __launch_bounds__(THREADS) latent_append(const __grid
   Run runs[2] = {};
 #pragma unroll
   for (int half = 0; half < 2; ++half)
-    if (const int column = column_of(block, half * LANE_RUN); token < p.slots.count && column < HEAD_SIZE)
+    if (const int column = column_of(block, half * LANE_RUN); token < p.slots.count && column < GIVEN_SIZE)
       runs[half] = load<LANE_RUN, VEC>(row.at(column));
   const float scale = IS_PLAIN || SCALE_BLOCK ? 1 : p.scale.checked(0);
 

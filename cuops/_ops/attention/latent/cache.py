@@ -20,6 +20,8 @@ from cuops._runtime.plan import Constants
 
 MAX_HEAD_SIZE = 576
 V32_BYTES, V4_BYTES = 656, 584
+_SCALED_FORMATS = ((V32_BYTES, 576), (V4_BYTES, 512))
+"""The bytes and the elements of a row."""
 _TAIL_BYTES = 128
 """The 64 bfloat16 that end a row with scales."""
 
@@ -36,8 +38,8 @@ class LatentCache(NamedTuple):
     scale_block: int = 0
 
     @staticmethod
-    def checked(cache: Layout, rows: Layout, head_size: int) -> LatentCache:
-        """`rows` is the query, or what is appended."""
+    def checked(cache: Layout, rows: Layout, head_size: int, may_lack_tail: bool = False) -> LatentCache:
+        """`rows` is the query, or what is appended. With `may_lack_tail`, V3.2's rows may end after their scales."""
         checks.dtype(cache, (rows.dtype, *FP8_DTYPES))
         checks.shape(cache, "pages", "page_size", "row")
         checks.token_count(cache, cache.shape[0])
@@ -45,7 +47,8 @@ class LatentCache(NamedTuple):
         cache, size = checks.contiguous_rows(cache), cache.shape[2]
         if size == head_size:
             return LatentCache(cache, None, head_size, head_size * (cache.itemsize == 1))
-        if cache.itemsize > 1 or (size, head_size) not in ((V32_BYTES, 576), (V4_BYTES, 512)):
+        lacks_tail = may_lack_tail and (size, head_size) == (V32_BYTES - _TAIL_BYTES, 512)
+        if cache.itemsize > 1 or not (lacks_tail or (size, head_size) in _SCALED_FORMATS):
             raise ValueError(
                 f"{cache.name} has rows of {size} {cache.dtype}, which is no format for the {head_size} elements of "
                 f"{rows.name}. Known are plain rows of {head_size}, and as FP8, {V32_BYTES} bytes for 576 elements "
@@ -62,7 +65,7 @@ class LatentCache(NamedTuple):
             )
         pages = cache.as_bytes()
         pages = aligned_rows(pages.view((pages.shape[0], page_size * size), (pages.strides[0], 1)), 16, "page")
-        if size == V32_BYTES:
+        if size != V4_BYTES:
             whole = pages.split(1, page_size, size)
             return LatentCache(whole, whole.narrow(2, 512, 16), head_size, 512, 128)
         first = pages.narrow(1, 0, page_size * 576).split(1, page_size, 576)
@@ -109,17 +112,18 @@ class LatentCache(NamedTuple):
             parts = [values, row[:, -_TAIL_BYTES:].view("bfloat16").astype(np.float32)]
         return np.concatenate(parts, axis=1)[:, None]
 
-    def write(self, place: Any, rows: NDArray[Any], scale: NDArray[np.float32] | float) -> None:
+    def write(self, place: Any, rows: NDArray[Any], scale: NDArray[np.float32] | float, least_amax: float) -> None:
         if not self.scale_block:
             self.first[place] = quantize(rows, scale).view(self.first.dtype) if self.codes else rows
             return
         blocks = rows[:, : self.codes].reshape(-1, self.scale_block)
         codes = np.empty(blocks.shape, np.uint8)
         scales = np.empty((len(blocks), 1), np.float32 if self.scale_block == 128 else np.uint8)
-        block_quant(codes, scales, blocks, 1, False)
+        block_quant(codes, scales, blocks, 1, False, least_amax)
         scales = scales.reshape(len(rows), -1).view(np.uint8)
         self.first[(*place, slice(self.codes))] = codes.reshape(len(rows), -1)
-        self.first[(*place, slice(-_TAIL_BYTES, None))] = rows[:, self.codes :].view(np.uint8)
+        if self.head_size > self.codes:
+            self.first[(*place, slice(-_TAIL_BYTES, None))] = rows[:, self.codes :].view(np.uint8)
         self.second[place] = np.pad(scales, ((0, 0), (0, self.second.shape[2] - scales.shape[1])))
 
 

@@ -8,8 +8,8 @@ from typing import Any
 from cuops._arrays import Layout
 from cuops._core import Job, index, number, read, written
 from cuops._ops import checks
-from cuops._ops.attention.flash import refuse_fp8
-from cuops._ops.attention.latent.cache import LatentCache
+from cuops._ops.attention.flash import refuse_unsupported
+from cuops._ops.attention.latent.cache import MAX_HEAD_SIZE, LatentCache
 from cuops._ops.attention.latent.dense import LatentAttention
 from cuops._ops.attention.latent.sparse import ListArguments, ListRules, SparseAttention
 from cuops._ops.attention.problem import BAD_LENGTH, LIMIT, Batch, aligned_rows
@@ -20,11 +20,26 @@ _INFINITY = float("inf")
 _BAD_LENGTH = IndexRule("cache_seqlens", "sequence", BAD_LENGTH.requirement)
 _RULES = ListRules.naming("indices", "topk_length", "entry")
 _EXTRA_RULES = ListRules.naming("extra_indices_in_kvcache", "extra_topk_length", "entry")
+_OTHER_FORMATS = {528: "DeepSeek-V4.1's FP8", 288: "DeepSeek-V4.1's FP4", 352: "NVFP4"}
+"""By the bytes of a row."""
+
+
+def _refuse_query(latent: Layout, rotary: Layout | None = None) -> None:
+    """If it is beyond the limits of the latent ops."""
+    parts = [part for part in (latent, rotary) if part and part.ndim]
+    refuse_unsupported(*parts, most_elements=MAX_HEAD_SIZE)
+    if (size := sum(part.shape[-1] for part in parts)) % 32 or size > MAX_HEAD_SIZE:
+        raise NotImplementedError(f"q has heads of {size} in all, but cuops has multiples of 32 up to {MAX_HEAD_SIZE}")
 
 
 def _one_head(array: Layout, *axes: int | str) -> Layout:
-    """Without its axis of key heads, which is the last but one."""
-    checks.shape(array, *axes[:-1], 1, axes[-1])
+    """A cache without its axis of key heads, which is the last but one."""
+    checks.shape(array, *axes[:-1], "Hk", axes[-1])
+    if array.shape[-2] != 1:
+        raise NotImplementedError(f"{array.name} has {array.shape[-2]} heads, but a latent cache of cuops has one")
+    for size, name in _OTHER_FORMATS.items() if array.itemsize == 1 else ():
+        if array.shape[-1] == size:
+            raise NotImplementedError(f"{array.name} has rows of {size} bytes, but cuops does not have {name}")
     return array.select(array.ndim - 2)
 
 
@@ -50,7 +65,7 @@ class MlaDense(LatentAttention):
     )
 
     def _prepare(self, query: Layout, stored: Layout, table: Layout, lengths: Layout, out: Layout | None) -> Job:  # type: ignore[override]
-        refuse_fp8(query)
+        _refuse_query(query)
         checks.shape(query, "B", "S", "H", "D")
         query, _, head_size = self._queries(query, None)
         cache = self._cache(_one_head(stored, "pages", "page_size", "row"), query, head_size)
@@ -80,7 +95,7 @@ class MlaSparseDecode(SparseAttention):
 
     def _prepare(self, query: Layout, *others: Any) -> Job:
         cache, slots, lengths, extra_cache, extra_slots, extra_lengths, sinks, out = others
-        refuse_fp8(query)
+        _refuse_query(query)
         checks.shape(query, "B", "S", "H", "D")
         query, _, head_size = self._queries(query, None)
         result, lse, new = self._results(query, self.value_size, sinks, out, True)
@@ -133,7 +148,6 @@ class MlaSparsePrefill(SparseAttention):
 class FlashLatent(LatentAttention):
     """A score is `q . k + q_v . v`, so a row of the cache is v and then k."""
 
-    _lse_by_head = True
     _ARGUMENTS = (
         read("q_v"),
         read("q"),
@@ -147,11 +161,16 @@ class FlashLatent(LatentAttention):
         number("return_softmax_lse", bool),
     )
 
+    @property
+    def _lse_by_head(self) -> bool:
+        return self._flash_version != 4
+
     def _prepare(self, latent: Layout, rotary: Layout, values: Layout, keys: Layout, *others: Any) -> Job:  # type: ignore[override]
         table, lengths, offsets, *rest = others
-        refuse_fp8(rotary)
+        _refuse_query(latent, rotary)
         if values.itemsize == 1:
             raise NotImplementedError("v is FP8, which cuops lacks with q_v: use cuops.LatentAttention, with k_scale")
+        refuse_unsupported(values, keys)
         checks.shape(latent, "T", "H", self.value_size)
         query, query_rest, head_size = self._queries(latent, rotary)
         first = _one_head(values, "pages", "page_size", self.value_size)

@@ -3,9 +3,13 @@
 from __future__ import annotations
 
 from cuops._arrays import Array
+from cuops._core import read
+from cuops._core.intake import layout_of
+from cuops._ops import checks
 from cuops._ops.attention.problem import LIMIT
 from cuops._ops.attention.slots import PagedSlots
 from cuops._ops.rotary.fused import FusedRotary
+from cuops.compat._attention import _without_gradient
 from cuops.compat._shared import _op
 from cuops.compat.flash_attn._arrays import count
 
@@ -37,7 +41,12 @@ def apply_rotary_emb(
         ends = ends | (seqlen_offsets >> 31)  # a negative offset becomes a length of -1, which is reported
         positions, _ = _op(PagedSlots)(pages, ends, cu_seqlens, page_size=LIMIT, token_num=x.shape[0])
     rotary = _op(FusedRotary, head_size=x.shape[-1], is_neox=not interleaved)
-    return rotary(x, None, positions, (cos, sin), inplace=inplace)[0]
+    try:
+        return _without_gradient(rotary, x, None, positions, (cos, sin), inplace=inplace)[0]
+    except ValueError:
+        with checks.as_not_implemented():
+            checks.contiguous_rows(layout_of(read("x"), x))  # FlashAttention takes any strides
+        raise
 
 
 apply_rotary_emb_func = apply_rotary_emb

@@ -1,0 +1,98 @@
+"""What an upstream takes and cuops lacks raises NotImplementedError, on which a caller can fall back."""
+
+import inspect
+
+import ml_dtypes
+import numpy as np
+import pytest
+from backends import BFLOAT16, FP8, TorchCpu
+from compat_calls import calls
+from paddle_arrays import to_paddle
+
+from cuops.compat.flash_attn.layers.rotary import apply_rotary_emb
+
+PAGED, Q_V = "vllm.flash_attn_varlen_func", "vllm.flash_attn_varlen_func q_v"
+DENSE, SPARSE = "flash_mla.flash_mla_with_kvcache", "flash_mla.flash_mla_with_kvcache sparse"
+FLASH, KVCACHE = "flash_attn.flash_attn_func", "flash_attn.flash_attn_with_kvcache"
+APPEND, EINSUM = "vllm.concat_and_cache_mla", "deep_gemm.fp8_einsum"
+OFFSETS = np.int32([0, 1, 5])
+
+
+def zeros(*shape, dtype=BFLOAT16):
+    return np.zeros(shape, dtype)
+
+
+def each(names, *shape, dtype=BFLOAT16):
+    return {name: zeros(*shape, dtype=dtype) for name in names.split()}
+
+
+PACKED = {**each("k v", 5, 2, 32), "block_table": None}
+LACKING = [
+    *[(PAGED, {name: 2}, name) for name in ("cp_world_size", "dropout_p", "alibi_slopes", "mask_mod", "output_scale")],
+    (PAGED, {"cp_tot_seqused_k": OFFSETS[1:]}, "cp_tot_seqused_k"),
+    (PAGED, PACKED, "seqused_k"),
+    (PAGED, {**PACKED, "cu_seqlens_k": OFFSETS, "fa_version": 4}, "seqused_k"),
+    (PAGED, {**PACKED, **each("k v", 5, 2, 32, dtype=FP8), "cu_seqlens_k": OFFSETS, "seqused_k": None}, "float8"),
+    (PAGED, each("k v", 2, 7, 2, 32, dtype=ml_dtypes.float8_e5m2), "float8_e5m2"),
+    (PAGED, {"q": zeros(5, 2, 576), "k": zeros(2, 7, 1, 576), "v": zeros(2, 7, 1, 512)}, "up to 512"),
+    (Q_V, {"q_v": zeros(5, 2, 1024), "v": zeros(5, 2, 1, 1024)}, "heads of 1024"),
+    (Q_V, {"q": zeros(5, 2, 16), "k": zeros(5, 2, 1, 16)}, "heads of 80"),
+    (Q_V, {"k": zeros(5, 2, 2, 32), "v": zeros(5, 2, 2, 64)}, "v has 2 heads"),
+    (Q_V, {"gather_kv_indices": OFFSETS, "cu_seqlens_k": OFFSETS, "block_table": None}, "gather_kv_indices"),
+    (DENSE, {"k_cache": zeros(5, 2, 2, 96)}, "k_cache has 2 heads"),
+    (SPARSE, {"q": zeros(1, 5, 2, 512), "k_cache": zeros(5, 2, 1, 528, dtype="u1")}, "V4.1"),
+    (SPARSE, {"q": zeros(1, 5, 2, 576), "k_cache": zeros(5, 2, 1, 352, dtype="u1")}, "NVFP4"),
+    (SPARSE, {"extra_k_cache": zeros(5, 2, 1, 288, dtype="u1"), "extra_indices_in_kvcache": [[[0]] * 5]}, "FP4"),
+    (APPEND, {"kv_c": zeros(5, 1024), "kv_cache": zeros(5, 2, 1056, dtype=FP8)}, "up to 576"),
+    (APPEND, {"kv_cache_dtype": "fp8_e5m2"}, "kv_cache_dtype"),
+    (f"{APPEND} no tail", {"kv_c": zeros(5, 512, dtype="f2"), "k_pe": zeros(5, 0, dtype="f2")}, "float16"),
+    (EINSUM, {"b": (zeros(2, 12, 256, dtype=FP8), zeros(2, 1, 2, dtype="f4"))}, "multiples of 8 rows"),
+    (EINSUM, {"b": (zeros(2, 256, 8, dtype=FP8).swapaxes(1, 2), zeros(2, 1, 2, dtype="f4"))}, "last axis"),
+    (FLASH, each("q k v", 1, 5, 2, 36), "multiple of 8"),
+    (FLASH, {"v": zeros(1, 5, 2, 64)[..., ::2]}, "last axis"),
+    (FLASH, {"k": zeros(1, 5, 2, 36)[..., :32]}, "aligned"),
+    (FLASH, {"window_size": np.array([2, 0])}, "window_size"),
+    (FLASH, {"window_size": (np.array(2), np.array(0))}, "window_size"),
+    (FLASH, {"softmax_scale": np.array(0.5)}, "softmax_scale"),
+    (KVCACHE, {"k": zeros(1, 5, 2, 64)[..., ::2]}, "last axis"),
+    (KVCACHE, {"block_table": [[0]]}, "cache_batch_idx"),
+    ("paddle.flashmask_attention", each("query key value", 1, 5, 2, 36), "multiple of 8"),
+]
+
+
+@pytest.mark.parametrize(("name", "change", "message"), LACKING, ids=[f"{name}: {text}" for name, _, text in LACKING])
+def test_options_and_arrays(name, change, message):
+    call = calls()[name]
+    before, given = call.map(np.ndarray.tobytes), inspect.signature(call.function).bind(*call.arguments).arguments
+    with pytest.raises(NotImplementedError, match=message):
+        call.function(**given | change)
+    assert call.map(np.ndarray.tobytes) == before
+
+
+@pytest.mark.parametrize("name", [FLASH, "flash_attn.flash_attn_varlen_qkvpacked_func", "paddle.flashmask_attention"])
+def test_gradients_in_pytorch(name):
+    pytest.importorskip("torch")
+    call = calls()[name].map(TorchCpu().put)
+    call.arguments[0].requires_grad_()
+    with pytest.raises(NotImplementedError, match="gradient"):
+        call()
+
+
+def test_rotation_of_a_last_axis_with_a_stride():
+    with pytest.raises(NotImplementedError, match=r"^x has a stride of 2"):
+        apply_rotary_emb(zeros(1, 2, 1, 16)[..., ::2], zeros(2, 4), zeros(2, 4))
+
+
+def test_gradient_of_a_rotation_in_place():
+    torch = pytest.importorskip("torch")
+    x, table = torch.ones(1, 2, 1, 8, requires_grad=True).clone(), torch.ones(2, 4)
+    with pytest.raises(NotImplementedError, match="gradient"):
+        apply_rotary_emb(x, table, table, inplace=True)
+
+
+def test_gradients_in_paddle():
+    paddle = pytest.importorskip("paddle")
+    call = calls()["paddle.flashmask_attention"].map(lambda array: to_paddle(paddle, array))
+    call.arguments[0].stop_gradient = False
+    with pytest.raises(NotImplementedError, match="gradient"):
+        call()
