@@ -129,7 +129,9 @@ def test_concat_and_cache_mla(backend, emulate_hopper, name, kind):
 def test_skip_scale_stores_fp8_unscaled(backend):
     rows, expected = np.random.default_rng(0).standard_normal((1, 64)).astype(np.float16), Cache("fp8", 1, 2, 64, "f2")
     cache, arrays = expected.put(backend), map(backend.put, (rows, rows[:, :0]))
-    backend.run(vllm.concat_and_cache_mla, *arrays, cache, backend.put([1]), "fp8", backend.put(np.float32(0.5)), True)
+    backend.run(
+        vllm.concat_and_cache_mla, *arrays, cache, backend.put([1]), "fp8", backend.put(np.float32([0.5])), True
+    )
     expected.write(1, rows[0])
     assert_same_bits(backend.get(cache).view(np.uint8), expected.array.view(np.uint8))
 
@@ -142,7 +144,7 @@ def test_fp8_ds_mla_has_vllm_s_bytes(backend, emulate_hopper, rotary, row_bytes)
     k_pe, expected = rng.standard_normal((3, rotary)).astype(BFLOAT16), np.full((2, 4, row_bytes), 0xFF, np.uint8)
     cache = backend.put(expected)
     arrays = backend.put(kv_c), backend.put(k_pe), cache, backend.put(slots)
-    backend.run(vllm.concat_and_cache_mla, *arrays, "fp8_ds_mla", backend.put(np.float32(1)), skip_scale=False)
+    backend.run(vllm.concat_and_cache_mla, *arrays, "fp8_ds_mla", backend.put(np.float32([1])), skip_scale=False)
     for token in (0, 2):
         blocks = kv_c[token].astype(np.float64).reshape(4, 128)
         scales = 2 ** np.ceil(np.log2(np.maximum(abs(blocks).max(1) / 448, 1e-4)))
