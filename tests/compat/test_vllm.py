@@ -13,12 +13,12 @@ def normal(*shape, dtype=BFLOAT16, seed=0):
     return np.random.default_rng([seed, *shape]).standard_normal(shape, np.float32).astype(dtype)
 
 
-@pytest.mark.parametrize(("is_neox", "rotary_dim"), [(True, 128), (False, 32)])
-def test_fused_qk_norm_rope(backend, is_neox, rotary_dim):
-    before, positions = normal(4, 24, 128), np.array([0, 9, 3, 15])
-    weights, table = (1 + normal(2, 128) / 8).astype(BFLOAT16), fp8.rotary_table(16, rotary_dim, BFLOAT16)
+@pytest.mark.parametrize(("is_neox", "rotary_dim", "size"), [(True, 128, 128), (False, 32, 128), (True, 72, 90)])
+def test_fused_qk_norm_rope(backend, is_neox, rotary_dim, size):
+    before, positions = normal(4, 24, size), np.array([0, 9, 3, 15])
+    weights, table = (1 + normal(2, size) / 8).astype(BFLOAT16), fp8.rotary_table(16, rotary_dim, BFLOAT16)
     qkv = backend.put(before.reshape(4, -1))
-    arguments = (qkv, 16, 4, 4, 128, 0.25, *map(backend.put, (*weights, table)))
+    arguments = (qkv, 16, 4, 4, size, 0.25, *map(backend.put, (*weights, table)))
     assert backend.run(vllm.fused_qk_norm_rope, *arguments, is_neox, backend.put(positions), 2) is None
 
     x = before[:, :20].astype(float)
@@ -28,8 +28,32 @@ def test_fused_qk_norm_rope(backend, is_neox, rotary_dim):
     turned = (x[..., real] + 1j * x[..., imaginary]) * (cos + 1j * sin)
     x[..., real], x[..., imaginary] = turned.real, turned.imag
     after = backend.get(qkv).reshape(before.shape)
-    np.testing.assert_allclose(after[:, :20].astype(float), x, rtol=1e-2, atol=1e-2)
+    np.testing.assert_allclose(after[:, :20].astype(float), x, rtol=2**-8, atol=1e-5)  # one rounding
     assert_same_bits(after[:, 20:], before[:, 20:])
+
+
+def test_fused_qk_norm_rope_rounds_once_where_terms_cancel(backend):
+    """Rounded after the norm as well, the first element would be -0.0820."""
+    qkv, weight, table = (backend.put(np.array(x, BFLOAT16)) for x in ([[9, 10] * 3], [1, 1], [[0.75, 0.75]]))
+    backend.run(vllm.fused_qk_norm_rope, qkv, 1, 1, 1, 2, 1e-6, weight, weight, table, False, backend.put([0]))
+    expected = np.array([9 - 10, 9 + 10]) * 0.75 / np.sqrt(90.5)
+    assert_same_bits(backend.get(qkv), np.array([[*expected, *expected, 9, 10]], BFLOAT16))
+
+
+def test_rms_norm_with_a_weight_for_each_layer(backend):
+    x, weights = normal(3, 2, 2, 64), normal(3, 64)
+    out = backend.put(np.zeros_like(x))
+    backend.run(vllm.rms_norm, out, backend.put(x), backend.put(weights), 0.25)
+    x = x.astype(float)
+    expected = x / np.sqrt((x**2).mean(-1, keepdims=True) + 0.25) * weights.astype(float)[:, None, None]
+    np.testing.assert_allclose(backend.get(out).astype(float), expected, rtol=2**-8)
+
+
+def test_rms_norm_of_a_transposed_tensor():
+    torch = pytest.importorskip("torch")
+    x, out = torch.from_numpy(normal(8, 3, dtype="f4")).T, torch.empty(3, 8)
+    vllm.rms_norm(out, x, None, 0.25)
+    torch.testing.assert_close(out, torch.nn.functional.rms_norm(x, [8], eps=0.25))
 
 
 def merged(values, lses):
@@ -131,14 +155,11 @@ def test_output_projection_as_vllm_makes_it(packed):
         ("vllm.fused_qk_norm_rope", {7: normal(64)}, ValueError, r"^k_weight has shape \[64\]"),
         ("vllm.fused_qk_norm_rope", {10: [0] * 4}, ValueError, r"^position_ids has shape \[4\]"),
         ("vllm.fused_qk_norm_rope", {10: [0, 1, 2, 3, 64]}, IndexError, "^position_ids holds 64"),
+        ("vllm.rms_norm", {2: normal(4, 128)}, ValueError, r"^input has shape \[5, 2, 128\], but needs \[4, "),
+        ("vllm.rms_norm", {2: normal(5, 64)}, ValueError, r"^weight has shape \[64\]"),
         ("vllm.merge_attn_states", {6: 6}, ValueError, "^prefill_tokens_with_context is 6"),
-        ("vllm.merge_attn_states", {7: None}, TypeError, "^output has dtype float8_e4m3fn and output_scale is None"),
-        (
-            "vllm.merge_attn_states",
-            {0: normal(5, 2, 128)},
-            TypeError,
-            "^output has dtype bfloat16 and output_scale is g",
-        ),
+        ("vllm.merge_attn_states", {7: None}, TypeError, "^out.* has dtype float8_e4m3fn, but needs bfloat16"),
+        ("vllm.merge_attn_states", {0: normal(5, 2, 128)}, TypeError, "^output_scale is given, .* but is bfloat16"),
         ("vllm.merge_attn_states", {7: np.ones(2, "f4")}, ValueError, r"^output_scale has shape \[2\]"),
         ("vllm.fused_inv_rope_fp8_quant", {4: 3}, ValueError, r"^o has shape .* needs \[T, 6, 512\]"),
         ("vllm.fused_inv_rope_fp8_quant", {5: 480, 6: 32}, ValueError, r"^cos_sin_cache has shape \[64, 64\]"),

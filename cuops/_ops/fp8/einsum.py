@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any, Literal
 
 import numpy as np
@@ -45,6 +45,10 @@ class Fp8Einsum(Op):
 
     out_dtype: Literal["bfloat16", "float16", "float32", "float8_e4m3fn"] = "bfloat16"
     portable: bool = False
+    _like_deep_gemm: bool = field(default=False, init=False, repr=False)
+    """The operands have groups, and `out` decides the dtype."""
+    _w_block_rows: int = field(default=BLOCK, init=False, repr=False)
+    """The rows of `w` that share their scales: 1 in DeepGEMM's recipe (1, 1, 128)."""
 
     _ARGUMENTS = (
         read("a"),
@@ -82,11 +86,15 @@ class Fp8Einsum(Op):
         return (new[0], new[1]) if quantized else new[0]
 
     def _out_dtypes(self) -> tuple[str, ...]:
+        if self._like_deep_gemm:
+            return _FLOAT_RESULTS
         return formats.FP8_DTYPES if self.out_dtype == formats.FP8 else (self.out_dtype,)
 
     def _prepare(
         self, a: Layout, a_scales: Layout, w: Layout, w_scales: Layout, out: Layout | None, out_scales: Layout | None
     ) -> Job:
+        if self._like_deep_gemm:
+            _check_deep_gemm(a, w)
         for values in (a, w):
             checks.dtype(values, formats.FP8_DTYPES)
         if a.ndim not in (2, 3) or a.shape[-1] == 0 or a.shape[-1] % BLOCK:
@@ -100,13 +108,17 @@ class Fp8Einsum(Op):
         if columns % 8:
             raise checks.wrong_shape(w, f"[{'G, ' * len(groups)}N, R] with N a multiple of 8")
         formats.check_scales(a_scales, tokens, *groups, width // BLOCK)
-        formats.check_scales(w_scales, *groups, ceil_div(columns, BLOCK), width // BLOCK)
+        formats.check_scales(w_scales, *groups, ceil_div(columns, self._w_block_rows), width // BLOCK)
 
         def grouped(array: Layout, axis: int = 1) -> Layout:
             return array if groups else array.broadcast(axis)
 
         operands = Operands(
-            aligned_rows(grouped(a)), grouped(a_scales), aligned_rows(grouped(w, 0)), grouped(w_scales, 0)
+            aligned_rows(grouped(a)),
+            grouped(a_scales),
+            aligned_rows(grouped(w, 0)),
+            grouped(w_scales, 0),
+            self._w_block_rows,
         )
         shape = (tokens, *groups, columns)
         new: tuple[Layout, ...] = ()
@@ -160,18 +172,16 @@ class Fp8Einsum(Op):
         yield example("fp8_einsum_portable_out", Fp8Einsum(out_dtype="float32", portable=True), 2, 128, 256, out=out)
 
 
-@dataclass(frozen=True, kw_only=True)
-class Fp8EinsumInto(Fp8Einsum):
-    """The einsum with groups whose `out` decides the dtype."""
-
-    def _prepare(
-        self, a: Layout, a_scales: Layout, w: Layout, w_scales: Layout, out: Layout | None, out_scales: Layout | None
-    ) -> Job:
-        checks.shape(a, "T", "G", "R")
-        return super()._prepare(a, a_scales, w, w_scales, out, out_scales)
-
-    def _out_dtypes(self) -> tuple[str, ...]:
-        return _FLOAT_RESULTS
+def _check_deep_gemm(a: Layout, w: Layout) -> None:
+    checks.shape(a, "T", "G", "R")
+    checks.shape(w, a.shape[1], "N", a.shape[2])
+    if a.shape[2] % BLOCK or w.shape[1] % 8:
+        raise NotImplementedError(
+            f"b has shape {list(w.shape)}, but cuops has only multiples of 8 rows and of {BLOCK} columns"
+        )
+    with checks.as_not_implemented():
+        aligned_rows(a)
+        aligned_rows(w)
 
 
 def aligned_rows(values: Layout) -> Layout:

@@ -8,25 +8,38 @@ from typing import Any
 from cuops._arrays import Layout
 from cuops._core import Job, index, number, read, written
 from cuops._ops import checks
-from cuops._ops.attention.flash import refuse_fp8
-from cuops._ops.attention.latent.append import LatentAppend
-from cuops._ops.attention.latent.cache import LatentCache, joined_size
+from cuops._ops.attention.flash import refuse_unsupported
+from cuops._ops.attention.latent.cache import MAX_HEAD_SIZE, LatentCache
 from cuops._ops.attention.latent.dense import LatentAttention
 from cuops._ops.attention.latent.sparse import ListArguments, ListRules, SparseAttention
 from cuops._ops.attention.problem import BAD_LENGTH, LIMIT, Batch, aligned_rows
 from cuops._runtime.faults import IndexRule
 
 _INFINITY = float("inf")
-MLA_CACHE_DTYPES = ("auto", "float16", "bfloat16", "fp8", "fp8_e4m3", "fp8_ds_mla")
 
 _BAD_LENGTH = IndexRule("cache_seqlens", "sequence", BAD_LENGTH.requirement)
 _RULES = ListRules.naming("indices", "topk_length", "entry")
 _EXTRA_RULES = ListRules.naming("extra_indices_in_kvcache", "extra_topk_length", "entry")
+_OTHER_FORMATS = {528: "DeepSeek-V4.1's FP8", 288: "DeepSeek-V4.1's FP4", 352: "NVFP4"}
+"""By the bytes of a row."""
+
+
+def _refuse_query(latent: Layout, rotary: Layout | None = None) -> None:
+    """If it is beyond the limits of the latent ops."""
+    parts = [part for part in (latent, rotary) if part and part.ndim]
+    refuse_unsupported(*parts, most_elements=MAX_HEAD_SIZE)
+    if (size := sum(part.shape[-1] for part in parts)) % 32 or size > MAX_HEAD_SIZE:
+        raise NotImplementedError(f"q has heads of {size} in all, but cuops has multiples of 32 up to {MAX_HEAD_SIZE}")
 
 
 def _one_head(array: Layout, *axes: int | str) -> Layout:
-    """Without its axis of key heads, which is the last but one."""
-    checks.shape(array, *axes[:-1], 1, axes[-1])
+    """A cache without its axis of key heads, which is the last but one."""
+    checks.shape(array, *axes[:-1], "Hk", axes[-1])
+    if array.shape[-2] != 1:
+        raise NotImplementedError(f"{array.name} has {array.shape[-2]} heads, but a latent cache of cuops has one")
+    for size, name in _OTHER_FORMATS.items() if array.itemsize == 1 else ():
+        if array.shape[-1] == size:
+            raise NotImplementedError(f"{array.name} has rows of {size} bytes, but cuops does not have {name}")
     return array.select(array.ndim - 2)
 
 
@@ -42,7 +55,7 @@ def _refuse_plain_fp8(cache: LatentCache) -> None:
 class MlaDense(LatentAttention):
     """Each sequence has the same number of queries."""
 
-    _LSE_BY_HEAD, _EMPTY_LSE = True, _INFINITY
+    _lse_by_head, _empty_lse = True, _INFINITY
     _ARGUMENTS = (
         read("q"),
         read("k_cache"),
@@ -52,7 +65,7 @@ class MlaDense(LatentAttention):
     )
 
     def _prepare(self, query: Layout, stored: Layout, table: Layout, lengths: Layout, out: Layout | None) -> Job:  # type: ignore[override]
-        refuse_fp8(query)
+        _refuse_query(query)
         checks.shape(query, "B", "S", "H", "D")
         query, _, head_size = self._queries(query, None)
         cache = self._cache(_one_head(stored, "pages", "page_size", "row"), query, head_size)
@@ -67,7 +80,7 @@ class MlaDense(LatentAttention):
 class MlaSparseDecode(SparseAttention):
     """The queries of a sequence share its lengths."""
 
-    _LSE_BY_HEAD, _EMPTY_LSE = True, _INFINITY
+    _lse_by_head, _empty_lse = True, _INFINITY
     _ARGUMENTS = (
         read("q"),
         read("k_cache"),
@@ -82,7 +95,7 @@ class MlaSparseDecode(SparseAttention):
 
     def _prepare(self, query: Layout, *others: Any) -> Job:
         cache, slots, lengths, extra_cache, extra_slots, extra_lengths, sinks, out = others
-        refuse_fp8(query)
+        _refuse_query(query)
         checks.shape(query, "B", "S", "H", "D")
         query, _, head_size = self._queries(query, None)
         result, lse, new = self._results(query, self.value_size, sinks, out, True)
@@ -105,7 +118,7 @@ class MlaSparseDecode(SparseAttention):
 class MlaSparsePrefill(SparseAttention):
     """Its last result holds the largest logits and the LSEs, since a call that writes can return only one array."""
 
-    _EMPTY_LSE = _INFINITY
+    _empty_lse = _INFINITY
     _ARGUMENTS = (
         read("q"),
         read("kv"),
@@ -135,7 +148,6 @@ class MlaSparsePrefill(SparseAttention):
 class FlashLatent(LatentAttention):
     """A score is `q . k + q_v . v`, so a row of the cache is v and then k."""
 
-    _LSE_BY_HEAD = True
     _ARGUMENTS = (
         read("q_v"),
         read("q"),
@@ -149,11 +161,16 @@ class FlashLatent(LatentAttention):
         number("return_softmax_lse", bool),
     )
 
+    @property
+    def _lse_by_head(self) -> bool:
+        return self._flash_version != 4
+
     def _prepare(self, latent: Layout, rotary: Layout, values: Layout, keys: Layout, *others: Any) -> Job:  # type: ignore[override]
         table, lengths, offsets, *rest = others
-        refuse_fp8(rotary)
+        _refuse_query(latent, rotary)
         if values.itemsize == 1:
             raise NotImplementedError("v is FP8, which cuops lacks with q_v: use cuops.LatentAttention, with k_scale")
+        refuse_unsupported(values, keys)
         checks.shape(latent, "T", "H", self.value_size)
         query, query_rest, head_size = self._queries(latent, rotary)
         first = _one_head(values, "pages", "page_size", self.value_size)
@@ -165,29 +182,3 @@ class FlashLatent(LatentAttention):
         cache = LatentCache(aligned_rows(first, 16), aligned_rows(second, 16) if query_rest else None, head_size)
         batch = Batch.paged(table, lengths, offsets, page_size, query.shape[0])
         return self._paged_job(batch, query, query_rest, cache, None, *rest)
-
-
-@dataclass(frozen=True, kw_only=True)
-class NamedAppend(LatentAppend):
-    """For a caller who names the format too, which then has to be the cache's."""
-
-    kv_cache_dtype: str = "auto"
-
-    _ARGUMENTS = (
-        read("kv_c"),
-        read("k_pe"),
-        written("kv_cache"),
-        index("slot_mapping"),
-        read("scale", optional=True, or_number=True),
-    )
-
-    def _prepare(self, latent: Layout, rotary: Layout | None, stored: Layout, *others: Any) -> Job:
-        checks.dtype(latent, checks.FLOATS)
-        checks.shape(latent, "T", "D")
-        cache = LatentCache.checked(stored, latent, joined_size(latent, rotary))
-        is_fp8, has_scales = self.kv_cache_dtype.startswith("fp8"), self.kv_cache_dtype == "fp8_ds_mla"
-        if (is_fp8, has_scales) != (cache.codes > 0, cache.scale_block > 0):
-            raise ValueError(
-                f"kv_cache_dtype is {self.kv_cache_dtype!r}, but kv_cache has rows of {stored.shape[2]} {stored.dtype}"
-            )
-        return super()._prepare(latent, rotary, stored, *others)
