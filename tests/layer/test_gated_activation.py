@@ -74,6 +74,16 @@ def test_vllms_function(backend):
     assert_is_gated(backend.get(out), gate, up)
 
 
+@pytest.mark.parametrize(
+    "name", ["swish", "gelu_python", "gelu_pytorch_tanh", "gelu_python_tanh", "gelu_new", "gelu_fast", "gelu_accurate"]
+)
+def test_names_in_configs(name):
+    torch, activations = pytest.importorskip("torch"), pytest.importorskip("transformers.activations")
+    gate = torch.linspace(-6, 6, 101)
+    result = cuops.GatedActivation(name)(gate, torch.ones_like(gate))
+    torch.testing.assert_close(result, activations.ACT2FN[name](gate), rtol=0, atol=1e-5)  # the GELUs differ by 5e-4
+
+
 def test_wrong_arguments():
     op, gate = cuops.GatedActivation(), np.ones((2, 6), np.float32)
     for arguments, options, error, message in [

@@ -47,7 +47,7 @@ def _gates(module: Any, method: str, others: dict[str, Any]) -> Iterator[Gate]:
         skipped = tuple([(name, type(child), Settings.of(child)) for name, child in others.items()])
         limits = [None, *[number for number in probing.numbers_of(module) if number >= 1]]
         for limit, kind in itertools.product(limits, KINDS):
-            yield Gate(GatedActivation(kind, limit=limit), settings, skipped)  # type: ignore[arg-type]
+            yield Gate(GatedActivation(kind, limit=limit), settings, skipped)
 
 
 def _own_result(module: Any, method: str, x: torch.Tensor, others: dict[str, Any], **members: Any) -> Any:

@@ -5,7 +5,6 @@ from __future__ import annotations
 import math
 from collections.abc import Iterator
 from dataclasses import KW_ONLY, dataclass
-from typing import Literal
 
 import numpy as np
 
@@ -19,6 +18,12 @@ from cuops._runtime.plan import Constants, Gpu, Plan, ceil_div, plan_launch
 
 _THREADS = 128
 KINDS = tuple(ACTIVATIONS)
+_CONFIG_NAMES = {
+    "swish": "silu",
+    "gelu_python": "gelu",
+    **dict.fromkeys(("gelu_pytorch_tanh", "gelu_python_tanh", "gelu_new", "gelu_fast", "gelu_accurate"), "gelu_tanh"),
+}
+"""What the `hidden_act` of a model's config may call the same functions."""
 
 
 @dataclass(frozen=True)
@@ -26,7 +31,8 @@ class GatedActivation(Op):
     """`act(gate) * up`, as in SwiGLU and GeGLU, in float32 and rounded once.
 
     Args:
-        kind: The activation: "silu", "gelu", or its approximation "gelu_tanh".
+        kind: The activation: "silu", "gelu", or its approximation "gelu_tanh". A config's name for one of these, such
+            as "swish" or "gelu_pytorch_tanh", does as well.
         limit: L first lowers `gate` to at most L and clamps `up` to [-L, L], as DeepSeek-V4 does.
 
     Example:
@@ -35,14 +41,15 @@ class GatedActivation(Op):
         [[0.0, 10.0]]
     """
 
-    kind: Literal["silu", "gelu", "gelu_tanh"] = "silu"
+    kind: str = "silu"
     _: KW_ONLY
     limit: float | None = None
 
     _ARGUMENTS = (read("gate"), read("up", optional=True), written("out", optional=True, may_be=("gate", "up")))
 
     def __post_init__(self) -> None:
-        self._set(kind=checks.one_of("kind", self.kind, KINDS))
+        name = checks.one_of("kind", self.kind, (*KINDS, *_CONFIG_NAMES))
+        self._set(kind=_CONFIG_NAMES.get(name, name))
         if self.limit is not None:
             self._set(limit=checks.float32("limit", self.limit, 1e-30))
 
