@@ -5,7 +5,7 @@ or DLPack), and the same maths in NumPy on arrays in host memory.
 """
 
 from cuops import compat
-from cuops._integrations.patching import patch, unpatch
+from cuops._integrations.patching import patch, report, unpatch
 from cuops._ops.attention.latent.append import LatentAppend
 from cuops._ops.attention.latent.dense import LatentAttention
 from cuops._ops.attention.latent.sparse import SparseAttention
@@ -61,6 +61,7 @@ __all__ = [
     "mask_to_flex",
     "paged_slots",
     "patch",
+    "report",
     "set_pdl",
     "synchronize",
     "unpatch",

@@ -1,7 +1,8 @@
-"""`cuops.patch` and `cuops.unpatch`, which import transformers only when they are given one of its models."""
+"""`cuops.patch`, `unpatch` and `report`, which import transformers only when they are given one of its models."""
 
 from __future__ import annotations
 
+import re
 import sys
 from typing import TYPE_CHECKING, Any
 
@@ -12,37 +13,79 @@ from cuops._ops.rotary import by_token  # noqa: F401
 if TYPE_CHECKING:
     from cuops._integrations.transformers.report import Report
 
+_MAJOR, _OLDEST_MINOR = 5, 4
+"""Of transformers. Earlier releases call their mask functions with other arguments."""
 
-def _check_model(model: object) -> None:
-    modeling = sys.modules.get("transformers.modeling_utils")
-    if modeling is None or not isinstance(model, modeling.PreTrainedModel):
+
+def check_version(version: str) -> None:
+    major, minor = map(int, re.findall(r"\d+", version)[:2])
+    if major != _MAJOR or minor < _OLDEST_MINOR:
+        needed = f"transformers>={_MAJOR}.{_OLDEST_MINOR},<{_MAJOR + 1}"
+        raise ImportError(f"transformers has version {version}, but cuops needs {needed}: pip install '{needed}'")
+
+
+def _is_instance(thing: object, module: str, name: str) -> bool:
+    """Without importing the module: nothing can be an instance of a class that has not been imported."""
+    return isinstance(thing, getattr(sys.modules.get(module), name, ()))
+
+
+def _outermost_models(thing: Any) -> list[Any]:
+    if _is_instance(thing, "transformers.modeling_utils", "PreTrainedModel"):
+        return [thing]
+    if _is_instance(thing, "transformers.pipelines.base", "Pipeline"):
+        return _outermost_models(thing.model)
+    if _is_instance(thing, "torch.nn", "Module"):
+        return [model for child in thing.children() for model in _outermost_models(child)]
+    return []
+
+
+def _models_in(model: object) -> list[Any]:
+    if not (models := _outermost_models(model)):
         raise TypeError(
-            f"model is a {type(model).__name__}, but needs to be a transformers PreTrainedModel; "
-            "of a wrapper, pass the model inside: a pipeline's .model, PEFT's .get_base_model(), "
-            "or the model that was given to torch.compile"
+            f"model is a {type(model).__name__}, but needs to be a transformers PreTrainedModel, "
+            "a pipeline, or a module that holds such a model, as a PEFT model does"
         )
+    check_version(sys.modules["transformers"].__version__)
+    return models
 
 
 def patch(model: Any) -> Report:
     """Makes one transformers model use cuops for its attention, rotary embedding, norms and gated activations.
 
-    A module is replaced only if its own forward gives the same result, up to rounding. The weights, the `state_dict`
-    and other instances do not change. While autograd records, and for a mask or an option that cuops lacks, the model's
-    own code runs.
+    A module is replaced only if its own forward gives the same result, up to rounding. The weights, the config and
+    other instances do not change. While autograd records, and wherever else cuops cannot be sure of giving that result,
+    the model's own code runs.
+
+    Args:
+        model: A `PreTrainedModel`, a pipeline, or a module that holds a model, such as a PEFT model or a compiled one.
 
     Returns:
         A report. `report.replaced` counts the modules under "attention", "rotary", "norm" and "activation", and
         `print(report)` also says what was left, and why.
     """
-    _check_model(model)
+    models = _models_in(model)
     from cuops._integrations.transformers.patch import apply
 
-    return apply(model)
+    apply(models)
+    return report(model)
 
 
 def unpatch(model: Any) -> None:
     """Undoes `patch`. A model that is not patched stays as it is."""
-    _check_model(model)
+    models = _models_in(model)
     from cuops._integrations.transformers.patch import restore
 
-    restore(model)
+    restore(models)
+
+
+def report(model: Any) -> Report:
+    """What a patched model has run since the patch.
+
+    Returns:
+        A report like that of `patch`. `report.ran` and `report.fell_back` count the eager calls of each kind that ran
+        in cuops and in the model's own code, and `print(report)` gives the reason for each fallback.
+    """
+    models = _models_in(model)
+    from cuops._integrations.transformers.report import report_on
+
+    return report_on(models)

@@ -11,7 +11,7 @@ pytest.importorskip("cuops.transformers")
 from transformers import masking_utils
 
 import cuops
-from cuops._integrations.transformers.masks import make_mask
+from cuops._integrations.transformers.named import make_mask
 from cuops._ops.layer.head_major import HeadMajorAttention
 
 
@@ -107,7 +107,7 @@ def test_option_that_a_model_leaves_to_the_kernel_is_refused():
 
     heads = torch.zeros(1, 1, 1, 8)
     with pytest.raises(NotImplementedError, match="the option indices"):
-        cuops._integrations.transformers.attend(Sparse(), heads, heads, heads, None, indices=torch.zeros(1))
+        cuops._integrations.transformers.named.attend(Sparse(), heads, heads, heads, None, indices=torch.zeros(1))
 
 
 # Masks, and the kernels that take them

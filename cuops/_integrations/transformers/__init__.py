@@ -1,9 +1,21 @@
-"""transformers: the attention implementation "cuops", which importing this registers, and `cuops.patch`."""
+"""transformers: `cuops.patch`, and the attention implementation "cuops".
 
-from transformers import AttentionInterface, AttentionMaskInterface
+patch.py         goes through a model, and classes.py replaces its modules
+probing.py       learns what a module computes; settings.py and bindings.py notice when that no longer holds
+norms.py, activations.py, attention_modules.py, mask_makers.py
+                 recognise one kind of module each, and say what it then runs
+records.py       counts the calls, for report.py
+named.py         the implementation "cuops", which shares attention.py and masks.py with the patch
+internals.py     the private names of transformers and PyTorch
+"""
 
-from cuops._integrations.transformers.attention import NAME, attend
-from cuops._integrations.transformers.masks import make_mask
+import transformers
 
-AttentionInterface.register(NAME, attend)
-AttentionMaskInterface.register(NAME, make_mask)  # without it, models would hand over no mask at all
+from cuops._integrations.patching import check_version
+
+check_version(transformers.__version__)
+
+from cuops._integrations.transformers import named  # noqa: E402
+
+transformers.AttentionInterface.register(named.NAME, named.attend)
+transformers.AttentionMaskInterface.register(named.NAME, named.make_mask)  # or else models would hand over no mask

@@ -11,6 +11,7 @@ import torch
 
 from cuops._integrations.transformers import probing
 from cuops._integrations.transformers.functions import names_in
+from cuops._integrations.transformers.internals import GATE, experts_implementation_of
 from cuops._integrations.transformers.mlps import Experts, Gate, Mlp
 from cuops._integrations.transformers.probing import Unsuited, agree, normal, outcome
 from cuops._integrations.transformers.settings import Settings
@@ -22,7 +23,7 @@ _WIDTH = 16
 def recognise_activation(module: Any) -> Mlp | Experts | None:
     projections = [name for name, child in module.named_children() if probing.tensors_of(child)]
     others = {name: child for name, child in module.named_children() if name not in projections}
-    if hasattr(module, "_apply_gate") and getattr(module, "has_gate", True):
+    if hasattr(type(module), GATE) and getattr(module, "has_gate", True):
         return _recognise_experts(module, others)
     holds_tensors = probing.tensors_of(module, recurse=False)
     might_be = len(projections) in (2, 3) and not holds_tensors and probing.takes_one_input(type(module).forward)
@@ -30,7 +31,7 @@ def recognise_activation(module: Any) -> Mlp | Experts | None:
         return mlp
     # A name only decides what is worth a line in the report.
     looks_like_one = re.search("mlp|feedforward|actdense", type(module).__name__, re.IGNORECASE)
-    if looks_like_one and not any(hasattr(child, "_apply_gate") for child in module.children()):
+    if looks_like_one and not any(hasattr(type(child), GATE) for child in module.children()):
         raise Unsuited("it is no gated MLP with SiLU or GELU")
     return None
 
@@ -42,9 +43,9 @@ def _inputs(width: int) -> torch.Tensor:
 
 def _gates(module: Any, method: str, others: dict[str, Any]) -> Iterator[Gate]:
     # The stand-in of a container, such as `nn.Sequential`, is empty, and so would pass for one that does nothing.
-    if not any("forward" in vars(child) or child._modules for child in others.values()):
-        settings = Settings.of(module, method)
-        skipped = tuple([(name, type(child), Settings.of(child)) for name, child in others.items()])
+    if not any("forward" in vars(child) or list(child.children()) for child in others.values()):
+        settings = Settings.of_method(module, method)
+        skipped = tuple([(name, type(child), Settings.of_method(child)) for name, child in others.items()])
         limits = [None, *[number for number in probing.numbers_of(module) if number >= 1]]
         for limit, kind in itertools.product(limits, KINDS):
             yield Gate(GatedActivation(kind, limit=limit), settings, skipped)
@@ -97,11 +98,10 @@ def _recognise_mlp(module: Any, projections: list[str], others: dict[str, Any]) 
 
 def _recognise_experts(module: Any, others: dict[str, Any]) -> Experts:
     x = _inputs(2 * _WIDTH)
-    result = _own_result(module, "_apply_gate", x, others)
-    gates = _gates(module, "_apply_gate", others)
+    result = _own_result(module, GATE, x, others)
+    gates = _gates(module, GATE, others)
     if not (gate := next((gate for gate in gates if agree(result, gate.op(x))), None)):
         raise Unsuited("its gate is not SiLU or GELU of one half, times the other")
-    implementation = getattr(getattr(module, "config", None), "_experts_implementation", None)
-    if implementation in (None, "eager") and "_apply_gate" not in names_in(type(module).forward):
+    if experts_implementation_of(module) in (None, "eager") and GATE not in names_in(type(module).forward):
         raise Unsuited("its eager loop has the activation built in; experts_implementation='grouped_mm' does not")
     return Experts(gate)

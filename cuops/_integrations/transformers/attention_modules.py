@@ -1,50 +1,163 @@
-"""Attention modules. They keep their own forward, which reaches cuops through the config and the rotary function."""
+"""Attention modules. They run a copy of their own forward, in which two kinds of global name lead to cuops.
+
+One is the rotary function. The other is the `AttentionInterface` in which the forward looks up its attention function.
+The config keeps the name that it had, so all code that goes by that name works as before.
+"""
 
 from __future__ import annotations
 
 import functools
 import inspect
 import re
+import threading
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from typing import Any
 
-import torch
-from transformers import AttentionInterface
-from transformers.integrations.sdpa_attention import sdpa_attention_forward
+from torch.compiler import is_dynamo_compiling
+from transformers import AttentionInterface, PreTrainedModel
 
-from cuops._integrations.transformers import probing
-from cuops._integrations.transformers.attention import NAME, attend, eager_of, takes_head_size
-from cuops._integrations.transformers.functions import globals_of, names_in, strings_in, with_globals
-from cuops._integrations.transformers.probing import Unsuited, agree, normal, outcome
+from cuops._integrations.transformers import internals, named
+from cuops._integrations.transformers.attention import WEIGHTS, eager_of, head_size_refusal
+from cuops._integrations.transformers.attention_functions import (
+    AttentionFunction,
+    call_own,
+    recognise_function,
+    weights_refusal,
+)
+from cuops._integrations.transformers.bindings import Bindings
+from cuops._integrations.transformers.functions import globals_of, strings_in, variables_in, with_globals
+from cuops._integrations.transformers.probing import Unsuited
+from cuops._integrations.transformers.records import Record, record_of
 from cuops._integrations.transformers.rotary import Rotation, recognise_rotation
-from cuops._ops.layer.head_major import HeadMajorAttention
 
-_REGISTERED = {"eager": None, "sdpa": sdpa_attention_forward, NAME: attend}
-"""The implementations that cuops stands in for. Each model has its own function for "eager"."""
+
+class _Running(threading.local):
+    record: Record | None = None
+    """That of the attention module which this thread entered last. A rotary function is not given its module."""
+
+
+_RUNNING = _Running()
+
+
+def _count_rotation(reason: str | None) -> None:
+    if not is_dynamo_compiling() and _RUNNING.record:
+        _RUNNING.record.count("rotary", reason)
+
+
+class _Interface:
+    """Stands in for an `AttentionInterface`."""
+
+    def __init__(self, interface: Any, functions: dict[str, AttentionFunction | str]) -> None:
+        self._interface, self._functions = interface, functions
+
+    def get_interface(self, name: str, default: Any) -> Any:
+        own = self._interface.get_interface(name, default)
+        found = self.find(name, own)
+        return functools.partial(_fall_back, own, found) if isinstance(found, str) else found
+
+    def find(self, name: str | None, own: Any) -> Any:
+        """What runs in cuops for a function, or a string that says why nothing does."""
+        if own is named.attend:
+            return own
+        found = self._functions.get(name or "eager")
+        if found is None:
+            return f"it runs {name}; load the model with 'sdpa' or 'eager'"
+        if isinstance(found, str) or found.function is own:
+            return found
+        return f"another function has been registered as {name!r} since the patch"
+
+    def __getitem__(self, name: str) -> Any:
+        return self.get_interface(name, self._interface[name])
+
+    def __contains__(self, name: str) -> bool:
+        return name in self._interface
+
+    def __getattr__(self, name: str) -> Any:
+        return getattr(self._interface, name)
+
+
+def _fall_back(own: Any, reason: str, module: Any, /, *arguments: Any, **options: Any) -> Any:
+    if record := record_of(module):
+        record.count("attention", reason)
+    return call_own(own, module, arguments, options)
+
+
+def _reader_of_option(forward: Any, name: str) -> Callable[[tuple[Any, ...], dict[str, Any]], Any]:
+    """Finds a parameter's value in a call. A forward that names an option seldom passes it on to its function."""
+    names = list(inspect.signature(forward).parameters)[1:]
+    if name not in names:
+        return lambda arguments, options: None
+    place = names.index(name)
+    return lambda arguments, options: arguments[place] if place < len(arguments) else options.get(name)
 
 
 @dataclass(frozen=True)
 class AttentionModule:
-    fallback: str | None
-    """The implementation that it had."""
+    bindings: Bindings
+    """Of the forward, and of the globals that its copy has frozen."""
+    interface_name: str | None
+    functions: tuple[tuple[str, AttentionFunction | str], ...]
+    """For "sdpa" and "eager", between which a model may switch at any time: the stand-in, or why there is none."""
     rotations: tuple[tuple[str, Rotation], ...]
-    """By the global names under which its forward calls them."""
+    """By their global names."""
+    rotary_refusal: str | None
 
     def members(self, base: Any) -> dict[str, Any]:
-        if not self.rotations:
-            return {"_cuops_fallback": self.fallback}
-        probed, space = base.forward, inspect.unwrap(base.forward).__globals__
-        rotating = with_globals(probed, {name: each.in_place_of(space, name) for name, each in self.rotations})
+        stand_ins: dict[str, Any] = {name: rotation.stand_in(_count_rotation) for name, rotation in self.rotations}
+        kinds = ["rotary"] * bool(self.rotations)
+        if self.interface_name:
+            stand_ins[self.interface_name] = self._interface()
+            kinds.append("attention")
+        copy, change = with_globals(base.forward, stand_ins), self.bindings.change
+        asks_for_weights = _reader_of_option(base.forward, "output_attentions")
 
-        @functools.wraps(probed)
-        def forward(module: Any, *arguments: Any, **options: Any) -> Any:
-            return (rotating if base.forward is probed else base.forward)(module, *arguments, **options)
+        @functools.wraps(base.forward)
+        def forward(module: Any, /, *arguments: Any, **options: Any) -> Any:
+            if record := record_of(module):
+                if not (reason := WEIGHTS if asks_for_weights(arguments, options) else change()):
+                    if not is_dynamo_compiling():
+                        _RUNNING.record = record
+                    return copy(module, *arguments, **options)
+                for kind in kinds:
+                    record.count(kind, reason)
+            return base.forward(module, *arguments, **options)
 
-        return {"forward": forward, "_cuops_fallback": self.fallback}
+        return {"forward": forward}
+
+    def _interface(self) -> _Interface:
+        interface = next(value for _, name, value in self.bindings.entries if name == self.interface_name)
+        return _Interface(interface, dict(self.functions))
+
+    def standing(self, module: Any) -> dict[str, str | None]:
+        change = self.bindings.change()
+        standing = {"attention": change or self._attention_refusal(module)}
+        if self.rotations or self.rotary_refusal:
+            changes = [rotation.bindings.change() for _, rotation in self.rotations]
+            standing["rotary"] = change or self.rotary_refusal or next(filter(None, changes), None)
+        return standing
+
+    def _attention_refusal(self, module: Any) -> str | None:
+        if self.interface_name is None:
+            return _NO_INTERFACE
+        interface, name = self._interface(), internals.implementation_of(module)
+        found = interface.find(name, interface.get(name, eager_of(type(module))))
+        if isinstance(found, str):
+            return found
+        if reason := _module_refusal(module):
+            return reason
+        if found is named.attend:
+            return None
+        reader = (record_of(module) or Record()).weights_reader
+        return weights_refusal(reader) if reader and found.is_eager else found.settings.change(module)
 
 
-def _interfaces_of(module: Any) -> list[Any]:
-    return [each for each in globals_of(type(module).forward).values() if isinstance(each, AttentionInterface)]
+_NO_INTERFACE = "it does not go through transformers' AttentionInterface"
+
+
+def _interfaces_of(module: Any) -> dict[str, Any]:
+    used = globals_of(type(module).forward)
+    return {name: value for name, value in used.items() if isinstance(value, AttentionInterface)}
 
 
 def uses_interface(module: Any) -> bool:
@@ -52,65 +165,65 @@ def uses_interface(module: Any) -> bool:
 
 
 def looks_like_attention(module: Any) -> bool:
-    """A name only decides what is worth a line in the report."""
+    """A name only decides what is worth a line in the report, and a search for a rotation."""
     inner = (each for each in module.modules() if each is not module)
     return type(module).__name__.endswith("Attention") and not any(map(uses_interface, inner))
 
 
-def caps_scores(module: Any) -> bool:
-    name = "attn_logit_softcapping"
-    return getattr(module, name, None) is not None and name in names_in(type(module).forward)
-
-
-def check_attention(module: Any) -> None:
-    """Raises unless the implementation "cuops" computes what the module's present one does."""
-    config: Any = getattr(module, "config", None)
-    if not uses_interface(module) or not hasattr(config, "_attn_implementation"):
-        raise Unsuited("it does not go through transformers' AttentionInterface")
-    if (name := config._attn_implementation) not in _REGISTERED:
-        raise Unsuited(f"it runs {name}; load the model with 'sdpa' or 'eager'")
-    if any(interface.get(name) is not _REGISTERED[name] for interface in _interfaces_of(module)):
-        raise Unsuited(f"another function has been registered as {name!r}")
-    if getattr(config, "output_attentions", False):
-        raise Unsuited("its config asks for the attention weights")
+def _module_refusal(module: Any) -> str | None:
+    """What every call would be refused for, so that the report need not wait for one."""
     if options := strings_in(type(module).forward) & {"position_bias", "indices", "block_indices"}:
-        raise Unsuited(f"it has the option {min(options)}, which cuops lacks")
+        return f"it has the option {min(options)}, which cuops lacks"
     sizes = [getattr(module, each, None) for each in ("qk_head_dim", "v_head_dim")]
-    for size in sizes if any(sizes) else [getattr(module, "head_dim", None)]:
-        if isinstance(size, int) and not takes_head_size(size):
-            raise Unsuited(f"its heads have {size} elements, and not a multiple of 8 up to 512")
-    if name == "eager" and not _eager_agrees(module):
-        raise Unsuited("its eager attention computes something else")
+    sizes = sizes if any(sizes) else [getattr(module, "head_dim", None)]
+    return next(filter(None, [head_size_refusal(size) for size in sizes if isinstance(size, int)]), None)
 
 
-def _eager_agrees(module: Any) -> bool:
-    group = getattr(module, "num_key_value_groups", 1)
-    query, (key, value) = normal(2, 2 * group, 5, 8), normal(2, 2, 2, 5, 8)
-    has_sinks = "sinks" in names_in(type(module).forward) and torch.is_tensor(getattr(module, "sinks", None))
-    sinks = normal(2 * group) if has_sinks else None
-    mask = torch.full((5, 5), -1e30, dtype=torch.float32).triu(1).expand(2, 1, 5, 5)
-    # cuops applies a softcap that it is handed, and leaves a window to the mask.
-    keywords = strings_in(type(module).forward)
-    options = {name: value for name, value in (("softcap", 2.0), ("sliding_window", 2)) if name in keywords}
-    for scale in (0.3, 30.0):  # large scores show a cap
-        arguments = probing.stand_in(module, sinks=sinks), query, key, value, mask
-        own = outcome(eager_of(type(module)), *arguments, scaling=scale, dropout=0.0, s_aux=sinks, **options)
-        op = HeadMajorAttention(scale=scale, softcap=options.get("softcap"))
-        ours = op(query, key, value, None, None, None, sinks)
-        if own is None or not agree(own[0].flatten(1), ours.flatten(1), 1e-5 * max(scale, 1)):
-            return False
-    return True
+def recognise_attention(module: Any) -> AttentionModule:
+    kind = type(module)
+    name, interface = next(iter(_interfaces_of(module).items()), (None, None))
+    rotations, rotary_refusal = _recognise_rotations(kind.forward)
+    if interface is None and not rotations:
+        raise Unsuited(_NO_INTERFACE)
+    if with_globals(kind.forward, {}) is None:
+        raise Unsuited("its forward has a decorator that cannot be copied, or assigns to a global")
+
+    def recognised(implementation: str, function: Any) -> tuple[str, AttentionFunction | str]:
+        try:
+            if reason := _module_refusal(module):
+                raise Unsuited(reason)
+            return implementation, recognise_function(module, function, implementation == "eager")
+        except Unsuited as why:
+            return implementation, str(why)
+
+    own = {} if interface is None else {"sdpa": interface["sdpa"], "eager": interface.get("eager", eager_of(kind))}
+    functions = tuple([recognised(*each) for each in own.items()])
+    bindings = Bindings.of_attribute(kind, "forward") | Bindings.of_globals(kind.forward)
+    return AttentionModule(bindings, name, functions, rotations, rotary_refusal)
 
 
-def recognise_rotations(module: Any) -> tuple[tuple[str, Rotation], ...]:
-    forward = type(module).forward
-    found = [(name, _rotation_of(each)) for name, each in globals_of(forward).items() if callable(each)]
-    rotations = tuple([(name, rotation) for name, rotation in found if rotation])
-    if rotations and with_globals(forward, {}) is None:
-        raise Unsuited("its forward has a decorator that cannot be copied")
-    if not rotations and any(re.search("rotary|rope", name) for name, _ in found):
-        raise Unsuited("its rotation is not one of query and key by each token's cosines and sines")
-    return rotations
+def _recognise_rotations(forward: Any) -> tuple[tuple[tuple[str, Rotation], ...], str | None]:
+    """Those that it calls, and if there are none, why what looks like one is left."""
+    rotations, refusal = [], None
+    for name, value in globals_of(forward).items():
+        try:
+            if rotation := recognise_rotation(value):
+                rotations.append((name, rotation))
+            elif callable(value):
+                raise Unsuited("its rotation is not one by each token's cosines and sines")
+        except Unsuited as why:
+            refusal = str(why) if re.search("rotary|rope", name) else refusal
+    return tuple(rotations), None if rotations else refusal
 
 
-_rotation_of = functools.lru_cache(maxsize=256)(recognise_rotation)
+def weights_readers(module: Any, reader: str | None = None) -> Iterator[tuple[Any, str]]:
+    """The modules whose attention weights may be used although their attention function is not told so, and by whom."""
+    name, forward = type(module).__name__, inspect.unwrap(type(module).forward)
+    if isinstance(module, PreTrainedModel):
+        reader = name if internals.has_only_eager_attention(module) else None
+    if reader:
+        yield module, reader
+    if "output_attentions" in variables_in(forward) - strings_in(forward):  # it has the option, and keeps it to itself
+        reader = name
+    for child in module.children():
+        yield from weights_readers(child, reader)

@@ -1,7 +1,9 @@
-"""What the code of a model's method refers to, and a copy of it in which one global name means something else."""
+"""What the code of a model's method refers to, and a copy of it in which some global names mean something else."""
 
 from __future__ import annotations
 
+import dis
+import functools
 import inspect
 import types
 from collections.abc import Iterator
@@ -9,19 +11,30 @@ from typing import Any
 
 import torch
 
+from cuops._integrations.transformers.internals import IMPLEMENTATION
+
+
+def _nested(code: object) -> Iterator[types.CodeType]:
+    """Some code, and that of the functions and comprehensions in it."""
+    if isinstance(code, types.CodeType):
+        yield code
+        for constant in code.co_consts:
+            yield from _nested(constant)
+
 
 def _codes(function: Any) -> Iterator[types.CodeType]:
-    """That of a function under its decorators, and that of the functions and comprehensions in it."""
-    pending = [getattr(inspect.unwrap(function), "__code__", None)]
-    while pending:
-        if isinstance(code := pending.pop(), types.CodeType):
-            pending += code.co_consts
-            yield code
+    """Under the function's decorators."""
+    return _nested(getattr(inspect.unwrap(function), "__code__", None))
 
 
 def names_in(function: Any) -> set[str]:
     """The globals and the attributes that it uses."""
     return {name for code in _codes(function) for name in code.co_names}
+
+
+def variables_in(function: Any) -> set[str]:
+    """Its parameters and its other local variables."""
+    return {name for code in _codes(function) for name in code.co_varnames + code.co_cellvars}
 
 
 def strings_in(function: Any) -> set[str]:
@@ -31,21 +44,38 @@ def strings_in(function: Any) -> set[str]:
     return {each for each in constants + members if isinstance(each, str)}
 
 
-def reached_from(kind: type, method: str) -> set[str]:
-    """The names and literals in a method, and in the other methods of its class that it uses."""
-    bases = [base for base in kind.__mro__ if base not in torch.nn.Module.__mro__]
-    found, pending = set(), {method}
-    while pending:
-        found |= pending
-        members = [vars(base).get(name) for base in bases for name in pending]
-        pending = {name for each in members if callable(each) for name in names_in(each) | strings_in(each)} - found
-    return found
+def attributes_in(function: Any) -> set[str]:
+    """Those that it may read of any object."""
+    names = names_in(function)
+    return names | set(filter(str.isidentifier, strings_in(function))) if names & {"getattr", "hasattr"} else names
+
+
+@functools.lru_cache(maxsize=1024)
+def outer_names(outermost: types.CodeType) -> tuple[tuple[str, ...], ...]:
+    """Each variable that is not its own, with the attributes that follow it: `("nn", "functional", "silu")`."""
+    paths: list[list[str]] = []
+    for code in _nested(outermost):
+        path: list[str] = []
+        for step in dis.get_instructions(code):
+            if step.opname == "LOAD_GLOBAL" or (step.opname == "LOAD_DEREF" and step.argval in outermost.co_freevars):
+                paths.append(path := [step.argval])
+            elif step.opname in ("LOAD_ATTR", "LOAD_METHOD"):
+                path.append(step.argval)
+            elif step.opname != "EXTENDED_ARG":
+                path = []
+    return tuple(dict.fromkeys(map(tuple, paths)))
 
 
 def globals_of(function: Any) -> dict[str, Any]:
     """Those that it uses."""
-    space = getattr(inspect.unwrap(function), "__globals__", {})
-    return {name: space[name] for name in sorted(names_in(function)) if name in space}
+    if not inspect.isfunction(function := inspect.unwrap(function)):
+        return {}
+    space, code = function.__globals__, function.__code__
+    return {name: space[name] for name, *_ in outer_names(code) if name in space and name not in code.co_freevars}
+
+
+def own_classes(kind: type) -> list[type]:
+    return [base for base in kind.__mro__ if base not in torch.nn.Module.__mro__]
 
 
 def asks_for_implementation(kind: type) -> bool:
@@ -53,25 +83,38 @@ def asks_for_implementation(kind: type) -> bool:
     bases = [base for base in kind.__mro__ if base.__module__ != "transformers.modeling_utils"]
     methods = [method for base in bases for name, method in vars(base).items() if name != "__init__"]
     return any(
-        inspect.isfunction(each) and "_attn_implementation" in names_in(each) and strings_in(each) & {"eager", "sdpa"}
+        inspect.isfunction(each) and IMPLEMENTATION in names_in(each) and strings_in(each) & {"eager", "sdpa"}
         for each in methods
     )
 
 
 def with_globals(function: Any, replacements: dict[str, Any]) -> Any:
-    """A copy of a function and its decorators. None if a decorator keeps it anywhere but in its closure."""
+    """A copy of a function and its decorators.
+
+    None if a decorator keeps it anywhere but in its closure, or if it assigns to a global.
+    """
     if not inspect.isfunction(function):
         return None
     space, cells = function.__globals__, function.__closure__ or ()
     if (inner := getattr(function, "__wrapped__", None)) is None:
+        if any(dis.opmap["STORE_GLOBAL"] in code.co_code[::2] for code in _codes(function)):
+            return None
         # Without a module's name, or else torch.compile would look the globals up in that module.
         space = {name: value for name, value in space.items() if name != "__name__"} | replacements
     else:
         changed = with_globals(inner, replacements)
-        if changed is None or not any(cell.cell_contents is inner for cell in cells):
+        if changed is None or not any(contents_of(cell) is inner for cell in cells):
             return None
-        cells = tuple([types.CellType(changed) if cell.cell_contents is inner else cell for cell in cells])
-    copy = types.FunctionType(function.__code__, space, function.__name__, function.__defaults__, cells)
+        cells = tuple([types.CellType(changed) if contents_of(cell) is inner else cell for cell in cells])
+    code = function.__code__.replace()  # torch.compile keeps its graphs on the code, which so must not be shared
+    copy = types.FunctionType(code, space, function.__name__, function.__defaults__, cells)
     copy.__kwdefaults__, copy.__module__ = function.__kwdefaults__, function.__module__
     vars(copy).update(vars(function))
     return copy
+
+
+def contents_of(cell: types.CellType) -> Any:
+    try:
+        return cell.cell_contents
+    except ValueError:  # a variable that has not been assigned
+        return None

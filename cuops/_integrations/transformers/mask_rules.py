@@ -20,8 +20,15 @@ class _Unknown(TypeError):
 
 
 @dataclass
+class Chunks:
+    size: int
+    origins: torch.Tensor
+    """`[B]`: a position at which a chunk starts."""
+
+
+@dataclass
 class Rule:
-    """A query at position p sees the keys from p - left to p + right, within its own document."""
+    """A query at position p sees the keys from p - left to p + right, within its own document and chunk."""
 
     left: int = UNLIMITED
     right: int = UNLIMITED
@@ -29,15 +36,19 @@ class Rule:
     """`[B, S]`: the number of each token's document. transformers counts them up along a row."""
     by_position_ids: bool = False
     """Whether distances are those of the position ids. Within a document, they are the same."""
+    chunks: Chunks | None = None
 
     def __and__(self, other: Rule) -> Rule:
         if not isinstance(other, Rule) or (self.documents is not None and other.documents is not None):
+            raise _Unknown
+        if self.chunks is not None and other.chunks is not None:
             raise _Unknown
         return Rule(
             min(self.left, other.left),
             min(self.right, other.right),
             other.documents if self.documents is None else self.documents,
             self.by_position_ids or other.by_position_ids,
+            other.chunks if self.chunks is None else self.chunks,
         )
 
     # `and_masks` moves each of its terms to the device of the first.
@@ -82,7 +93,9 @@ class _Index:
             raise _Unknown
         return Rule(documents=self.table)
 
-    def __sub__(self, other: Any) -> _Index:
+    def __sub__(self, other: Any) -> _Index | _FromOrigin:
+        if isinstance(other, _Origins) and self._is_plain(self.axis):
+            return _FromOrigin(self.axis, other.table)
         if isinstance(other, int):
             return _Index(self.axis, self.shift + other, self.table)
         self._pairs_with(other, ("query", "key"))
@@ -92,7 +105,9 @@ class _Index:
         return Rule()
 
     @classmethod
-    def __torch_function__(cls, function: Any, types: Any, args: Any = (), kwargs: Any = None) -> _Index:
+    def __torch_function__(cls, function: Any, types: Any, args: Any = (), kwargs: Any = None) -> _Index | _Origins:
+        if function is torch.Tensor.__getitem__ and isinstance(args[1], _Index) and args[1]._is_plain("batch"):
+            return _Origins(args[0])
         if function is torch.Tensor.__getitem__ and isinstance(args[1], tuple) and len(args[1]) == 2:
             table, (batch, index) = args
             if isinstance(batch, _Index) and batch._is_plain("batch") and index._is_plain(index.axis):
@@ -108,6 +123,32 @@ class _Distance(_Index):
         if self.axis != "distance" or self.shift or not isinstance(limit, int):
             raise _Unknown
         return Rule(limit, limit, by_position_ids=self.table is not None)
+
+
+class _Origins:
+    """What a table has at `[batch]`."""
+
+    def __init__(self, table: torch.Tensor) -> None:
+        self.table = table
+
+
+class _FromOrigin:
+    """A query's or a key's distance from its sequence's origin, in whole chunks."""
+
+    def __init__(self, axis: str, origins: torch.Tensor, size: int = 1) -> None:
+        self.axis, self.origins, self.size = axis, origins, size
+
+    def __floordiv__(self, size: Any) -> _FromOrigin:
+        if not isinstance(size, int) or size < 1:
+            raise _Unknown
+        return _FromOrigin(self.axis, self.origins, self.size * size)
+
+    def __eq__(self, other: Any) -> Rule:  # type: ignore[override]
+        if not isinstance(other, _FromOrigin) or {self.axis, other.axis} != {"query", "key"}:
+            raise _Unknown
+        if self.origins is not other.origins or self.size != other.size:
+            raise _Unknown
+        return Rule(chunks=Chunks(self.size, self.origins))
 
 
 def read_rule(function: Callable[..., Any]) -> Rule | None:

@@ -1,7 +1,8 @@
-"""The mask that a model makes for the implementation "cuops".
+"""The mask that a model makes when cuops serves its attention.
 
-To the model it is eager attention's additive mask `[B, 1, queries, keys]`. It has no elements, though, until something
-other than cuops reads it. So a model that edits its mask, or adds it to scores of its own, computes what it always did.
+To the model it is the usual `[B, 1, queries, keys]`: bools for SDPA, and otherwise additive. It has no elements,
+though, until something other than cuops reads it. So a model that edits its mask, or adds it to scores of its own,
+computes what it always did.
 """
 
 from __future__ import annotations
@@ -11,30 +12,35 @@ from dataclasses import dataclass, field
 from typing import Any
 
 import torch
-from torch.utils._pytree import tree_map_only
-from transformers.masking_utils import causal_mask_function, eager_mask
+from transformers.masking_utils import causal_mask_function
+from transformers.utils.import_utils import is_tracing
 
-from cuops._integrations.transformers.mask_rules import read_rule
-from cuops._integrations.transformers.tensors import is_transformed
-from cuops._integrations.transformers.visibility import Visibility, visibility_of
+from cuops._integrations.transformers import internals
+from cuops._integrations.transformers.mask_rules import Chunks, Rule, read_rule
+from cuops._integrations.transformers.visibility import Pattern, Visibility
 
 # What models ask of a mask, and what torch.compile asks of an input.
-_PROPERTIES = "shape ndim dtype device layout requires_grad grad grad_fn _base is_leaf is_cpu is_cuda is_meta is_nested"
+_PROPERTIES = "shape ndim dtype device layout requires_grad grad grad_fn is_leaf is_cpu is_cuda is_meta is_nested"
 _PROPERTIES += " is_sparse is_quantized is_mkldnn"
-_METHODS = "size dim numel stride storage_offset untyped_storage is_floating_point is_conj is_neg is_inference _is_view"
+_METHODS = "size dim numel stride storage_offset untyped_storage is_floating_point is_conj is_neg is_inference"
 _READS_NO_ELEMENT = (
-    *[getattr(torch.Tensor, name).__get__ for name in _PROPERTIES.split()],
-    *[getattr(torch.Tensor, name) for name in _METHODS.split()],
+    *[getattr(torch.Tensor, name).__get__ for name in _PROPERTIES.split() + internals.TENSOR_PROPERTIES],
+    *[getattr(torch.Tensor, name) for name in _METHODS.split() + internals.TENSOR_METHODS],
 )
 
 
 @dataclass
 class Contents:
+    pattern: Pattern
     visibility: Visibility
     dtype: torch.dtype
     device: torch.device
     is_exposed: bool = False
     """Whether the model has had the elements, and so may have changed them."""
+    blind_queries: torch.Tensor | None = None
+    """In the mask of a patched model's eager attention: the queries that see no key, if there may be any."""
+    packed: tuple[Any, Any, Contents] | None = None
+    """The latest offsets of packed sequences, and the mask with them."""
     forms: dict[torch.dtype, torch.Tensor] = field(default_factory=dict)
 
     def dense(self, dtype: torch.dtype) -> torch.Tensor:
@@ -47,6 +53,15 @@ class Contents:
         if self.is_exposed or not torch.compiler.is_compiling():  # a checkpointed layer's graph may have no side effect
             self.forms[dtype] = dense
         return dense
+
+    def within(self, query_offsets: torch.Tensor, key_offsets: torch.Tensor) -> Contents:
+        """The same for packed sequences. It is built once for all layers."""
+        if self.packed is not None and self.packed[0] is query_offsets and self.packed[1] is key_offsets:
+            return self.packed[2]
+        contents = Contents(self.pattern, self.pattern.packed(query_offsets, key_offsets), self.dtype, self.device)
+        if not torch.compiler.is_compiling():
+            self.packed = query_offsets, key_offsets, contents
+        return contents
 
     def expose(self) -> torch.Tensor:
         self.is_exposed = True
@@ -62,8 +77,8 @@ class LazyMask(torch.Tensor):  # type: ignore[misc]
         if function is torch.Tensor.contiguous or (function is torch.Tensor.to and _stays(*args, **kwargs)):
             return args[0]
         if function not in _READS_NO_ELEMENT:
-            args, kwargs = tree_map_only(LazyMask, lambda mask: mask.contents.expose(), (args, kwargs))
-        with torch._C.DisableTorchFunctionSubclass():
+            args, kwargs = internals.tree_map_only(LazyMask, lambda mask: mask.contents.expose(), (args, kwargs))
+        with internals.as_plain_tensors():
             return function(*args, **kwargs)
 
 
@@ -73,7 +88,26 @@ def _stays(mask: Any, *targets: Any, non_blocking: bool = False, **others: Any) 
     return all([isinstance(each, (torch.device, torch.dtype)) and each in own for each in (*targets, *others.values())])
 
 
-def make_mask(
+def copy_to_host(padding: Any) -> torch.Tensor | None:
+    """The one wait for the GPU that a mask costs. None if a graph is being traced or captured, which cannot wait."""
+    is_readable = type(padding) is torch.Tensor and not (padding.is_meta or is_tracing(padding))
+    return padding.cpu() if is_readable and not internals.is_transformed() else None
+
+
+def _rule_of(function: Callable[..., Any], may_be_packed: bool, options: dict[str, Any]) -> Rule | None:
+    # `use_vmap` says that the model has added a function of its own, which may do anything.
+    if options.get("use_vmap") or internals.is_transformed():
+        return None
+    if torch.compiler.is_dynamo_compiling():
+        # The functions of packed sequences and of chunks index a tensor, which Dynamo cannot do with symbols.
+        size = options.get("local_size")
+        if may_be_packed or (size is not None and size == getattr(options.get("config"), "attention_chunk_size", None)):
+            return None
+    return read_rule(function)
+
+
+def lazy_mask(
+    padding_on_host: torch.Tensor | None,
     *,
     batch_size: int,
     q_length: int,
@@ -84,30 +118,30 @@ def make_mask(
     attention_mask: torch.Tensor | None = None,
     dtype: torch.dtype = torch.float32,
     device: Any = "cpu",
-    use_vmap: bool = False,
     **options: Any,
-) -> torch.Tensor | None:
-    """The function for `AttentionMaskInterface`. A rule that cuops cannot express gives eager attention's own mask."""
-    # `use_vmap` says that the model has added a function of its own, which may do anything. The function of packed
-    # sequences indexes a tensor, which Dynamo cannot do with symbols. transformers then forbids skipping the mask.
+) -> LazyMask | None:
+    """Takes the keywords of a function in `AttentionMaskInterface`. None for a mask that cuops cannot express."""
     may_skip = options.get("allow_is_causal_skip") or options.get("allow_is_bidirectional_skip")
-    may_be_packed = attention_mask is None and not may_skip and q_length == kv_length
-    is_readable = not (use_vmap or is_transformed() or (torch.compiler.is_dynamo_compiling() and may_be_packed))
-    rule = read_rule(mask_function) if is_readable else None
-    nothing = torch.full((), torch.nan, dtype=dtype, device=device)
+    may_be_packed = attention_mask is None and not may_skip and q_length == kv_length  # packing forbids the skip
+    rule = _rule_of(mask_function, may_be_packed, options)
+    nothing = torch.full((), False if dtype == torch.bool else torch.nan, dtype=dtype, device=device)
     if (
         rule is None
         or type(nothing) is not torch.Tensor  # a tracer's
-        or nothing.is_meta
+        or not (nothing.is_cuda or nothing.is_cpu)
         or (attention_mask is not None and (attention_mask.ndim != 2 or attention_mask.dtype != torch.bool))
+        or (attention_mask is not None and attention_mask.shape[0] < batch_size)
         or (rule.documents is not None and (q_length != kv_length or rule.documents.shape != (batch_size, kv_length)))
+        or (rule.chunks is not None and rule.chunks.origins.shape[0] < batch_size)
     ):
-        sizes = batch_size, q_length, kv_length, q_offset, kv_offset
-        return eager_mask(*sizes, mask_function, attention_mask, dtype, device=device, use_vmap=use_vmap, **options)
+        return None
 
-    padding = None if attention_mask is None else attention_mask[:, kv_offset : kv_offset + kv_length]
-    shape, is_static = (batch_size, q_length, kv_length), q_length == 1 and not may_skip
-    visibility = visibility_of(rule, shape, q_offset - kv_offset, padding, nothing.device, is_static)
-    mask = nothing.expand(batch_size, 1, q_length, kv_length).as_subclass(LazyMask)
-    mask.contents = Contents(visibility, dtype, nothing.device)
+    if rule.chunks is not None:
+        rule.chunks = Chunks(rule.chunks.size, rule.chunks.origins[:batch_size] - kv_offset)
+    used = slice(batch_size), slice(kv_offset, kv_offset + kv_length)  # transformers ignores any further rows too
+    padding = None if attention_mask is None else attention_mask[used]
+    on_host = None if padding_on_host is None else padding_on_host.numpy()[used]
+    pattern = Pattern(rule, (batch_size, q_length, kv_length), q_offset - kv_offset, padding, on_host, nothing.device)
+    mask: LazyMask = nothing.expand(batch_size, 1, q_length, kv_length).as_subclass(LazyMask)
+    mask.contents = Contents(pattern, pattern.visibility(q_length == 1 and not may_skip), dtype, nothing.device)
     return mask

@@ -2,24 +2,28 @@
 
 from __future__ import annotations
 
+import functools
 from dataclasses import dataclass
 from typing import Any
 
 import torch
-from torch.nn.modules import module as every_module
 
+from cuops._integrations.transformers import internals
+from cuops._integrations.transformers.internals import children_of, is_plain
+from cuops._integrations.transformers.records import record_of
 from cuops._integrations.transformers.settings import Settings
-from cuops._integrations.transformers.tensors import attempt, ops_take, products_take
+from cuops._integrations.transformers.tensors import (
+    IN_A_MODE,
+    MIXED_DTYPES,
+    NEEDS_GRADIENT,
+    OTHER_ARGUMENTS,
+    OTHER_LAYOUT,
+    attempt,
+    products_take,
+    refusal,
+)
 from cuops._ops.layer.decode_mlp import STEP, TOKENS, DecodeMlp
 from cuops._ops.layer.gated_activation import GatedActivation
-
-
-def _is_plain(module: Any, kind: Any = torch.nn.Linear) -> bool:
-    """Whether calling it runs the forward of that class, and nothing else."""
-    if type(module) is not kind or "forward" in module.__dict__:
-        return False
-    hooks = module._forward_hooks or module._forward_pre_hooks
-    return not (hooks or every_module._global_forward_hooks or every_module._global_forward_pre_hooks)
 
 
 @dataclass(frozen=True)
@@ -29,13 +33,24 @@ class Gate:
     skipped: tuple[tuple[str, type, Settings], ...]
     """The children whose work the op does, with their classes and settings."""
 
-    def still_holds(self, module: Any) -> bool:
-        """False once the user has changed a setting, swapped the activation, or put a hook on it."""
+    def change(self, module: Any) -> str | None:
+        """Says what has changed since the probe, if anything."""
         for name, kind, settings in self.skipped:
-            child = module._modules.get(name)
-            if not _is_plain(child, kind) or not settings.hold(child):
-                return False
-        return self.settings.hold(module)
+            child = children_of(module).get(name)
+            if not is_plain(child, kind):
+                return f"{name} has a hook, or has been swapped"
+            if change := settings.change(child):
+                return change
+        return self.settings.change(module)
+
+    def in_pytorch(self, gate: Any, up: Any = None) -> Any:
+        """For results of the projections that the op cannot take. Their hooks and adapters must not run twice."""
+        gate, up = gate.chunk(2, -1) if up is None else (gate, up)
+        if (limit := self.op.limit) is not None:
+            gate, up = gate.clamp(max=limit), up.clamp(-limit, limit)
+        if self.op.kind == "silu":
+            return torch.nn.functional.silu(gate) * up
+        return torch.nn.functional.gelu(gate, approximate="none" if self.op.kind == "gelu" else "tanh") * up
 
 
 @dataclass(frozen=True)
@@ -45,74 +60,108 @@ class Mlp:
     """The names of gate, up and down, or of the first two as one and then down."""
 
     def members(self, base: Any) -> dict[str, Any]:
-        op, still_holds, names = self.gate.op, self.gate.still_holds, self.projections
-        probed, whole = base.forward, DecodeMlp(op)
+        gate, names, whole = self.gate, self.projections, DecodeMlp(self.gate.op)
 
         def in_one_call(projections: list[Any], x: Any) -> Any:
             """Decoding waits for the host, to which each of PyTorch's products costs as much as this whole call."""
-            if not _is_decode(x) or not all(map(_is_plain, projections)):
+            if not _is_decode(x) or not _are_products(projections):
                 return None
-            held = [projection._parameters for projection in projections]
-            if any([each.get("bias") is not None or "weight" not in each for each in held]):
+            held = [internals.parameters_of(projection) for projection in projections]
+            if any([each.get("bias", True) is not None or "weight" not in each for each in held]):
                 return None
             weights = held[0]["weight"], held[1]["weight"] if len(held) == 3 else None, held[-1]["weight"]
-            new = attempt(whole, (x, *weights), _decode_mlp_takes)
-            return new[0] if new else None
+            new = attempt(whole, (x, *weights), _decode_mlp_refusal)
+            return None if isinstance(new, str) else new[0]
 
-        def activate(projections: list[Any], x: Any) -> Any:
+        def activate(projections: list[Any], x: Any) -> tuple[Any, str | None]:
             inputs = [project(x) for project in projections]
-            if not ops_take(*inputs) or inputs[0].dtype != inputs[-1].dtype:
-                return None
+            if reason := refusal(*inputs) or _mismatch(inputs[0], inputs[-1]):
+                return gate.in_pytorch(*inputs), reason
             # In place, which lowers a prefill's peak of memory, if nothing else can have kept the gate's result.
-            is_own = len(inputs) == 2 and _is_plain(projections[0]) and not torch.compiler.is_compiling()
-            return op(*inputs, out=inputs[0] if is_own else None)
+            is_own = len(inputs) == 2 and not torch.compiler.is_compiling() and _are_products(projections[:1])
+            return gate.op(*inputs, out=inputs[0] if is_own else None), None
 
-        def forward(module: Any, *arguments: Any, **options: Any) -> Any:
-            if len(arguments) == 1 and not options and base.forward is probed and still_holds(module):
-                x, projections = arguments[0], [module._modules[name] for name in names]
-                if (result := in_one_call(projections, x)) is not None:
+        def run(module: Any, x: Any) -> tuple[Any, str | None]:
+            """The result, or None if the module's own code has to give it, and the reason for a fallback."""
+            children = children_of(module)
+            projections = [children[name] for name in names if name in children]
+            if reason := gate.change(module) if len(projections) == len(names) else "a projection has been removed":
+                return None, reason
+            if (result := in_one_call(projections, x)) is not None:
+                return result, None
+            if reason := IN_A_MODE if internals.is_in_a_mode() else _input_refusal(projections, x):
+                return None, reason
+            hidden, reason = activate(projections[:-1], x)
+            return projections[-1](hidden), reason
+
+        @functools.wraps(base.forward)
+        def forward(module: Any, /, *arguments: Any, **options: Any) -> Any:
+            if record := record_of(module):
+                is_as_probed = len(arguments) == 1 and not options
+                result, reason = run(module, arguments[0]) if is_as_probed else (None, OTHER_ARGUMENTS)
+                record.count("activation", reason)
+                if result is not None:
                     return result
-                if _needs_no_gradient(projections, x) and (hidden := activate(projections[:-1], x)) is not None:
-                    return projections[-1](hidden)
             return base.forward(module, *arguments, **options)
 
         return {"forward": forward}
 
+    def standing(self, module: Any) -> dict[str, str | None]:
+        return {"activation": self.gate.change(module)}
+
+
+def _are_products(projections: list[Any]) -> bool:
+    """Whether each does nothing but multiply by its weight and add its bias, into a new tensor."""
+    return all([is_plain(each, torch.nn.Linear) for each in projections]) and internals.linear_is_pytorchs()
+
 
 def _is_decode(x: Any) -> bool:
     """Of a few tokens, and launched by Python. Under autocast, the products would have a dtype of their own."""
-    if torch.compiler.is_compiling() or not x.is_cuda or torch.is_autocast_enabled():
+    if torch.compiler.is_compiling() or not x.is_cuda or x.is_nested or torch.is_autocast_enabled():
         return False
     return bool(x.numel() <= TOKENS * x.shape[-1])
 
 
-def _decode_mlp_takes(x: Any, *weights: Any) -> bool:
-    if not ops_take(x, *weights) or x.dtype == torch.float32 or not products_take(x):
-        return False
-    return all(each is None or (each.dtype == x.dtype and not any(n % STEP for n in each.shape)) for each in weights)
+def _decode_mlp_refusal(x: Any, *weights: Any) -> str | None:
+    if reason := refusal(x, *weights):
+        return reason
+    fits = all(each is None or (each.dtype == x.dtype and not any(n % STEP for n in each.shape)) for each in weights)
+    return None if fits and x.dtype != torch.float32 and products_take(x) else OTHER_LAYOUT
 
 
-def _needs_no_gradient(projections: list[Any], x: Any) -> bool:
-    """It has to be known before they run, or they would run twice. A hook or a wrapper may bring in a gradient."""
-    if not torch.is_grad_enabled():
-        return ops_take(x)
-    weights = [weight for projection in projections for weight in projection.parameters()]
-    is_frozen = not any([weight.requires_grad for weight in weights])
-    return is_frozen and all([_is_plain(projection) for projection in projections]) and ops_take(x)
+def _mismatch(gate: Any, up: Any) -> str | None:
+    return MIXED_DTYPES if gate.dtype != up.dtype else OTHER_LAYOUT if gate.shape != up.shape else None
+
+
+def _input_refusal(projections: list[Any], x: Any) -> str | None:
+    """What is known before the projections run. A hook or a wrapper may bring in a gradient."""
+    if torch.is_grad_enabled():
+        if any([weight.requires_grad for projection in projections for weight in projection.parameters()]):
+            return NEEDS_GRADIENT
+        if not all([is_plain(projection, torch.nn.Linear) for projection in projections]):
+            return "gradients are enabled, and a projection has a hook or is no plain nn.Linear"
+    return refusal(x)
 
 
 @dataclass(frozen=True)
 class Experts:
-    """transformers' batched and grouped experts call `_apply_gate` between their two products."""
+    """transformers' batched and grouped experts call a method for the gate, between their two products."""
 
     gate: Gate
 
     def members(self, base: Any) -> dict[str, Any]:
-        op, still_holds, probed = self.gate.op, self.gate.still_holds, base._apply_gate
+        gate = self.gate
 
         def apply_gate(module: Any, gate_up: Any) -> Any:
-            is_as_probed = base._apply_gate is probed and still_holds(module)
-            new = attempt(op, (gate_up, None, None), ops_take) if is_as_probed else None
-            return new[0] if new else base._apply_gate(module, gate_up)
+            if record := record_of(module):
+                new = gate.change(module) or attempt(gate.op, (gate_up, None, None), refusal)
+                if not isinstance(new, str):
+                    record.count("activation")
+                    return new[0]
+                record.count("activation", new)
+            return getattr(base, internals.GATE)(module, gate_up)
 
-        return {"_apply_gate": apply_gate}
+        return {internals.GATE: apply_gate}
+
+    def standing(self, module: Any) -> dict[str, str | None]:
+        return {"activation": self.gate.change(module)}

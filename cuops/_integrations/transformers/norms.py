@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import itertools
 from dataclasses import dataclass
 from typing import Any
@@ -10,8 +11,9 @@ import torch
 
 from cuops._integrations.transformers import probing
 from cuops._integrations.transformers.probing import Unsuited, agree, normal, outcome
+from cuops._integrations.transformers.records import record_of
 from cuops._integrations.transformers.settings import Settings
-from cuops._integrations.transformers.tensors import attempt, ops_take
+from cuops._integrations.transformers.tensors import MIXED_DTYPES, OTHER_ARGUMENTS, attempt, refusal
 from cuops._ops.layer.rms_norm import RmsNorm
 
 _WEIGHTLESS_WIDTH = 1536
@@ -27,18 +29,29 @@ class Norm:
     """Whether a weight of another dtype leaves the result that of the input. Llama's norm promotes it."""
 
     def members(self, base: Any) -> dict[str, Any]:
-        op, weight_name, mixes_dtypes = self.op, self.weight_name, self.mixes_dtypes
-        probed, settings_hold = base.forward, self.settings.hold
+        op, weight_name, mixes_dtypes, change = self.op, self.weight_name, self.mixes_dtypes, self.settings.change
 
-        def forward(module: Any, *arguments: Any, **options: Any) -> Any:
-            if len(arguments) == 1 and not options and base.forward is probed and settings_hold(module):
-                x, weight = arguments[0], getattr(module, weight_name) if weight_name else None
-                keeps_dtype = mixes_dtypes or weight is None or weight.dtype == x.dtype
-                if keeps_dtype and (new := attempt(op, (x, weight, None, None), ops_take)):
+        def normalise(module: Any, x: Any) -> Any:
+            weight = getattr(module, weight_name) if weight_name else None
+            if not (mixes_dtypes or weight is None or weight.dtype == x.dtype):
+                return MIXED_DTYPES
+            return attempt(op, (x, weight, None, None), refusal)
+
+        @functools.wraps(base.forward)
+        def forward(module: Any, /, *arguments: Any, **options: Any) -> Any:
+            if record := record_of(module):
+                is_as_probed = len(arguments) == 1 and not options
+                new = (change(module) or normalise(module, arguments[0])) if is_as_probed else OTHER_ARGUMENTS
+                if not isinstance(new, str):
+                    record.count("norm")
                     return new[0]
+                record.count("norm", new)
             return base.forward(module, *arguments, **options)
 
         return {"forward": forward}
+
+    def standing(self, module: Any) -> dict[str, str | None]:
+        return {"norm": self.settings.change(module)}
 
 
 def recognise_norm(module: Any) -> Norm | None:
@@ -71,5 +84,5 @@ def _probe(module: Any) -> Norm | None:
     for eps, offset in itertools.product(epsilons, (0.0, 1.0)):
         op = RmsNorm(eps=eps, weight_offset=offset)
         if all(map(agree, results, [op(x, weight) for x in inputs])) and stays_16_bits(torch.bfloat16):
-            return Norm(op, Settings.of(module), weight_name, stays_16_bits(torch.float32))
+            return Norm(op, Settings.of_method(module), weight_name, stays_16_bits(torch.float32))
     return None

@@ -2,123 +2,73 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
-from typing import Any, TypeVar
+from typing import Any
 
-import torch
+from torch.nn.utils.parametrize import is_parametrized
 
 from cuops._integrations.transformers import classes
 from cuops._integrations.transformers.activations import recognise_activation
-from cuops._integrations.transformers.attention import NAME
 from cuops._integrations.transformers.attention_modules import (
-    AttentionModule,
-    caps_scores,
-    check_attention,
     looks_like_attention,
-    recognise_rotations,
+    recognise_attention,
     uses_interface,
+    weights_readers,
 )
-from cuops._integrations.transformers.configs import configs_of, restore_configs, switch_configs
-from cuops._integrations.transformers.functions import asks_for_implementation
+from cuops._integrations.transformers.mask_makers import recognise_mask_maker
 from cuops._integrations.transformers.norms import recognise_norm
 from cuops._integrations.transformers.probing import Unsuited, probing
-from cuops._integrations.transformers.report import Report
-from cuops._integrations.transformers.tensors import products_take
-
-_T = TypeVar("_T")
+from cuops._integrations.transformers.records import RECORD, Record, record_of
 
 
-def apply(model: Any) -> Report:
-    restore(model)
-    survey = _Survey(model)
-    if survey.configs:
-        switch_configs(model, survey.configs)
-    for module, part in survey.parts:
+def modules_of(models: list[Any]) -> list[Any]:
+    return list(dict.fromkeys([module for model in models for module in model.modules()]))
+
+
+def apply(models: list[Any]) -> None:
+    restore(models)
+    readers = {module: reader for model in models for module, reader in weights_readers(model)}
+    records = {module: Record(weights_reader=readers.get(module)) for module in modules_of(models)}
+    with probing():
+        parts = {module: _recognise(module, record) for module, record in records.items()}
+    for module, record in records.items():
+        if part := parts[module]:
+            classes.replace(module, part)
+        if classes.part_of(module) or record.left or module in models:
+            vars(module)[RECORD] = record
+
+
+def apply_again(module: Any) -> None:
+    """To one module, which was patched when it was pickled."""
+    record = vars(module)[RECORD] = record_of(module) or Record()
+    with probing():
+        part = _recognise(module, record)
+    if part:
         classes.replace(module, part)
-    return survey.report
 
 
-def restore(model: Any) -> None:
-    for module in model.modules():
+def restore(models: list[Any]) -> None:
+    for module in modules_of(models):
         classes.put_back(module)
-    restore_configs(model)
+        vars(module).pop(RECORD, None)
 
 
-class _Survey:
-    """Changes nothing."""
-
-    def __init__(self, model: Any) -> None:
-        self.report = Report()
-        self.parts: list[tuple[Any, classes.Part]] = []
-        self.configs: set[int] = set()
-        """The `id` of each config whose attention becomes cuops'."""
-        modules = list(model.modules())
-        attentions = [module for module in modules if uses_interface(module) or looks_like_attention(module)]
-        with probing():
-            self._add_attention(attentions, modules)
-            for module in modules:
-                for kind, recognise in (("norm", recognise_norm), ("activation", recognise_activation)):
-                    if module not in attentions and (part := self._attempt(kind, module, recognise)):
-                        self.parts.append((module, part))
-        self._add_notes(model)
-
-    def _leave(self, kind: str, module: Any, reason: str) -> None:
-        self.report._left[kind, type(module).__name__, reason] += 1
-
-    def _attempt(self, kind: str, module: Any, recognise: Callable[[Any], _T]) -> _T | None:
-        """Counts the outcome."""
+def _recognise(module: Any, record: Record) -> classes.Part | None:
+    """Changes nothing in the module. The record takes the reason for what is left."""
+    if classes.part_of(module):  # an earlier patch lies under another class, and a record is all that it lacks
+        return None
+    recognisers: dict[str, Any] = {"norm": recognise_norm, "activation": recognise_activation}
+    if uses_interface(module) or looks_like_attention(module):
+        recognisers = {"attention": recognise_attention}
+    for kind, recognise in recognisers.items():
         try:
-            found = recognise(module)
-            if found and not classes.runs_class_forward(module):
+            part: classes.Part | None = recognise(module)
+            if part and not classes.runs_class_forward(module):
                 raise Unsuited("its forward has been replaced on the instance")
+            if part and is_parametrized(module):  # removing the parametrization needs the class that it made
+                raise Unsuited("it has a parametrization")
         except Unsuited as reason:
-            self._leave(kind, module, str(reason))
-            return None
-        self.report.replaced[kind] += bool(found)
-        return found
-
-    def _add_attention(self, attentions: list[Any], modules: list[Any]) -> None:
-        """A config is switched for all of its modules, or for none."""
-        reasons: dict[Any, str] = {}
-        obstacles: dict[int, str] = {}
-        for module in attentions:
-            try:
-                check_attention(module)
-            except Unsuited as why:
-                reasons[module] = str(why)
-                if uses_interface(module):
-                    obstacles[id(getattr(module, "config", None))] = (
-                        f"it shares its config with {type(module).__name__}"
-                    )
-        for module in modules:
-            for config in configs_of(module).values():
-                if config._attn_implementation != NAME and asks_for_implementation(type(module)):
-                    obstacles[id(config)] = f"{type(module).__name__} has code of its own for eager or SDPA attention"
-
-        for module in attentions:
-            fallback = None
-            if reason := reasons.get(module) or obstacles.get(id(module.config)):
-                self._leave("attention", module, reason)
-            else:
-                self.report.replaced["attention"] += 1
-                if module.config._attn_implementation != NAME:
-                    fallback = module.config._attn_implementation
-                    self.configs.add(id(module.config))
-            rotations = self._attempt("rotary", module, recognise_rotations) or ()
-            if fallback or rotations:
-                self.parts.append((module, AttentionModule(fallback, rotations)))
-
-    def _add_notes(self, model: Any) -> None:
-        for module, part in self.parts:
-            if getattr(part, "fallback", None) == "sdpa" and caps_scores(module):
-                self.report._notes.append("The scores are now capped as in eager attention. SDPA left the softcap out.")
-                break
-        weight = next((each for each in model.parameters() if each.is_floating_point()), None)
-        if weight is None or not self.parts:
-            return
-        if weight.is_cpu:
-            self.report._notes.append(
-                "On the CPU the ops run in NumPy, which is slower than PyTorch: move it to a GPU."
-            )
-        elif weight.dtype == torch.float64 or (weight.is_cuda and not products_take(weight)):
-            self.report._notes.append(f"In {weight.dtype} on this GPU, the model's own attention runs: use 16 bits.")
+            record.left[kind] = str(reason)
+        else:
+            if part:
+                return part
+    return None if is_parametrized(module) else recognise_mask_maker(module)

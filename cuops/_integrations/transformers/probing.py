@@ -13,6 +13,8 @@ from typing import Any
 
 import torch
 
+from cuops._integrations.transformers.internals import members_of, outside_all_modes
+
 
 class Unsuited(Exception):
     """Says why a module is left as it is."""
@@ -21,7 +23,7 @@ class Unsuited(Exception):
 @contextlib.contextmanager
 def probing() -> Iterator[None]:
     """The same inputs every time, and no trace in the caller's random numbers."""
-    with torch.random.fork_rng([]), torch.device("cpu"), torch.no_grad(), warnings.catch_warnings():
+    with outside_all_modes(), torch.random.fork_rng([]), torch.no_grad(), warnings.catch_warnings():
         warnings.simplefilter("ignore")
         torch.default_generator.manual_seed(0)
         with torch.autocast("cpu", enabled=False):
@@ -29,7 +31,7 @@ def probing() -> Iterator[None]:
 
 
 def normal(*shape: int) -> torch.Tensor:
-    return torch.randn(shape, dtype=torch.float32)
+    return torch.randn(shape, dtype=torch.float32, device="cpu")
 
 
 def stand_in(module: Any, *, training: bool = False, **members: Any) -> Any:
@@ -40,8 +42,7 @@ def stand_in(module: Any, *, training: bool = False, **members: Any) -> Any:
     other = object.__new__(type(module))
     vars(other).update({name: value for name, value in vars(module).items() if name != "forward"})
     torch.nn.Module.__init__(other)
-    held = module._parameters | module._buffers | module._modules
-    withheld = {name: None if value is None else object() for name, value in held.items()}
+    withheld = {name: None if value is None else object() for name, value in members_of(module).items()}
     vars(other).update(withheld, training=training, **members)
     return other
 

@@ -2,22 +2,27 @@
 
 from __future__ import annotations
 
+import functools
 import inspect
 import itertools
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Any
 
 import torch
 
+from cuops._integrations.transformers.bindings import Bindings
 from cuops._integrations.transformers.probing import agree, normal, outcome
-from cuops._integrations.transformers.tensors import attempt, ops_take
+from cuops._integrations.transformers.tensors import MIXED_DTYPES, OTHER_ARGUMENTS, OTHER_LAYOUT, attempt, refusal
 from cuops._ops.rotary.by_token import RotaryByToken
 
 _HEAD_SIZE = 24
+_HEAD_AXIS = "unsqueeze_dim"
+"""The keyword by which a caller says where the heads are."""
 _OPS = [
-    RotaryByToken(source, target, *angles)
-    for source, target, angles in itertools.product(
+    RotaryByToken(source, target, *angles, token_major)
+    for token_major, source, target, angles in itertools.product(
+        (False, True),
         ("halves", "neighbours"),
         ("halves", "neighbours"),
         (("halves", 2), ("neighbours", 2), ("shared", 2), ("shared", 1)),
@@ -26,56 +31,133 @@ _OPS = [
 
 
 @dataclass(frozen=True)
-class Rotation:
+class Signature:
+    """A function takes a query, perhaps a key, and then cosines and sines or else one complex array of both."""
+
+    has_key: bool
+    is_complex: bool
+
+    @property
+    def length(self) -> int:
+        return 3 + self.has_key - self.is_complex
+
+    def arguments(self, query: Any, key: Any, cos: Any, sin: Any) -> tuple[Any, ...]:
+        heads = (query, key) if self.has_key else (query,)
+        return (*heads, torch.complex(cos, sin)) if self.is_complex else (*heads, cos, sin)
+
+    def values(self, arguments: Sequence[Any]) -> tuple[Any, ...] | None:
+        """The inverse of `arguments`, for the op. None if they are of another kind."""
+        if self.is_complex and not (isinstance(arguments[-1], torch.Tensor) and arguments[-1].is_complex()):
+            return None
+        cos, sin = (arguments[-1].real, arguments[-1].imag) if self.is_complex else arguments[-2:]
+        if not (isinstance(cos, torch.Tensor) and isinstance(sin, torch.Tensor)):
+            return None
+        return arguments[0], arguments[1] if self.has_key else None, cos.contiguous(), sin.contiguous()
+
+
+_SIGNATURES = Signature(True, False), Signature(False, False), Signature(True, True)
+
+
+@dataclass(frozen=True)
+class Variant:
+    """What a function computes for one value of `unsqueeze_dim`."""
+
+    head_axis: int | None
+    """That value, or None for a call without it."""
     op: RotaryByToken
     is_partial_too: bool
     """Whether it agrees also if there are angles for only the start of a head."""
     mixes_dtypes: bool
     """Whether angles of another dtype leave the result that of the heads, as in OLMo 2."""
 
-    def in_place_of(self, space: dict[str, Any], name: str) -> Callable[..., Any]:
-        """Stands in for a module's global, for as long as nobody assigns another function to that."""
-        op, covers, recognised = self.op, self._covers, space[name]
+    def run(self, values: tuple[Any, ...]) -> Sequence[torch.Tensor] | str:
+        query, _, cos, _ = values
+        if not (self.is_partial_too or 2 * cos.shape[-1] == query.shape[-1] * self.op.columns_per_pair):
+            return OTHER_LAYOUT
+        if not (self.mixes_dtypes or cos.dtype == query.dtype):
+            return MIXED_DTYPES
+        return attempt(self.op, values, self._refusal)
+
+    def _refusal(self, query: Any, key: Any, cos: Any, sin: Any) -> str | None:
+        if reason := refusal(query, key, cos, sin):
+            return reason
+        key, tokens = query if key is None else key, 1 if self.op.token_major else 2
+        if (query.ndim, key.ndim, cos.ndim) != (4, 4, 3) or not query.shape[tokens] == key.shape[tokens] == cos.shape[
+            1
+        ]:
+            return OTHER_LAYOUT
+        return None if query.dtype == key.dtype and cos.dtype == sin.dtype else MIXED_DTYPES
+
+
+@dataclass(frozen=True)
+class Rotation:
+    function: Any
+    bindings: Bindings
+    signature: Signature
+    variants: tuple[Variant, ...]
+
+    def stand_in(self, count: Callable[[str | None], None]) -> Callable[..., Any]:
+        """`count` is told of each call, with the reason for a fallback."""
+        own, change, signature = self.function, self.bindings.change, self.signature
+        length, variants = signature.length, {variant.head_axis: variant for variant in self.variants}
+
+        def in_cuops(arguments: tuple[Any, ...], options: dict[str, Any]) -> Sequence[torch.Tensor] | str:
+            variant = variants.get(options.get(_HEAD_AXIS)) if len(options) == (_HEAD_AXIS in options) else None
+            if variant is None or len(arguments) != length or (values := signature.values(arguments)) is None:
+                return OTHER_ARGUMENTS
+            return variant.run(values)
 
         def rotate(*arguments: Any, **options: Any) -> Any:
-            own = space[name]
-            if own is recognised and len(arguments) == 4 and not options and covers(*arguments):
-                query, key, cos, sin = arguments
-                if new := attempt(op, (query, key, cos.contiguous(), sin.contiguous()), _op_takes):
-                    return tuple(new)
-            return own(*arguments, **options)
+            new = change() or in_cuops(arguments, options)
+            if isinstance(new, str):
+                count(new)
+                return own(*arguments, **options)
+            count(None)
+            return tuple(new) if signature.has_key else new[0]
 
         return rotate
-
-    def _covers(self, query: Any, key: Any, cos: Any, sin: Any) -> bool:
-        """Whether the function has been checked on such a call."""
-        is_whole = 2 * cos.shape[-1] == query.shape[-1] * self.op.columns_per_pair
-        return bool((is_whole or self.is_partial_too) and (self.mixes_dtypes or cos.dtype == query.dtype))
-
-
-def _op_takes(query: Any, key: Any, cos: Any, sin: Any) -> bool:
-    if not ops_take(query, key, cos, sin) or (query.ndim, key.ndim, cos.ndim) != (4, 4, 3):
-        return False
-    return bool(query.dtype == key.dtype and cos.dtype == sin.dtype and query.shape[2] == key.shape[2] == cos.shape[1])
 
 
 def recognise_rotation(function: Any) -> Rotation | None:
     """Of anything that an attention module's forward refers to."""
-    if not (inspect.isfunction(function) or isinstance(function, torch.nn.Module)):
-        return None
-    heads = normal(2, 4, 3, _HEAD_SIZE), normal(2, 2, 3, _HEAD_SIZE)
+    if inspect.isfunction(function) or isinstance(function, torch.nn.Module):
+        return _probe(function, Bindings.of_code(function))
+    return None
+
+
+@functools.lru_cache(maxsize=256)
+def _probe(function: Any, bindings: Bindings) -> Rotation | None:
+    for signature in _SIGNATURES:
+        if plain := _variant(function, signature, None):
+            others = [_variant(function, signature, head_axis) for head_axis in (1, 2)]
+            return Rotation(function, bindings, signature, (plain, *filter(None, others)))
+    return None
+
+
+def _variant(function: Any, signature: Signature, head_axis: int | None) -> Variant | None:
+    options = {} if head_axis is None else {_HEAD_AXIS: head_axis}
+
+    def inputs(op: RotaryByToken, pairs: int) -> list[Any]:
+        heads = [normal(2, count, 3, _HEAD_SIZE) for count in (4, 2)]
+        query, key = [each.transpose(1, 2).contiguous() for each in heads] if op.token_major else heads
+        angles = normal(2, 2, 3, pairs * op.columns_per_pair)  # no cosines and sines, so no identity hides a difference
+        return [query, key if signature.has_key else None, *angles]
+
+    def own(*values: Any) -> tuple[Any, ...]:
+        result = outcome(function, *signature.arguments(*values), **options)
+        results = result if signature.has_key else (result,)
+        return results if isinstance(results, tuple) and all(map(torch.is_tensor, results)) else ()
 
     def agrees(op: RotaryByToken, pairs: int) -> bool:
-        angles = normal(2, 2, 3, pairs * op.columns_per_pair)  # no cosines and sines, so no identity hides a difference
-        own = outcome(function, *heads, *angles)
-        return isinstance(own, tuple) and len(own) == 2 and all(map(agree, own, op(*heads, *angles)))
+        values = inputs(op, pairs)
+        return len(results := own(*values)) == 1 + signature.has_key and all(map(agree, results, op(*values)))
 
     def keeps_dtype(op: RotaryByToken, dtype: torch.dtype) -> bool:
-        angles = normal(2, 2, 3, _HEAD_SIZE // 2 * op.columns_per_pair).to(dtype)
-        own = outcome(function, *[each.bfloat16() for each in heads], *angles)
-        return own is not None and all(each.dtype == torch.bfloat16 for each in own)
+        query, key, cos, sin = inputs(op, _HEAD_SIZE // 2)
+        results = own(query.bfloat16(), key if key is None else key.bfloat16(), cos.to(dtype), sin.to(dtype))
+        return {each.dtype for each in results} == {torch.bfloat16}
 
     for op in _OPS:
-        if agrees(op, _HEAD_SIZE // 2) and keeps_dtype(op, torch.bfloat16):
-            return Rotation(op, agrees(op, 4), keeps_dtype(op, torch.float32))
+        if agrees(op, _HEAD_SIZE // 2) and keeps_dtype(op, torch.float32 if signature.is_complex else torch.bfloat16):
+            return Variant(head_axis, op, agrees(op, 4), keeps_dtype(op, torch.float32))
     return None

@@ -2,33 +2,136 @@
 
 from __future__ import annotations
 
+import copy
+import functools
 import inspect
-from dataclasses import dataclass
+import types
+from collections.abc import Iterable
+from dataclasses import dataclass, field
 from typing import Any
 
-from cuops._integrations.transformers.functions import reached_from
+import torch
+
+from cuops._integrations.transformers.bindings import Bindings, functions_reached, is_constant
+from cuops._integrations.transformers.functions import attributes_in, own_classes, strings_in
+from cuops._integrations.transformers.internals import members_of
+from cuops._integrations.transformers.probing import Unsuited
+
+_MOST_DEPTH = 3
+_NO_SETTINGS = {"forward", "training"}
+"""`classes.py` sees to an instance's own forward, and both modes are probed."""
 
 
 @dataclass(frozen=True)
 class Settings:
-    """The numbers, strings, functions and Nones that a method reads from its module, by their attribute."""
+    """The attributes that some code reads from an object. They go by value, so equal layers have equal settings."""
 
-    values: tuple[tuple[str, Any], ...]
+    values: tuple[tuple[str, type, Any], ...] = field(hash=False)
+    """Numbers, strings, Nones and containers of them, with their types."""
+    functions: tuple[tuple[str, Any, Any], ...] = field(hash=False)
+    """Functions, methods and partials, as `_unbound` gives them."""
+    inner: tuple[tuple[str, Settings], ...]
+    """Of an attribute that has attributes itself, such as a config."""
+    absent: tuple[str, ...] = ()
+    """What the code asks for by `getattr` or `hasattr` in vain."""
+    bindings: Bindings = field(default_factory=Bindings)
 
     @classmethod
-    def of(cls, module: Any, method: str = "forward") -> Settings:
-        names = reached_from(type(module), method) - {"training"}  # both modes are probed
-        held = vars(module) | module._parameters | module._buffers | module._modules
-        return cls(tuple([(name, held[name]) for name in sorted(names & held.keys()) if _is_setting(held[name])]))
+    def of_method(cls, module: Any, method: str = "forward") -> Settings:
+        """Of a method, and the other methods that it uses."""
+        bases, bindings = own_classes(type(module)), Bindings.of_attribute(type(module), method)
+        functions, done, pending = [], set(), {method}
+        while pending:
+            done |= pending
+            for base, name in [(base, name) for base in bases for name in pending if name in vars(base)]:
+                member = vars(base)[name]
+                if inspect.isfunction(function := getattr(member, "fget", getattr(member, "__func__", member))):
+                    functions.append(function)
+                    bindings |= Bindings.of_attribute(base, name)
+            pending = _attributes(functions) - done
+        return _settings(module, functions, bindings, {method})
 
-    def hold(self, module: Any) -> bool:
-        for name, value in self.values:
-            now = getattr(module, name)
-            if not (now is value if callable(value) else type(now) is type(value) and now == value):
-                return False
-        return True
+    @classmethod
+    def of_function(cls, module: Any, function: Any, ignored: Iterable[str]) -> Settings:
+        """Of a function that is given the module."""
+        return _settings(module, [function], Bindings(), set(ignored))
+
+    def change(self, holder: Any) -> str | None:
+        """Says what has changed, if anything."""
+        for name, kind, value in self.values:
+            now = getattr(holder, name, None)
+            if not isinstance(now, kind) or now != value:
+                return _changed(name)
+        for name, function, arguments in self.functions:
+            now, now_arguments = _unbound(getattr(holder, name, None))
+            if not _is_same(now, function) or now_arguments != arguments:
+                return _changed(name)
+        for name, settings in self.inner:
+            if settings.change(getattr(holder, name, None)):
+                return _changed(name)
+        for name in self.absent:
+            if hasattr(holder, name):
+                return _changed(name)
+        return self.bindings.change()
 
 
-def _is_setting(value: Any) -> bool:
-    is_function = inspect.isfunction(value) or inspect.isbuiltin(value)
-    return is_function or value is None or isinstance(value, (int, float, str))
+def _unbound(value: Any) -> tuple[Any, Any]:
+    """The function in a method or a partial, and a partial's arguments. Each layer has its own method or partial."""
+    if isinstance(value, functools.partial):
+        return value.func, (value.args, value.keywords)
+    return value.__func__ if isinstance(value, types.MethodType) else value, None
+
+
+@torch.compiler.assume_constant_result  # type: ignore[untyped-decorator]
+def _is_same(first: object, second: object) -> bool:
+    """Dynamo cannot apply `is` to every kind of function."""
+    return first is second
+
+
+def _changed(name: str) -> str:
+    return f"{name} has changed since the patch"
+
+
+def _attributes(functions: list[Any]) -> set[str]:
+    return {name for function in functions for each in functions_reached(function) for name in attributes_in(each)}
+
+
+def _settings(module: Any, functions: list[Any], bindings: Bindings, ignored: set[str]) -> Settings:
+    names = _attributes(functions) - ignored - _NO_SETTINGS
+    literals = {name for function in functions for each in functions_reached(function) for name in strings_in(each)}
+    members = {name for name, member in members_of(module).items() if member is not None}  # probes supply these
+    own = names - members - set(dir(torch.nn.Module))
+    called = list(functions)
+    found = _read(module, own, names, names & literals, called, 0)
+    return Settings(found.values, found.functions, found.inner, found.absent, bindings | Bindings.of_code(*called))
+
+
+def _is_data(value: object) -> bool:
+    if isinstance(value, (list, tuple, dict)):
+        return all(map(_is_data, value.values() if isinstance(value, dict) else value))
+    return is_constant(value)
+
+
+def _is_function(value: Any, holder: Any) -> bool:
+    function, arguments = _unbound(value)
+    is_anothers = inspect.ismethod(value) and value.__self__ is not holder
+    return (inspect.isfunction(function) or inspect.isbuiltin(function)) and _is_data(arguments) and not is_anothers
+
+
+def _read(holder: Any, own: set[str], names: set[str], literals: set[str], called: list[Any], depth: int) -> Settings:
+    """The attributes `own` of a holder, and the attributes `names` of those. Adds their functions to `called`."""
+    values, functions, inner, absent = [], [], [], []
+    for name in sorted(own):
+        if not hasattr(holder, name):
+            absent += [name] * (name in literals)
+        elif _is_data(value := getattr(holder, name)):
+            values.append((name, type(value), copy.deepcopy(value)))
+        elif _is_function(value, holder):
+            function, arguments = _unbound(value)
+            functions.append((name, function, copy.deepcopy(arguments)))
+            called.append(function)
+        elif callable(value) or torch.is_tensor(value) or not hasattr(value, "__dict__") or depth == _MOST_DEPTH:
+            raise Unsuited(f"its code uses {name}, a {type(value).__name__} that could change unnoticed")
+        else:
+            inner.append((name, _read(value, names, names, literals, called, depth + 1)))
+    return Settings(tuple(values), tuple(functions), tuple(inner), tuple(absent))

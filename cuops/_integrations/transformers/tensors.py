@@ -1,4 +1,7 @@
-"""Which of a model's tensors an op can take. For all others, the model's own code runs."""
+"""Which of a model's tensors an op can take. For all others, the model's own code runs.
+
+A refusal is the reason for that, in words for the report, or None if there is no reason.
+"""
 
 from __future__ import annotations
 
@@ -6,9 +9,16 @@ from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
-from torch.autograd import forward_ad
+from torch.compiler import is_dynamo_compiling
 
 from cuops._core import Op
+from cuops._integrations.transformers.internals import is_in_a_mode, is_transformed
+
+IN_A_MODE = "a mode of PyTorch's is on, which has to see each operation"
+OTHER_ARGUMENTS = "it was called with other arguments than it was probed with"
+OTHER_LAYOUT = "its tensors have shapes or strides that the op does not take"
+MIXED_DTYPES = "its tensors differ in dtype"
+NEEDS_GRADIENT = "autograd records it"
 
 _PLAIN = (torch.Tensor, torch.nn.Parameter)
 _DTYPES = (torch.bfloat16, torch.float16, torch.float32)
@@ -28,23 +38,24 @@ def _has_kernels(gpu: int, least_arch: int) -> bool:
     return _arch(gpu) >= least_arch
 
 
-def is_transformed() -> bool:
-    """Whether torch.func, forward-mode gradients or torch.jit.trace are at work, none of which an op supports."""
-    return bool(torch._C._are_functorch_transforms_active() or forward_ad._current_level >= 0 or torch.jit.is_tracing())
-
-
-def ops_take(first: Any, *others: Any) -> bool:
-    """Whether they are ordinary floats with contiguous rows, on a device that cuops has, and need no gradient.
+def refusal(first: Any, *others: Any) -> str | None:
+    """None for ordinary floats with contiguous rows, on a device that cuops has, that need no gradient.
 
     Any but the first may be None.
     """
     recording = torch.is_grad_enabled()
     for tensor in (first, *[each for each in others if each is not None]):
-        if type(tensor) not in _PLAIN or tensor.dtype not in _DTYPES or (recording and tensor.requires_grad):
-            return False
+        if type(tensor) not in _PLAIN:
+            return "it is given something other than a plain tensor"
+        if recording and tensor.requires_grad:
+            return NEEDS_GRADIENT
+        if tensor.dtype not in _DTYPES:
+            return "its dtype is not float16, bfloat16 or float32"
         if tensor.is_nested or tensor.stride()[-1:] != (1,):
-            return False
-    return (_has_kernels(first.get_device(), _OLDEST_ARCH) if first.is_cuda else first.is_cpu) and not is_transformed()
+            return OTHER_LAYOUT
+    if not (_has_kernels(first.get_device(), _OLDEST_ARCH) if first.is_cuda else first.is_cpu):
+        return "cuops has no kernels for its device"
+    return "torch.func, forward-mode autograd or torch.jit.trace is at work" if is_transformed() else None
 
 
 def products_take(tensor: torch.Tensor) -> bool:
@@ -54,14 +65,16 @@ def products_take(tensor: torch.Tensor) -> bool:
     return bool(tensor.dtype == torch.bfloat16 and _has_kernels(tensor.get_device(), 80))
 
 
-def attempt(op: Op, values: tuple[Any, ...], suits: Callable[..., bool]) -> Sequence[torch.Tensor] | None:
-    """The op's new tensors, or None if it cannot take the values. `suits` says so of all that it is likely to meet.
+def attempt(op: Op, values: tuple[Any, ...], refuse: Callable[..., str | None]) -> Sequence[torch.Tensor] | str:
+    """The op's new tensors, or why it cannot take the values. `refuse` says so of all that it is likely to meet.
 
     Decoding is bound by the host, so it is asked only about a kind of call that has not run before.
     """
-    if not torch.compiler.is_dynamo_compiling() and (new := op._run_if_known(values)) is not None:
+    if is_in_a_mode():
+        return IN_A_MODE
+    if not is_dynamo_compiling() and (new := op._run_if_known(values)) is not None:
         return new
     try:
-        return op._run(values) if suits(*values) else None
+        return refuse(*values) or op._run(values)
     except ValueError:  # shapes that only broadcast, or rows that do not start on 16 bytes. Nothing has been written
-        return None
+        return OTHER_LAYOUT

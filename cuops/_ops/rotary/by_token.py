@@ -31,26 +31,30 @@ class RotaryByToken(Op):
     Args:
         source, target, angles: The pairing of the input, of the result, and of the cosines and sines.
         columns_per_pair: Of the cosines and sines, whose width so gives the number of pairs.
+        token_major: Whether query and key are `[B, S, H, D]`, and not `[B, H, S, D]`.
     """
 
     source: str = "halves"
     target: str = "halves"
     angles: str = "halves"
     columns_per_pair: int = 2
+    token_major: bool = False
 
-    _ARGUMENTS = (read("query"), read("key"), read("cos"), read("sin"))
+    _ARGUMENTS = (read("query"), read("key", optional=True), read("cos"), read("sin"))
 
-    def __call__(self, query: Array, key: Array, cos: Array, sin: Array) -> tuple[Array, Array]:
-        """Returns a new query and key. Those are `[B, H, S, D]`, and `cos` and `sin` are `[B or 1, S, columns]`."""
+    def __call__(self, query: Array, key: Array | None, cos: Array, sin: Array) -> tuple[Array, ...]:
+        """Returns a new query, and a new key if there is one. `cos` and `sin` are `[B or 1, S, columns]`."""
         return tuple(self._run((query, key, cos, sin)))
 
-    def _prepare(self, query: Layout, key: Layout, cos: Layout, sin: Layout) -> Job:
+    def _prepare(self, query: Layout, key: Layout | None, cos: Layout, sin: Layout) -> Job:
         checks.dtype(query, DTYPES)
-        checks.shape(query, "B", "H", "S", "D")
-        batch, _, length, head_size = query.shape
+        order = (0, 1, 2, 3) if self.token_major else (0, 2, 1, 3)  # to `[B, S, H, D]`, and back
+        checks.shape(query, *["BSHD"[axis] for axis in order])
+        batch, length, _, head_size = query.permute(*order).shape
         checks.token_count(query, batch * length)
-        checks.same_dtype(key, query)
-        checks.shape(key, batch, "Hk", length, head_size)
+        if key:
+            checks.same_dtype(key, query)
+            checks.shape(key, *[(batch, length, "Hk", head_size)[axis] for axis in order])
         checks.dtype(cos, DTYPES)
         checks.shape(cos, 1 if cos.shape[:1] == (1,) else batch, length, "columns")
         checks.same_dtype(sin, cos)
@@ -59,18 +63,21 @@ class RotaryByToken(Op):
         if cos.shape[2] % self.columns_per_pair or not 0 < 2 * pairs <= head_size:
             raise checks.wrong_shape(cos, f"{self.columns_per_pair} columns for each of 1 to {head_size // 2} pairs")
 
-        sources = [checks.contiguous_rows(heads).permute(0, 2, 1, 3) for heads in (query, key)]
-        # The key is contiguous as `[B, H, S, D]`, which a cache copies fastest.
-        new_key = Layout.new("new key", key.dtype, key.shape).permute(0, 2, 1, 3)
-        targets = [Layout.new("new query", query.dtype, sources[0].shape), new_key]
+        sources = [checks.contiguous_rows(heads).permute(*order) for heads in (query, key) if heads]
+        targets = [Layout.new("new query", query.dtype, sources[0].shape)]
+        if key:  # it is contiguous in the caller's order of axes, which a cache copies fastest
+            targets.append(Layout.new("new key", key.dtype, key.shape).permute(*order))
         tables = [checks.contiguous_rows(table) for table in (cos, sin)]
         if cos.shape[0] == 1:
             tables = [table.select(0).broadcast(0, batch) for table in tables]
+        new = tuple(heads.permute(*order) for heads in targets)
+        if not key:  # the kernel takes one of no heads
+            sources, targets = ([heads, heads.narrow(2, 0, 0)] for heads in (*sources, *targets))
         arrays = (*sources, *targets, *tables)
         return Job(
             on_host(self._reference, pairs, *arrays),
             lambda gpu: [self._launch(gpu, operator.index(pairs), *arrays)],
-            tuple(heads.permute(0, 2, 1, 3) for heads in targets),
+            new,
         )
 
     def _reference(self, pairs: int, *arrays: NDArray[Any]) -> None:

@@ -1,0 +1,121 @@
+"""Every private name of transformers, PyTorch and accelerate that this package uses.
+
+The package checks transformers' version before it imports this. A release that has lost one of the names below fails
+here too, and so before any model has changed.
+"""
+
+from __future__ import annotations
+
+import contextlib
+from collections.abc import Iterator
+from typing import Any
+
+import torch
+import transformers
+
+try:
+    from torch._C import DisableTorchFunction, _len_torch_dispatch_stack, _len_torch_function_stack
+    from torch._C import DisableTorchFunctionSubclass as as_plain_tensors
+    from torch._C import _are_functorch_transforms_active as _is_in_torch_func
+    from torch._C._nn import linear as _native_linear
+    from torch.autograd import forward_ad
+    from torch.nn.modules import module as _every_module
+    from torch.overrides import _get_current_function_mode_stack
+    from torch.utils._device import DeviceContext
+    from torch.utils._python_dispatch import _disable_current_modes
+    from torch.utils._pytree import tree_map_only
+    from transformers.utils.output_capturing import _active_collector
+except ImportError as error:
+    raise ImportError(
+        f"cuops does not support transformers {transformers.__version__} with PyTorch {torch.__version__}: "
+        "it needs transformers 5.4 to 5.27, and PyTorch 2.11 to 2.13"
+    ) from error
+
+__all__ = ["as_plain_tensors", "tree_map_only"]
+
+IMPLEMENTATION = "_attn_implementation"
+"""The attribute of a config that names its attention."""
+GATE = "_apply_gate"
+"""The method that batched and grouped experts call between their two products."""
+WRAPPED_FORWARD = "_old_forward"
+"""Where accelerate's hooks keep a module's forward."""
+TENSOR_PROPERTIES, TENSOR_METHODS = ["_base"], ["_is_view"]
+"""What torch.compile asks of an input, besides public names."""
+
+
+def implementation_of(module: Any) -> str | None:
+    return getattr(getattr(module, "config", None), IMPLEMENTATION, None)
+
+
+def experts_implementation_of(module: Any) -> str | None:
+    return getattr(getattr(module, "config", None), "_experts_implementation", None)
+
+
+def has_only_eager_attention(model: Any) -> bool:
+    return not (model._supports_sdpa or model._supports_flash_attn or model._supports_flex_attn)
+
+
+def is_collecting_weights() -> bool:
+    """Whether transformers' own hooks are taking attention weights, as they do for `output_attentions`."""
+    # Dynamo cannot read a context variable, so transformers keeps the same in a plain one while it is traced.
+    collected = _active_collector.global_var if torch.compiler.is_dynamo_compiling() else _active_collector.get()
+    return bool(collected) and any([name.endswith("attentions") for name in collected])
+
+
+def has_hooks_on_result(module: Any) -> bool:
+    """Besides transformers' own, which stay on a module once any call has asked for hidden states."""
+    if _every_module._global_forward_hooks:
+        return True
+    own = type(_active_collector).__module__
+    return any([getattr(hook, "__module__", None) != own for hook in module._forward_hooks.values()])
+
+
+def children_of(module: Any) -> dict[str, Any]:
+    """Reading these by attribute would take a microsecond each."""
+    return module._modules  # type: ignore[no-any-return]
+
+
+def parameters_of(module: Any) -> dict[str, Any]:
+    return module._parameters  # type: ignore[no-any-return]
+
+
+def members_of(module: Any) -> dict[str, Any]:
+    """Its parameters, buffers and children, with those that are None."""
+    return module._parameters | module._buffers | module._modules  # type: ignore[no-any-return]
+
+
+def is_plain(module: Any, kind: Any) -> bool:
+    """Whether calling it runs the forward of that class, and nothing else."""
+    if type(module) is not kind or "forward" in module.__dict__:
+        return False
+    hooks = module._forward_hooks or module._forward_pre_hooks
+    return not (hooks or _every_module._global_forward_hooks or _every_module._global_forward_pre_hooks)
+
+
+_LINEAR_GLOBALS = vars(torch.nn.modules.linear)
+
+
+def linear_is_pytorchs() -> bool:
+    """Whether `nn.Linear` is as PyTorch wrote it. It may have been changed before cuops was imported."""
+    if torch.nn.Linear.__call__ is not torch.nn.Module._wrapped_call_impl:
+        return False
+    is_own_forward = getattr(torch.nn.Linear.forward, "__globals__", None) is _LINEAR_GLOBALS
+    return is_own_forward and torch.nn.functional.linear is _native_linear
+
+
+def is_transformed() -> bool:
+    """Whether torch.func, forward-mode gradients or torch.jit.trace are at work, none of which an op supports."""
+    return bool(_is_in_torch_func() or forward_ad._current_level >= 0 or torch.jit.is_tracing())
+
+
+def is_in_a_mode() -> bool:
+    """Whether a mode expects to see each of PyTorch's operations. The one that sets a default device does not."""
+    if _len_torch_function_stack() and any([type(m) is not DeviceContext for m in _get_current_function_mode_stack()]):
+        return True
+    return not torch.compiler.is_dynamo_compiling() and _len_torch_dispatch_stack() > 0
+
+
+@contextlib.contextmanager
+def outside_all_modes() -> Iterator[None]:
+    with DisableTorchFunction(), _disable_current_modes():
+        yield
