@@ -1,7 +1,7 @@
 """transformers: `cuops.patch`, and the attention implementation "cuops".
 
 patch.py         goes through a model, and classes.py replaces its modules
-probing.py       learns what a module computes; settings.py and bindings.py notice when that no longer holds
+probing.py       learns what a module computes; settings.py and bindings.py notice when that has changed
 norms.py, activations.py, attention_modules.py, mask_makers.py
                  recognise one kind of module each, and say what it then runs
 records.py       counts the calls, for report.py

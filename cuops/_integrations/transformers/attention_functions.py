@@ -43,7 +43,9 @@ class AttentionFunction:
 
     def __call__(self, module: Any, /, *arguments: Any, **options: Any) -> Any:
         if record := record_of(module):
-            arrays = arguments + tuple([options[name] for name in _ARRAYS[len(arguments) :] if name in options])
+            arrays = arguments
+            if len(arrays) < 4:
+                arrays += tuple([options[name] for name in _ARRAYS[len(arrays) :] if name in options])
             result = self._attend(module, record, options, *arrays) if len(arrays) == 4 else OTHER_ARGUMENTS
             if not isinstance(result, str):
                 record.count("attention")
@@ -135,7 +137,7 @@ class _Probe:
 
     def __init__(self, module: Any, function: Any, is_eager: bool, has_sinks: bool) -> None:
         self.module, self.function, self.is_eager = module, function, is_eager
-        heads = 2 * getattr(module, "num_key_value_groups", 1)
+        heads = 2 * int(getattr(module, "num_key_value_groups", 1))
         self.arrays = normal(2, heads, self._TOKENS, 8), *normal(2, 2, 2, self._TOKENS, 8)
         self.sinks = normal(heads) if has_sinks else None
 

@@ -164,6 +164,10 @@ def uses_interface(module: Any) -> bool:
     return bool(_interfaces_of(module))
 
 
+def may_take_lazy_masks(module: Any) -> bool:
+    return uses_interface(module) and not _module_refusal(module)
+
+
 def looks_like_attention(module: Any) -> bool:
     """A name only decides what is worth a line in the report, and a search for a rotation."""
     inner = (each for each in module.modules() if each is not module)

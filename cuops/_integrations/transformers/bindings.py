@@ -10,18 +10,21 @@ import functools
 import inspect
 import logging
 import sys
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from typing import Any
 
 import torch
 from torch.compiler import is_dynamo_compiling
 
+from cuops._integrations.transformers.conditions import Condition, all_of
 from cuops._integrations.transformers.functions import contents_of, globals_of, outer_names
 from cuops._integrations.transformers.probing import Unsuited
 
 _KNOWN_PACKAGES = {"torch", "transformers", "kernels"}
-"""Their objects hold no state that the result of a norm, an activation, a rotation or attention depends on."""
+"""Their code reads no state that the result of a norm, an activation, a rotation or attention depends on."""
 _CONSTANTS = (type(None), int, float, str, bytes, torch.dtype, torch.device)
+_CODE = "__code__"
+"""Tools that reload a module assign this, and keep the function."""
 
 _Entry = tuple[Any, str, Any]
 """An owner, the name of its attribute, and the value."""
@@ -58,27 +61,35 @@ class Bindings:
     def of_globals(cls, function: Any) -> Bindings:
         """What a copy by `with_globals` has frozen."""
         inner = inspect.unwrap(function)
-        return cls([(_owner_of_globals(inner), name, value) for name, value in globals_of(inner).items()])
+        space = _owner_of_globals(inner)
+        return cls([(inner, _CODE, inner.__code__), *[(space, *each) for each in globals_of(inner).items()]])
 
     @classmethod
     def of_code(cls, *functions: Any) -> Bindings:
         """All that they reach. Raises if that includes state which could change unnoticed, such as a dict's."""
         return cls(_Walk(functions).entries)
 
+    def conditions(self) -> list[Condition]:
+        return [(f"{{}}.{name} is {{}}", owner, value) for owner, name, value in self.entries]
+
+    @functools.cached_property
+    def _all_hold(self) -> Callable[[], bool]:
+        return all_of(self.conditions())
+
     def change(self) -> str | None:
         """Says what has changed, if anything."""
         if not is_dynamo_compiling():
-            return _first_change(self.entries)
+            return None if self._all_hold() else _first_change(self.entries)
         # Dynamo cannot apply `is` to every kind of object, so Python does. Reading a value guards the graph on it.
         for owner, name, _ in self.entries:
-            callable(getattr(owner, name, None))
+            callable(owner if name == _CODE else getattr(owner, name, None))
         return self._change_now()  # type: ignore[no-any-return]
 
 
 def _first_change(entries: Iterable[_Entry]) -> str | None:
     for owner, name, value in entries:
         if getattr(owner, name, None) is not value:
-            return f"{name} has been replaced since the patch"
+            return f"{owner.__name__ if name == _CODE else name} has been replaced since the patch"
     return None
 
 
@@ -109,7 +120,15 @@ def _is_utility(module_name: str | None) -> bool:
     return package == "torch" or package in sys.stdlib_module_names or "transformers.utils" in (module_name or "")
 
 
+def _is_function_as_module(value: Any) -> bool:
+    """As the package `kernels` makes of transformers' rotary functions, where it is installed."""
+    forward = getattr(type(value), "forward", None)
+    return isinstance(value, torch.nn.Module) and _package(getattr(forward, "__module__", None)) == "kernels"
+
+
 class _Walk:
+    """Follows functions through their globals, closures and defaults, and through the attributes of modules."""
+
     def __init__(self, functions: Iterable[Any]) -> None:
         self.entries: list[_Entry] = []
         self.functions: list[Any] = []
@@ -121,7 +140,6 @@ class _Walk:
         if is_constant(value) or id(value) in self._seen:
             return
         self._seen.add(id(value))
-        is_known = _package(type(value).__module__) in _KNOWN_PACKAGES and not torch.is_tensor(value)
         if inspect.isfunction(value) and not _is_utility(value.__globals__.get("__name__")):
             self._read(value)
         elif isinstance(value, functools.partial):
@@ -136,15 +154,18 @@ class _Walk:
         elif inspect.isroutine(value):
             if is_start and inspect.isfunction(value):  # such as the forward of `nn.SiLU`
                 self._read(value)
-        elif is_known and isinstance(value, torch.nn.Module):  # the package `kernels` makes modules of functions
+        elif _is_function_as_module(value):
             self._bind(type(value), "forward")
-        elif not (is_known or (is_in_known_code and not callable(value))):
+        elif not is_in_known_code or (callable(value) and _package(type(value).__module__) not in _KNOWN_PACKAGES):
             raise Unsuited(f"its code uses {name}, a {type(value).__name__} that could change unnoticed")
 
     def _read(self, function: Any) -> None:
         self.functions.append(function)
         code, is_known = function.__code__, _package(function.__globals__.get("__name__")) in _KNOWN_PACKAGES
         cells, space = dict(zip(code.co_freevars, function.__closure__ or (), strict=True)), _owner_of_globals(function)
+        self.entries.append((function, _CODE, code))
+        for default in (*(function.__defaults__ or ()), *(function.__kwdefaults__ or {}).values()):
+            self._follow(default, f"a default of {function.__name__}", is_in_known_code=is_known)
         for name, *attributes in outer_names(code):
             if name in cells:
                 value = contents_of(cells[name])
@@ -156,7 +177,7 @@ class _Walk:
             else:
                 continue  # a builtin
             for attribute in attributes:
-                if not (inspect.ismodule(value) or inspect.isclass(value)):
+                if not (inspect.ismodule(value) or inspect.isclass(value) or inspect.isfunction(value)):
                     break
                 value = self._bind(value, attribute, is_known)
 

@@ -13,6 +13,7 @@ from dataclasses import dataclass
 from typing import Any, Protocol
 
 from cuops._integrations.transformers.internals import WRAPPED_FORWARD
+from cuops._integrations.transformers.records import record_of
 
 _BOUND_FORWARDS = ("forward", WRAPPED_FORWARD)
 """Where an instance may hold its class's forward."""
@@ -84,6 +85,8 @@ def _subclass(origin: _Origin) -> Any:
     def reduce(module: Any, protocol: int) -> Any:
         if type(module) is not subclass:
             return base.__reduce_ex__(module, protocol)
+        if record_of(module) is None:  # as after `type(model)(config)`
+            return object.__new__, (base,), module.__getstate__()
         return _blank, (base, origin), module.__getstate__()
 
     subclass = _derive(base, {**origin.part.members(base), "__reduce_ex__": reduce, "_cuops_origin": origin})

@@ -5,6 +5,7 @@ from __future__ import annotations
 import dis
 import functools
 import inspect
+import keyword
 import types
 from collections.abc import Iterator
 from typing import Any
@@ -46,8 +47,24 @@ def strings_in(function: Any) -> set[str]:
 
 def attributes_in(function: Any) -> set[str]:
     """Those that it may read of any object."""
-    names = names_in(function)
-    return names | set(filter(str.isidentifier, strings_in(function))) if names & {"getattr", "hasattr"} else names
+    return names_in(function) | optional_attributes_in(function)
+
+
+def optional_attributes_in(function: Any) -> set[str]:
+    """Those that it asks for by `getattr` or `hasattr`."""
+    return {name for code in _codes(function) for name in _asked_names(code)}
+
+
+@functools.lru_cache(maxsize=1024)
+def _asked_names(code: types.CodeType) -> tuple[str, ...]:
+    names, is_asking = list[str](), False
+    for step in dis.get_instructions(code):
+        if step.opname == "LOAD_GLOBAL" and step.argval in ("getattr", "hasattr"):
+            is_asking = True
+        elif is_asking and step.opname == "LOAD_CONST" and isinstance(step.argval, str):
+            names += [step.argval] * (step.argval.isidentifier() and not keyword.iskeyword(step.argval))
+            is_asking = False
+    return tuple(names)
 
 
 @functools.lru_cache(maxsize=1024)

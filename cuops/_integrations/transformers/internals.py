@@ -12,6 +12,8 @@ from typing import Any
 
 import torch
 import transformers
+from torch.compiler import is_dynamo_compiling
+from torch.nn import Linear, Module, functional
 
 try:
     from torch._C import DisableTorchFunction, _len_torch_dispatch_stack, _len_torch_function_stack
@@ -58,7 +60,7 @@ def has_only_eager_attention(model: Any) -> bool:
 def is_collecting_weights() -> bool:
     """Whether transformers' own hooks are taking attention weights, as they do for `output_attentions`."""
     # Dynamo cannot read a context variable, so transformers keeps the same in a plain one while it is traced.
-    collected = _active_collector.global_var if torch.compiler.is_dynamo_compiling() else _active_collector.get()
+    collected = _active_collector.global_var if is_dynamo_compiling() else _active_collector.get()
     return bool(collected) and any([name.endswith("attentions") for name in collected])
 
 
@@ -97,10 +99,10 @@ _LINEAR_GLOBALS = vars(torch.nn.modules.linear)
 
 def linear_is_pytorchs() -> bool:
     """Whether `nn.Linear` is as PyTorch wrote it. It may have been changed before cuops was imported."""
-    if torch.nn.Linear.__call__ is not torch.nn.Module._wrapped_call_impl:
+    if Linear.__call__ is not Module._wrapped_call_impl:
         return False
-    is_own_forward = getattr(torch.nn.Linear.forward, "__globals__", None) is _LINEAR_GLOBALS
-    return is_own_forward and torch.nn.functional.linear is _native_linear
+    is_own_forward = getattr(Linear.forward, "__globals__", None) is _LINEAR_GLOBALS
+    return is_own_forward and functional.linear is _native_linear
 
 
 def is_transformed() -> bool:
@@ -112,7 +114,7 @@ def is_in_a_mode() -> bool:
     """Whether a mode expects to see each of PyTorch's operations. The one that sets a default device does not."""
     if _len_torch_function_stack() and any([type(m) is not DeviceContext for m in _get_current_function_mode_stack()]):
         return True
-    return not torch.compiler.is_dynamo_compiling() and _len_torch_dispatch_stack() > 0
+    return not is_dynamo_compiling() and _len_torch_dispatch_stack() > 0
 
 
 @contextlib.contextmanager

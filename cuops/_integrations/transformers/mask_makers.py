@@ -46,6 +46,8 @@ class _MaskFunction:
         if self.bindings.change() or internals.is_in_a_mode():
             return self.function(**arguments)
         padding_on_host = copy_to_host(arguments.get("attention_mask"))
+        if padding_on_host is not None:
+            arguments["q_offset"] = int(arguments.get("q_offset", 0))  # a static cache has it on the GPU
         if self._gives_none(arguments, padding_on_host):
             return None
         mask = self.lazy(arguments, padding_on_host)
@@ -66,11 +68,7 @@ class _MaskFunction:
             return False
         changes: dict[str, Any] = {"mask_function": _refuse_elements, "use_vmap": False}
         if padding_on_host is not None:
-            changes |= {
-                "attention_mask": padding_on_host,
-                "q_offset": int(arguments.get("q_offset", 0)),
-                "device": "cpu",
-            }
+            changes |= {"attention_mask": padding_on_host, "device": "cpu"}
         try:
             return self.function(**{**arguments, **changes}) is None
         except _NeedsElements:

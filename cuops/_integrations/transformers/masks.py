@@ -141,7 +141,8 @@ def lazy_mask(
     used = slice(batch_size), slice(kv_offset, kv_offset + kv_length)  # transformers ignores any further rows too
     padding = None if attention_mask is None else attention_mask[used]
     on_host = None if padding_on_host is None else padding_on_host.numpy()[used]
-    pattern = Pattern(rule, (batch_size, q_length, kv_length), q_offset - kv_offset, padding, on_host, nothing.device)
+    past = (q_offset if on_host is None else int(q_offset)) - kv_offset
+    pattern = Pattern(rule, (batch_size, q_length, kv_length), past, padding, on_host, nothing.device)
     mask: LazyMask = nothing.expand(batch_size, 1, q_length, kv_length).as_subclass(LazyMask)
     mask.contents = Contents(pattern, pattern.visibility(q_length == 1 and not may_skip), dtype, nothing.device)
     return mask

@@ -7,6 +7,7 @@ from dataclasses import dataclass
 from typing import Any
 
 import torch
+from torch.nn import Linear
 
 from cuops._integrations.transformers import internals
 from cuops._integrations.transformers.internals import children_of, is_plain
@@ -85,7 +86,9 @@ class Mlp:
             """The result, or None if the module's own code has to give it, and the reason for a fallback."""
             children = children_of(module)
             projections = [children[name] for name in names if name in children]
-            if reason := gate.change(module) if len(projections) == len(names) else "a projection has been removed":
+            if len(projections) < len(names):
+                return None, "a projection is no longer a module"
+            if reason := gate.change(module):
                 return None, reason
             if (result := in_one_call(projections, x)) is not None:
                 return result, None
@@ -112,7 +115,7 @@ class Mlp:
 
 def _are_products(projections: list[Any]) -> bool:
     """Whether each does nothing but multiply by its weight and add its bias, into a new tensor."""
-    return all([is_plain(each, torch.nn.Linear) for each in projections]) and internals.linear_is_pytorchs()
+    return all([is_plain(each, Linear) for each in projections]) and internals.linear_is_pytorchs()
 
 
 def _is_decode(x: Any) -> bool:
@@ -138,7 +141,7 @@ def _input_refusal(projections: list[Any], x: Any) -> str | None:
     if torch.is_grad_enabled():
         if any([weight.requires_grad for projection in projections for weight in projection.parameters()]):
             return NEEDS_GRADIENT
-        if not all([is_plain(projection, torch.nn.Linear) for projection in projections]):
+        if not all([is_plain(projection, Linear) for projection in projections]):
             return "gradients are enabled, and a projection has a hook or is no plain nn.Linear"
     return refusal(x)
 

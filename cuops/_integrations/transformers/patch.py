@@ -10,6 +10,7 @@ from cuops._integrations.transformers import classes
 from cuops._integrations.transformers.activations import recognise_activation
 from cuops._integrations.transformers.attention_modules import (
     looks_like_attention,
+    may_take_lazy_masks,
     recognise_attention,
     uses_interface,
     weights_readers,
@@ -68,7 +69,10 @@ def _recognise(module: Any, record: Record) -> classes.Part | None:
                 raise Unsuited("it has a parametrization")
         except Unsuited as reason:
             record.left[kind] = str(reason)
+        except Exception as error:  # a model's attributes and properties may hold or do anything
+            record.left[kind] = f"probing it raised {error!r}"
         else:
             if part:
                 return part
-    return None if is_parametrized(module) else recognise_mask_maker(module)
+    has_use_for_masks = any(map(may_take_lazy_masks, module.modules())) and not is_parametrized(module)
+    return recognise_mask_maker(module) if has_use_for_masks else None

@@ -6,14 +6,16 @@ import copy
 import functools
 import inspect
 import types
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass, field
 from typing import Any
 
 import torch
+from torch.compiler import is_dynamo_compiling
 
 from cuops._integrations.transformers.bindings import Bindings, functions_reached, is_constant
-from cuops._integrations.transformers.functions import attributes_in, own_classes, strings_in
+from cuops._integrations.transformers.conditions import Condition, all_of
+from cuops._integrations.transformers.functions import attributes_in, optional_attributes_in, own_classes
 from cuops._integrations.transformers.internals import members_of
 from cuops._integrations.transformers.probing import Unsuited
 
@@ -56,8 +58,29 @@ class Settings:
         """Of a function that is given the module."""
         return _settings(module, [function], Bindings(), set(ignored))
 
+    def _conditions(self, holder: str) -> Iterator[Condition]:
+        for name, kind, value in self.values:
+            yield f"type({holder}.{name}) is {{}} and {holder}.{name} == {{}}", kind, value
+        for name, function, arguments in self.functions:
+            if arguments is None:
+                yield f"getattr({holder}.{name}, '__func__', {holder}.{name}) is {{}}", function
+            else:
+                for part, value in zip(("func", "args", "keywords"), (function, *arguments), strict=True):
+                    yield f"{holder}.{name}.{part} == {{}}", value
+        for name, settings in self.inner:
+            yield from settings._conditions(f"{holder}.{name}")
+        for name in self.absent:
+            yield (f"not hasattr({holder}, {name!r})",)
+        yield from self.bindings.conditions()
+
+    @functools.cached_property
+    def _all_hold(self) -> Callable[[Any], bool]:
+        return all_of(self._conditions("holder"))
+
     def change(self, holder: Any) -> str | None:
         """Says what has changed, if anything."""
+        if not is_dynamo_compiling() and self._all_hold(holder):
+            return None
         for name, kind, value in self.values:
             now = getattr(holder, name, None)
             if not isinstance(now, kind) or now != value:
@@ -98,11 +121,13 @@ def _attributes(functions: list[Any]) -> set[str]:
 
 def _settings(module: Any, functions: list[Any], bindings: Bindings, ignored: set[str]) -> Settings:
     names = _attributes(functions) - ignored - _NO_SETTINGS
-    literals = {name for function in functions for each in functions_reached(function) for name in strings_in(each)}
+    optional = {
+        name for function in functions for each in functions_reached(function) for name in optional_attributes_in(each)
+    }
     members = {name for name, member in members_of(module).items() if member is not None}  # probes supply these
     own = names - members - set(dir(torch.nn.Module))
     called = list(functions)
-    found = _read(module, own, names, names & literals, called, 0)
+    found = _read(module, own, names, optional, called, 0)
     return Settings(found.values, found.functions, found.inner, found.absent, bindings | Bindings.of_code(*called))
 
 
@@ -118,12 +143,12 @@ def _is_function(value: Any, holder: Any) -> bool:
     return (inspect.isfunction(function) or inspect.isbuiltin(function)) and _is_data(arguments) and not is_anothers
 
 
-def _read(holder: Any, own: set[str], names: set[str], literals: set[str], called: list[Any], depth: int) -> Settings:
+def _read(holder: Any, own: set[str], names: set[str], optional: set[str], called: list[Any], depth: int) -> Settings:
     """The attributes `own` of a holder, and the attributes `names` of those. Adds their functions to `called`."""
     values, functions, inner, absent = [], [], [], []
     for name in sorted(own):
         if not hasattr(holder, name):
-            absent += [name] * (name in literals)
+            absent += [name] * (name in optional)
         elif _is_data(value := getattr(holder, name)):
             values.append((name, type(value), copy.deepcopy(value)))
         elif _is_function(value, holder):
@@ -133,5 +158,5 @@ def _read(holder: Any, own: set[str], names: set[str], literals: set[str], calle
         elif callable(value) or torch.is_tensor(value) or not hasattr(value, "__dict__") or depth == _MOST_DEPTH:
             raise Unsuited(f"its code uses {name}, a {type(value).__name__} that could change unnoticed")
         else:
-            inner.append((name, _read(value, names, names, literals, called, depth + 1)))
+            inner.append((name, _read(value, names, names, optional, called, depth + 1)))
     return Settings(tuple(values), tuple(functions), tuple(inner), tuple(absent))

@@ -52,7 +52,7 @@ class Pattern:
     rule: Rule
     shape: tuple[int, int, int]
     past: Any
-    """The keys before the first query: an int, or a tensor."""
+    """The keys before the first query: an int, or without `padding_on_host` perhaps a tensor."""
     padding: Any
     """None, or bool `[B, keys or fewer]`. A key is hidden where it is False, or has no entry."""
     padding_on_host: Any
@@ -68,8 +68,7 @@ class Pattern:
 
     def _spans(self, is_static: bool) -> Visibility | None:
         """If each sequence's keys are one run, which is what the decode kernel needs."""
-        (batch, queries, keys), rule, device = self.shape, self.rule, self.device
-        past: Any = self.past if self.padding is None else int(self.past)
+        (batch, queries, keys), rule, past, device = self.shape, self.rule, self.past, self.device
         visibility, end = Visibility(self.shape, (rule.left, rule.right)), past + queries
         is_on_device = isinstance(end, torch.Tensor)
         if rule.left == rule.right == UNLIMITED and rule.chunks is None:
@@ -128,7 +127,7 @@ class Pattern:
         if self.padding is None and (rule.left == UNLIMITED or rule.right == 0 or queries <= keys):
             return None
         if kept is not None:
-            own = kept[:, int(self.past) :][:, :queries]
+            own = kept[:, self.past :][:, :queries]
             if kept.any(1).all() if sees_all else own.shape[1] == queries and own.all():
                 return None
         # Each key adds 1 where its range of queries starts, and takes 1 off where it ends.
