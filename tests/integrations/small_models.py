@@ -6,6 +6,7 @@ from unittest import mock
 
 import pytest
 
+import cuops
 from cuops._core import Op
 
 torch, transformers = pytest.importorskip("torch"), pytest.importorskip("transformers")
@@ -32,22 +33,39 @@ FAMILIES = {
         **{"num_key_value_heads": 4, "head_dim": 8, **_EXPERTS, **_LATENT},
     },
 }
+OTHER_FAMILIES = {
+    "modernbert": {"local_attention": WINDOW, "cls_token_id": 1, "sep_token_id": 2},
+    "llama4_text": {"attention_chunk_size": WINDOW, "intermediate_size_mlp": 96, "num_local_experts": 2},
+    "gemma4_text": {
+        **{"vocab_size_per_layer_input": VOCABULARY, "hidden_size_per_layer_input": 16, "global_head_dim": 32},
+        **_SLIDING,
+    },
+}
 
 
 def config_of(family, **changes):
     sizes = {"hidden_size": 64, "intermediate_size": 96, "num_attention_heads": 4, "num_key_value_heads": 2}
     tokens = {"vocab_size": VOCABULARY, "pad_token_id": 0, "bos_token_id": 1, "eos_token_id": None}
     common = {**sizes, **tokens, "head_dim": 16, "num_hidden_layers": LAYERS}
-    return transformers.AutoConfig.for_model(family, **{**common, **FAMILIES.get(family, {}), **changes})
+    return transformers.AutoConfig.for_model(
+        family, **{**common, **(FAMILIES | OTHER_FAMILIES).get(family, {}), **changes}
+    )
 
 
 def build(family, attention="eager", *, auto=transformers.AutoModelForCausalLM, config=None, **changes):
     """The same weights every time. They are large enough for attention not to be flat, and no norm's are all alike."""
+    torch.manual_seed(0)
     model = auto.from_config(config or config_of(family, **changes), attn_implementation=attention).eval()
     generator = torch.Generator().manual_seed(0)
     for weight in model.parameters():
         spread, mean = (0.3, 0.7) if weight.ndim == 1 else (0.15, 0)
         weight.data.normal_(mean, spread, generator=generator)
+    return model
+
+
+def patched(*arguments, **options):
+    model = build(*arguments, **options)
+    cuops.patch(model)
     return model
 
 

@@ -7,11 +7,13 @@ import pytest
 from small_models import (
     FAMILIES,
     LAYERS,
+    OTHER_FAMILIES,
     STEPS,
     assert_close,
     batch,
     build,
     counting_ops,
+    patched,
     prefill_and_decode,
     torch,
     transformers,
@@ -74,7 +76,7 @@ def patch_and_compare(model):
         ("cohere", {}, (2, 2, 0, 2), "norm of 3 CohereLayerNorm"),  # rotates neighbours
         ("glm4", {}, (2, 2, 9, 2), None),  # rotates neighbours, by the first half of the angles
         ("deepseek_v3", {"rope_interleave": False}, (2, 2, 9, 3), None),
-        ("gpt2", {"n_embd": 64, "n_head": 4}, (0, 0, 0, 0), "activation of 2 GPT2MLP"),
+        ("gpt2", {"n_embd": 64, "n_head": 4}, (2, 0, 0, 0), "activation of 2 GPT2MLP"),
         ("bloom", {}, (0, 0, 0, 0), "BloomAttention: it does not go through"),
         ("llama", {"head_dim": 12}, (0, 2, 5, 2), "its heads have 12 elements"),
         ("llama", {"hidden_act": "relu"}, (2, 2, 5, 0), "activation of 2 LlamaMLP: it is no gated MLP"),
@@ -124,13 +126,30 @@ def test_attention_with_a_bias_is_left():
     assert "2 T5Attention: it has the option position_bias" in str(patch_and_compare(model))
 
 
+@pytest.mark.parametrize("family", OTHER_FAMILIES)
 @torch.no_grad()
-def test_softcap_that_sdpa_leaves_out_is_applied_and_reported():
-    model = build("gemma2")
-    expected = model(batch()[0]).logits
-    model.config._attn_implementation = "sdpa"  # the default of transformers 5.17, and later refused
-    assert "SDPA left the softcap out" in str(cuops.patch(model))
-    assert_close(model(batch()[0]).logits, expected)
+def test_other_rotations_and_masks(family, model_device):
+    """ModernBERT passes `unsqueeze_dim`, Llama 4 has chunks and complex angles, and Gemma 4 rotates one array."""
+
+    def outputs():
+        if family != "modernbert":
+            return prefill_and_decode(model, "left").float().cpu()
+        tokens, kept = batch("right", device=model.device)
+        return model(tokens, attention_mask=kept).logits[kept.bool()].float().cpu()
+
+    auto = transformers.AutoModelForMaskedLM if family == "modernbert" else transformers.AutoModelForCausalLM
+    # Llama 4 weighs its experts by a sigmoid. If each takes every token, no rounding can choose another one.
+    model = build(family, "sdpa", auto=auto, **{"num_experts_per_tok": 2} if family == "llama4_text" else {})
+    exact = outputs()
+    if model_device == "cuda":
+        model.to(model_device).half()
+    before = outputs()
+    cuops.patch(model)
+    assert (outputs() - exact).norm() < 2 * (before - exact).norm() + 1e-4 * exact.norm()
+    report, steps = cuops.report(model), 1 if family == "modernbert" else STEPS
+    assert report.ran["attention"] == steps * LAYERS
+    assert report.ran["rotary"] == steps * LAYERS * (2 if family == "gemma4_text" else 1)
+    assert not any(report.fell_back.values())
 
 
 def test_other_attention_implementations_are_left():
@@ -228,12 +247,20 @@ def test_rotation_that_cuops_lacks(monkeypatch):
         assert_close(earlier(batch()[0]).logits, build("llama")(batch()[0]).logits)
 
 
-@pytest.mark.parametrize("change", [{"scaling": 2.0}, {"softcap": None}])
-def test_eager_attention_that_computes_something_else(change, monkeypatch):
-    model, gemma = build("gemma2"), transformers.models.gemma2.modeling_gemma2
+@pytest.mark.parametrize(
+    ("name", "value", "said"), [("scaling", 2.0, "computes something else"), ("softcap", None, "the option softcap")]
+)
+@torch.no_grad()
+def test_eager_attention_that_computes_something_else(name, value, said, monkeypatch):
+    def eager_attention(*arrays, **options):
+        return own(*arrays, **options | {name: value})
+
+    gemma = transformers.models.gemma2.modeling_gemma2
     own = gemma.eager_attention_forward
-    monkeypatch.setattr(gemma, "eager_attention_forward", lambda *arrays, **options: own(*arrays, **options | change))
-    assert "its eager attention computes something else" in str(patch_and_compare(model))
+    monkeypatch.setattr(gemma, "eager_attention_forward", eager_attention)
+    model = patched("gemma2")
+    assert_close(model(batch()[0]).logits, build("gemma2")(batch()[0]).logits)
+    assert said in str(cuops.report(model))
 
 
 @pytest.mark.parametrize("name", ["eager", "sdpa"])
@@ -242,7 +269,7 @@ def test_function_that_is_registered_under_a_stock_name(name, monkeypatch):
         return value.repeat_interleave(2, 1).transpose(1, 2), None
 
     monkeypatch.setitem(transformers.AttentionInterface._global_mapping, name, values_alone)
-    assert f"has been registered as '{name}'" in str(patch_and_compare(build("llama", name)))
+    assert "computes something else" in str(patch_and_compare(build("llama", name)))
 
 
 def test_forward_of_an_instance():

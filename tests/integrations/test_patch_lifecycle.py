@@ -2,8 +2,11 @@
 
 import copy
 import gc
+import importlib
 import pickle
+import sys
 import weakref
+from pathlib import Path
 
 import pytest
 from backends import run_python
@@ -14,6 +17,7 @@ from small_models import (
     build,
     config_of,
     counting_ops,
+    patched,
     torch,
     transformers,
 )
@@ -31,13 +35,7 @@ def run(model):
         return model(tokens, attention_mask=kept).logits[kept.bool()], set(counts)
 
 
-def patched(*arguments, **options):
-    model = build(*arguments, **options)
-    cuops.patch(model)
-    return model
-
-
-@pytest.mark.parametrize("function", [cuops.patch, cuops.unpatch])
+@pytest.mark.parametrize("function", [cuops.patch, cuops.unpatch, cuops.report])
 @pytest.mark.parametrize("thing", [None, "gpt2", torch.nn.Linear(1, 1), transformers.LlamaModel], ids=repr)
 def test_what_is_no_model(function, thing):
     with pytest.raises(TypeError, match=r"model is a \w+, but needs to be a transformers"):
@@ -47,6 +45,50 @@ def test_what_is_no_model(function, thing):
 def test_refusal_imports_no_framework():
     code = "import sys, cuops, pytest; pytest.raises(TypeError, cuops.patch, 1); print({'torch'} & set(sys.modules))"
     assert run_python(code).strip() == "set()"
+
+
+@pytest.mark.parametrize("version", ["4.57.6", "5.3.0", "6.0.0.dev0"])
+def test_version_of_transformers_that_is_not_supported(version, monkeypatch):
+    model = build("llama")
+    monkeypatch.setattr(sys.modules["transformers"], "__version__", version)
+    with pytest.raises(ImportError, match=rf"version {version}, but cuops needs transformers>=5\.4,<6"):
+        cuops.patch(model)
+    assert not run(model)[1]
+    with pytest.raises(ImportError, match="cuops needs transformers"):
+        importlib.reload(importlib.import_module("cuops._integrations.transformers"))
+
+
+def test_peft_model():
+    def adapted(model):
+        torch.manual_seed(1)
+        options = {"target_modules": ["q_proj", "gate_proj"], "modules_to_save": ["norm"], "init_lora_weights": False}
+        return peft.get_peft_model(model, peft.LoraConfig(task_type="CAUSAL_LM", **options)).eval()
+
+    peft = pytest.importorskip("peft")
+    stock, first, last = adapted(build("llama")), adapted(patched("llama")), adapted(build("llama"))
+    assert cuops.patch(last).replaced["attention"] == LAYERS
+    for model in (first, last):
+        logits, ops = run(model)
+        assert_close(logits, run(stock)[0])
+        assert ops == OPS and cuops.report(model).ran["activation"] == LAYERS
+        with model.disable_adapter():
+            assert_close(run(model)[0], run(build("llama"))[0])
+        cuops.unpatch(model)
+        assert not run(model)[1]
+
+
+def test_pipeline():
+    tokenizers = pytest.importorskip("tokenizers")
+    words = tokenizers.Tokenizer(tokenizers.models.WordLevel({f"w{number}": number for number in range(64)}, "w0"))
+    words.pre_tokenizer = tokenizers.pre_tokenizers.Whitespace()
+    tokenizer = transformers.PreTrainedTokenizerFast(tokenizer_object=words)
+    pipeline = transformers.pipeline("text-generation", build("llama", "sdpa"), tokenizer=tokenizer, device="cpu")
+    expected = pipeline("w5 w9 w7", max_new_tokens=3, do_sample=False)
+    cuops.patch(pipeline)
+    assert pipeline("w5 w9 w7", max_new_tokens=3, do_sample=False) == expected
+    assert cuops.report(pipeline).ran["attention"] == 3 * LAYERS
+    cuops.unpatch(pipeline)
+    assert not run(pipeline.model)[1]
 
 
 def test_others_are_untouched_even_if_they_share_the_config():
@@ -103,6 +145,51 @@ def test_copy_is_patched_and_has_weights_of_its_own(duplicate):
     assert torch.equal(logits, before) and ops == OPS
     cuops.unpatch(twin)
     assert (run(twin)[1], run(model)[1]) == (set(), OPS)
+
+
+def test_pickle_is_probed_where_it_is_loaded(monkeypatch):
+    saved, llama = pickle.dumps(patched("llama")), transformers.models.llama.modeling_llama
+    monkeypatch.setattr(llama, "rotate_half", lambda x: x.flip(-1))
+    logits, ops = run(pickle.loads(saved))
+    assert_close(logits, run(build("llama"))[0])
+    assert ops == OPS - {"RotaryByToken"}
+
+
+def test_modules_pickled_by_release_0_2():
+    """The file has what 0.2.0 wrote for each patched module of a Mixtral and a Llama, less the module's state."""
+    recipes = pickle.loads(Path(__file__).with_name("release-0.2.0-modules.pickle").read_bytes())
+    for family, by_name in recipes.items():
+        model = build(family)
+        expected = run(model)[0]
+        for name, (function, arguments) in by_name.items():
+            module = function(*arguments)
+            module.__setstate__(model.get_submodule(name).__getstate__())
+            model.set_submodule(name, module)
+        assert_close(run(model)[0], expected)
+        assert cuops.report(model).ran["rotary"] == cuops.report(model).ran["activation"] == 1
+
+
+def test_new_instance_of_a_patched_models_class_is_not_patched():
+    model = patched("llama")
+    for other in (fresh := type(model.model.norm)(64), pickle.loads(pickle.dumps(fresh))):
+        with counting_ops() as counts, torch.no_grad():
+            other(torch.ones(2, 64))
+        assert not counts
+
+
+@torch.no_grad()
+def test_class_that_changes_after_the_patch():
+    model, x = patched("llama"), torch.randn(2, 64)
+    norm, parametrize = model.model.norm, torch.nn.utils.parametrize
+    parametrize.register_parametrization(norm, "weight", torch.nn.Tanh())
+    expected = torch.nn.functional.rms_norm(x, [64], norm.weight, 1e-6)
+    for function, calls in ((cuops.report, 1), (cuops.unpatch, 0), (cuops.patch, 1), (cuops.unpatch, 0)):
+        function(model)
+        with counting_ops() as counts:
+            assert_close(norm(x), expected)
+        assert counts["RmsNorm"] == calls
+    parametrize.remove_parametrizations(norm, "weight")
+    assert not run(model)[1]
 
 
 def test_deleted_model_frees_its_weights_at_once():
@@ -296,6 +383,20 @@ def test_compiled_layer_takes_a_mask_from_outside(compile_and_list):
     ]
     assert_close(*logits)
     assert graphs == [OPS]
+
+
+@torch.no_grad()
+def test_compiled_model_follows_a_patch_and_a_replaced_helper(compile_and_list, monkeypatch):
+    (compile_, graphs), (tokens, kept) = compile_and_list, batch("left")
+    stock, compiled = build("llama", "sdpa", num_hidden_layers=1), compile_(build("llama", "sdpa", num_hidden_layers=1))
+    cuops.patch(compiled)
+    for helper in (None, lambda x: x.flip(-1)):
+        if helper:
+            monkeypatch.setattr(transformers.models.llama.modeling_llama, "rotate_half", helper)
+        for _ in range(2):
+            assert_close(*[model(tokens, attention_mask=kept, use_cache=False).logits for model in (compiled, stock)])
+    assert graphs == [OPS, OPS - {"RotaryByToken"}]
+    assert not any(cuops.report(compiled).ran.values())
 
 
 def test_compiled_generate_over_a_static_cache(compile_and_list):

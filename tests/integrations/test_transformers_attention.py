@@ -11,7 +11,7 @@ pytest.importorskip("cuops.transformers")
 from transformers import masking_utils
 
 import cuops
-from cuops._integrations.transformers.named import make_mask
+from cuops._integrations.transformers.named import attend, make_mask
 from cuops._ops.layer.head_major import HeadMajorAttention
 
 
@@ -44,6 +44,62 @@ def test_packed_sequences(model_device):
     assert counts == {"HeadMajorAttention": LAYERS}
     assert_close(packed, eager(tokens, position_ids=positions, use_cache=False).logits, tolerance(model_device))
     assert_close(packed[:1, 2:8], eager(tokens[:1, 2:8]).logits, tolerance(model_device))
+
+
+def offsets(*lengths, device="cpu"):
+    return torch.tensor([0, *lengths], device=device).cumsum(0).int()
+
+
+@torch.no_grad()
+@pytest.mark.parametrize("family", ["llama", "gemma2", "llama4_text"])  # with a window, and with chunks
+@pytest.mark.parametrize("has_mask", [False, True])
+def test_packing_offsets(family, has_mask, model_device):
+    model, eager = pair(family, model_device, **{"num_experts_per_tok": 2} if family == "llama4_text" else {})
+    tokens = batch(length=11, device=model_device)[0][:2]
+    texts = tokens[:1, :4], tokens[:1, 4:], tokens[1:, :9], tokens[1:, 9:]
+    lengths = [text.shape[1] for text in texts]
+    options = {
+        "position_ids": torch.cat([torch.arange(length) for length in lengths]).view(2, 11).to(model_device),
+        "attention_mask": torch.ones_like(tokens) if has_mask else None,
+        **dict.fromkeys(("cu_seq_lens_q", "cu_seq_lens_k"), offsets(*lengths, device=model_device)),
+    }
+    alone = torch.cat([eager(text).logits for text in texts], 1).view(2, 11, -1)
+    with counting_ops() as counts:
+        assert_close(model(tokens, **options).logits, alone, tolerance(model_device))
+    assert counts == {"HeadMajorAttention": LAYERS}
+    with torch.enable_grad():  # which falls back
+        assert_close(model(tokens, **options).logits, alone, tolerance(model_device))
+
+
+@torch.no_grad()
+def test_packing_offsets_with_fewer_queries_than_keys():
+    (query, key), value = torch.zeros(2, 1, 1, 7, 8), torch.arange(7.0)[:, None].expand(1, 1, 7, 8).contiguous()
+    options = {"cu_seq_lens_q": offsets(1, 2), "cu_seq_lens_k": offsets(3, 3)}
+    result, _ = attend(torch.nn.Module(), query[:, :, :3], key, value, None, **options)
+    assert_close(result[0, :, 0, 0], torch.tensor([1, 3.5, 4]))  # the means of keys 0 to 2, 3 to 4, and 3 to 5
+
+
+@torch.no_grad()
+def test_padded_batch_ignores_packing_offsets():
+    (model, eager), (tokens, kept) = pair("llama"), batch("right")
+    result = model(tokens, attention_mask=kept, cu_seq_lens_q=offsets(9, 6, 2), cu_seq_lens_k=offsets(9, 6, 2))
+    assert_close(result.logits, eager(tokens, attention_mask=kept).logits)
+
+
+def test_wrong_packing_offsets():
+    model, (tokens, _) = build("llama", "cuops"), batch()
+    with pytest.raises(TypeError, match="cu_seq_lens_q needs to be a tensor"):
+        model(tokens, cu_seq_lens_q=[0, 27])
+    with pytest.raises(ValueError, match=r"cu_seq_lens_k has shape \[3\]"):
+        model(tokens, cu_seq_lens_q=offsets(27), cu_seq_lens_k=offsets(9, 18))
+
+
+@torch.no_grad()
+@pytest.mark.parametrize("padding", [None, "right"])
+def test_layers_that_are_not_causal(padding):
+    models = [build("gemma", attention, use_bidirectional_attention=True) for attention in ("cuops", "sdpa")]
+    tokens, kept = batch(padding)
+    assert_close(*[model(tokens, attention_mask=kept).logits for model in models])
 
 
 @pytest.mark.parametrize("options", [{"cache_implementation": "static"}, {"num_beams": 2}])
@@ -107,7 +163,7 @@ def test_option_that_a_model_leaves_to_the_kernel_is_refused():
 
     heads = torch.zeros(1, 1, 1, 8)
     with pytest.raises(NotImplementedError, match="the option indices"):
-        cuops._integrations.transformers.named.attend(Sparse(), heads, heads, heads, None, indices=torch.zeros(1))
+        attend(Sparse(), heads, heads, heads, None, indices=torch.zeros(1))
 
 
 # Masks, and the kernels that take them
@@ -131,7 +187,7 @@ def test_mask_reads_as_eager_attentions(name):
             sizes = {"batch_size": 3, "q_length": queries, "kv_length": keys}
             arguments = {**sizes, "q_offset": first_query, "kv_offset": first_key, "attention_mask": kept}
             mask = make_mask(**arguments, mask_function=FUNCTIONS[name])
-            assert (type(mask) is torch.Tensor) == (name in ("chunks", "blocks"))
+            assert (type(mask) is torch.Tensor) == (name == "blocks")
             assert torch.equal(mask, masking_utils.eager_mask(**arguments, mask_function=FUNCTIONS[name]))
 
 
@@ -164,11 +220,11 @@ def test_long_window_builds_no_dense_mask():
 
 @pytest.mark.gpu
 @torch.no_grad()
-@pytest.mark.parametrize("padding", ["left", "holes"])
-def test_a_step_waits_once_and_can_be_captured(padding):
+@pytest.mark.parametrize(("padding", "attention"), [("left", "sdpa"), ("holes", "eager")])
+def test_a_step_waits_once_and_can_be_captured(padding, attention):
     if problem := (backend := Torch()).problem():
         pytest.skip(problem)
-    model, (tokens, kept) = build("llama").cuda().half(), batch(padding, device="cuda")
+    model, (tokens, kept) = build("llama", attention).cuda().half(), batch(padding, device="cuda")
     cuops.patch(model)
     expected = model(tokens, attention_mask=kept, use_cache=False).logits
     torch.cuda.set_sync_debug_mode("warn")
