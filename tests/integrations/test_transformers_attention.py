@@ -4,7 +4,17 @@ import warnings
 
 import pytest
 from backends import Torch
-from small_models import LAYERS, STEPS, assert_close, batch, build, counting_ops, prefill_and_decode, torch
+from small_models import (
+    LAYERS,
+    STEPS,
+    assert_close,
+    batch,
+    build,
+    counting_ops,
+    prefill_and_decode,
+    torch,
+    transformers,
+)
 
 pytest.importorskip("cuops.transformers")
 
@@ -100,6 +110,14 @@ def test_layers_that_are_not_causal(padding):
     models = [build("gemma", attention, use_bidirectional_attention=True) for attention in ("cuops", "sdpa")]
     tokens, kept = batch(padding)
     assert_close(*[model(tokens, attention_mask=kept).logits for model in models])
+
+
+@torch.no_grad()
+def test_flag_of_a_model_without_sdpa_is_ignored():
+    """This decoder's layers have `is_causal=False`."""
+    sizes = {"d_model": 64, "decoder_layers": 1, "decoder_attention_heads": 4, "decoder_ffn_dim": 32, "vocab_size": 64}
+    models = [build(None, name, config=transformers.BigBirdPegasusConfig(**sizes)) for name in ("cuops", "eager")]
+    assert_close(*[model(batch()[0]).logits for model in models])
 
 
 @pytest.mark.parametrize("options", [{"cache_implementation": "static"}, {"num_beams": 2}])

@@ -120,7 +120,8 @@ def recognise_function(module: Any, function: Any, is_eager: bool) -> AttentionF
     words = {word for each in reached for word in variables_in(each) | strings_in(each) if word.isidentifier()}
     reads_sinks = any("sinks" in attributes_in(each) for each in reached)
     has_sinks = (reads_sinks or "s_aux" in words) and torch.is_tensor(getattr(module, "sinks", None))
-    settings = Settings.of_function(module, function, ["is_causal"] * (not is_eager))
+    # Each call reads SDPA's flag. Its layer's number is for a paged cache, and would give each layer its own graph.
+    settings = Settings.of_function(module, function, () if is_eager else ("is_causal", "layer_idx"))
     probe = _Probe(module, function, is_eager, has_sinks)
     if not probe.agrees_on_masks():
         raise Unsuited(f"its {'eager attention' if is_eager else 'SDPA function'} computes something else")

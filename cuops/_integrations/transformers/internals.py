@@ -54,7 +54,11 @@ def experts_implementation_of(module: Any) -> str | None:
 
 
 def has_only_eager_attention(model: Any) -> bool:
-    return not (model._supports_sdpa or model._supports_flash_attn or model._supports_flex_attn)
+    return not (supports_sdpa(model) or model._supports_flash_attn or model._supports_flex_attn)
+
+
+def supports_sdpa(model: Any) -> bool:
+    return bool(model._supports_sdpa)
 
 
 def is_collecting_weights() -> bool:

@@ -2,14 +2,15 @@
 
 from __future__ import annotations
 
+import sys
 from typing import Any
 
 import torch
-from transformers import masking_utils
+from transformers import PreTrainedModel, masking_utils
 from transformers.integrations import sdpa_attention
 
 from cuops._integrations.transformers import attention, internals
-from cuops._integrations.transformers.functions import asks_for_implementation
+from cuops._integrations.transformers.functions import asks_for_implementation, own_classes
 from cuops._integrations.transformers.mask_rules import UNLIMITED, Rule
 from cuops._integrations.transformers.masks import Contents, LazyMask, copy_to_host, lazy_mask
 from cuops._integrations.transformers.records import record_of
@@ -70,9 +71,7 @@ def _mask_for(module: Any, mask: Any, query: Any, key: Any, options: dict[str, A
     """The model's mask with the layer's `is_causal` and the call's offsets applied: `Contents`, a tensor or None."""
     offsets = _offsets(options)
     if isinstance(mask, LazyMask) and not mask.contents.is_exposed:
-        seen = mask.contents.visibility
-        # Where a causal mask says no more than the flag would, SDPA and FlashAttention go by the flag.
-        if attention.is_causal(module, options) or seen.window[1] or not seen.is_plain():
+        if not _flag_overrules(module, mask.contents.visibility, options):
             return mask.contents if offsets is None else mask.contents.within(*offsets)
         mask = None
     if offsets is None and mask is not None:
@@ -88,6 +87,23 @@ def _mask_for(module: Any, mask: Any, query: Any, key: Any, options: dict[str, A
         return Contents(pattern, packed, query.dtype, query.device)
     hidden = False if mask.dtype == torch.bool else torch.finfo(mask.dtype).min
     return torch.where(packed.dense(query.device), mask, hidden)
+
+
+def _flag_overrules(module: Any, seen: Visibility, options: dict[str, Any]) -> bool:
+    """Where a causal mask says no more than `is_causal=True` would, SDPA and FlashAttention go by that flag."""
+    if seen.window[1] != 0 or attention.is_causal(module, options) or not seen.is_plain():
+        return False
+    return _has_a_model_with_sdpa(type(module))  # type: ignore[no-any-return]
+
+
+@torch.compiler.assume_constant_result  # type: ignore[untyped-decorator]
+def _has_a_model_with_sdpa(kind: type) -> bool:
+    """Beside the class, in its file. Models that only know eager attention do not keep the flag right."""
+    files = {base.__module__ for base in own_classes(kind)}
+    things = [thing for file in files & sys.modules.keys() for thing in vars(sys.modules[file]).values()]
+    classes = [thing for thing in things if isinstance(thing, type) and thing.__module__ in files]
+    models = [each for each in classes if issubclass(each, PreTrainedModel)]
+    return any(map(internals.supports_sdpa, models))
 
 
 def _offsets(options: dict[str, Any]) -> tuple[Any, Any] | None:
