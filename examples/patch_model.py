@@ -52,6 +52,8 @@ def main(argv=None):
         sys.exit("The tokens differ.")
     else:
         print(f"The tokens differ, as they may in {options.dtype}. To compare them, pass --dtype float32.")
+    report = cuops.report(model)
+    print(f"{sum(report.ran.values())} calls ran in cuops, and {sum(report.fell_back.values())} fell back.")
 
 
 if __name__ == "__main__":
