@@ -211,23 +211,45 @@ def test_mask_reads_as_eager_attentions(name):
 
 @pytest.mark.parametrize(("padding", "queries"), [("left", 1), ("left", 30), ("holes", 30)])
 def test_kernels_take_what_a_mask_holds(backend, padding, queries):
-    """A window over a static cache, with values of another head size than the keys."""
+    """A window over a static cache."""
     kept = batch(padding, 40)[1].bool()
     sizes = {"batch_size": 3, "q_length": queries, "kv_length": 48, "q_offset": 40 - queries}
     function = masking_utils.sliding_window_causal_mask_function(20)
     seen = make_mask(**sizes, mask_function=function, attention_mask=kept).contents.visibility
-    heads = [torch.randn(3, *shape).half() for shape in ((4, queries, 24), (2, 48, 24), (2, 48, 16))]
+    mask = masking_utils.sdpa_mask(**sizes, mask_function=function, attention_mask=kept, allow_is_causal_skip=False)
+    assert_kernels_agree(backend, seen, mask)
+
+
+def assert_kernels_agree(backend, seen, mask):
+    """With values of another head size than the keys."""
+    (_, queries, keys), generator = seen.shape, torch.Generator().manual_seed(0)
+    shapes = (4, queries, 24), (2, keys, 24), (2, keys, 16)
+    heads = [torch.randn(3, *shape, generator=generator).half() for shape in shapes]
     arrays = [
-        each if each is None else backend.put(each.numpy()) for each in (seen.lengths, seen.left_pads, seen.ranges)
+        each if each is None else backend.put(each.contiguous().numpy())
+        for each in (seen.lengths, seen.left_pads, seen.ranges)
     ]
     op = HeadMajorAttention(causal=False, window=seen.window)
     result = backend.get(backend.run(op, *[backend.put(each.numpy()) for each in heads], *arrays, None))
-
-    mask = masking_utils.sdpa_mask(**sizes, mask_function=function, attention_mask=kept, allow_is_causal_skip=False)
     expected = torch.nn.functional.scaled_dot_product_attention(
         *[each.float() for each in heads], mask, enable_gqa=True
     )
     assert_close(torch.from_numpy(result).float(), expected.transpose(1, 2), 2e-3)
+
+
+@pytest.mark.parametrize("kind", ["chunks", "a step in a chunk", "offsets"])
+def test_kernels_take_chunks_and_offsets(backend, kind):
+    kept, queries = batch("left", 40)[1].bool(), 1 if kind == "a step in a chunk" else 40
+    sizes = {"batch_size": 3, "q_length": queries, "kv_length": 40, "q_offset": 40 - queries}
+    if kind == "offsets":
+        texts = torch.arange(6).repeat_interleave(lengths := torch.tensor([3, 37, 40, 0, 19, 21])).view(3, 1, 40)
+        seen = make_mask(**sizes).contents.pattern.packed(*[offsets(*lengths.tolist())] * 2)
+        mask = (texts[..., None] == texts[:, :, None]).tril()
+    else:
+        function = masking_utils.chunked_causal_mask_function(16, (~kept).sum(1))
+        arguments = {**sizes, "mask_function": function, "attention_mask": kept, "allow_is_causal_skip": False}
+        seen, mask = make_mask(**arguments).contents.visibility, masking_utils.sdpa_mask(**arguments)
+    assert_kernels_agree(backend, seen, mask)
 
 
 @torch.no_grad()
