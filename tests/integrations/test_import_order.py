@@ -9,6 +9,7 @@ from compat_calls import calls
 
 import cuops
 from cuops._arrays import LIBRARIES
+from cuops.compat.flash_attn.layers.rotary import apply_rotary_emb
 
 torch = pytest.importorskip("torch")
 
@@ -55,7 +56,31 @@ def calls_that_break_the_graph():
     return lambda: (x + 1, op(x.numpy(), None), op.plan(x, None), op.warm_up(x, None), cuops.synchronize())
 
 
-@pytest.mark.parametrize("make_function", [every_op, every_compat_function, calls_that_break_the_graph])
+def functions_that_look_for_a_library():
+    x, angles, offsets = torch.ones(1, 3, 1, 8), torch.ones(3, 4), torch.tensor([0, 3])
+    mask = cuops.AttnMaskQ()(offsets, offsets)
+    return lambda: (cuops.mask_to_flex(mask, 3).kv_indices, apply_rotary_emb(x, angles, angles))
+
+
+def attention_that_falls_back():
+    from small_models import batch, build
+
+    model, (tokens, _) = build("llama"), batch()
+    cuops.patch(model)
+    model.set_attn_implementation("cuops")
+    return lambda: model(tokens, output_attentions=True)
+
+
+@pytest.mark.parametrize(
+    "make_function",
+    [
+        every_op,
+        every_compat_function,
+        calls_that_break_the_graph,
+        functions_that_look_for_a_library,
+        attention_that_falls_back,
+    ],
+)
 def test_dynamo_never_meets_sys_modules(make_function, monkeypatch):
     from torch._dynamo.variables.builder import VariableBuilder
 

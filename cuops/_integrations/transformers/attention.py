@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import functools
-import sys
+import inspect
 from collections.abc import Collection
 from typing import Any
 
@@ -74,16 +74,16 @@ def is_causal(module: Any, options: dict[str, Any]) -> bool:
 
 
 @torch.compiler.assume_constant_result  # type: ignore[untyped-decorator]
-def _place_of_eager(kind: Any) -> tuple[str, str] | None:
-    """A module's name and a name in it. A function would not do as a constant of torch.compile."""
-    for base in kind.__mro__:
+def _place_of_eager(kind: Any) -> tuple[int, str] | None:
+    """Which base's `forward` uses it, and by what name. A function would not do as a constant of torch.compile."""
+    for index, base in enumerate(kind.__mro__):
         for name in globals_of(vars(base).get("forward")):
-            if "eager_attention" in name and hasattr(sys.modules.get(base.__module__), name):
-                return base.__module__, name
+            if "eager_attention" in name:
+                return index, name
     return None
 
 
 def eager_of(kind: Any) -> Any:
     """The attention function that a class of modules has for `attn_implementation="eager"`, or None."""
     place = _place_of_eager(kind)
-    return None if place is None else getattr(sys.modules[place[0]], place[1])
+    return None if place is None else inspect.unwrap(kind.__mro__[place[0]].forward).__globals__[place[1]]

@@ -7,12 +7,16 @@ from typing import Any
 
 import numpy as np
 
-from cuops._arrays import Array
+from cuops._arrays import Array, derives_from
 
 
 def module_of(array: Array) -> Any:
+    if derives_from(type(array), "torch.Tensor"):  # torch.compile must not meet `sys.modules`
+        import torch
+
+        return torch
     names = [kind.__module__.partition(".")[0] for kind in type(array).__mro__]
-    return sys.modules[next(name for name in names if name in ("numpy", "cupy", "torch", "paddle"))]
+    return sys.modules[next(name for name in names if name in ("numpy", "cupy", "paddle"))]
 
 
 def zeros(like: Array, shape: tuple[int, ...]) -> Array:
