@@ -85,7 +85,7 @@ def plan_launch(
     """`THREADS` and `CLUSTER` are added to the constants.
 
     Args:
-        shared_bytes: The dynamic shared memory, which has to follow from the kernel and its constants.
+        shared_bytes: The dynamic shared memory of a block.
         scratch: Allocated for each call.
         read_early: The fields whose arrays the kernel reads before its PDL wait, since the call's previous kernel has
             waited.

@@ -136,7 +136,9 @@ def _main(gpu: Gpu, loop: Loop, work_list: Fields, workers: int, cuts: int, one_
     # As many warps as give a lane 8 elements of a partial, but no more than have registers beside the main loop's, or
     # else, since they then start after it, than a multiprocessor holds.
     room = 32 if shape.on_wgmma or (each > 1 and not shape.is_thin) else 16
-    cut_warps = max(min(ceil_div(loop.rows * loop.slice, 256), room * gpu.multiprocessors // (cuts * loop.head_slices)), 1)
+    cut_warps = max(
+        min(ceil_div(loop.rows * loop.slice, 256), room * gpu.multiprocessors // (cuts * loop.head_slices)), 1
+    )
     threads = 128 if shape.is_thin else 256
     combine = plan_launch(
         gpu,
