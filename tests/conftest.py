@@ -28,6 +28,16 @@ def pytest_addoption(parser):
     parser.addoption("--variants", action="store_true", help="also run the slow variants of tests that always run")
 
 
+def pytest_collection_modifyitems(items):
+    """PyTorch's CPU tensors run the NumPy path, so only the tests of what an adapter does need them."""
+
+    def is_repeat(item):
+        on_torch_cpu = hasattr(item, "callspec") and item.callspec.params.get("backend") == "torch_cpu"
+        return on_torch_cpu and item.path.parent.name not in ("rules", "integrations", "compat")
+
+    items[:] = [item for item in items if not is_repeat(item)]
+
+
 def pytest_collection_finish():
     gc.freeze()  # or each full collection would go through all of the frameworks and the tests again
 

@@ -118,8 +118,9 @@ def test_no_pages_and_a_table_of_width_0(backend):
     assert (backend.get(lse) == -np.inf).all()
 
 
+@pytest.mark.variant
 def test_65537_sequences_of_one_key(backend):
-    count = 65537 if type(backend).__name__ in ("CuPy", "Torch") else 300
+    count = 65537
     cache = backend.put(np.ones((1, 16, 1, 8), "float16"))
     indices = backend.put(np.zeros((count, 1), np.int32)), backend.put(np.ones(count, np.int32))
     assert (

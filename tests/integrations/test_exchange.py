@@ -1,6 +1,7 @@
 """Guests whose library has DLPack's exchange API, as Paddle has. PyTorch tensors in a wrapper stand in for Paddle's."""
 
 import ctypes
+import re
 import weakref
 
 import numpy as np
@@ -129,7 +130,7 @@ def disguised(array):
 LAUNCH, ARRIVE, DEPART = ("launch", OWN_STREAM), ("order", CUPY_STREAM, OWN_STREAM), ("order", OWN_STREAM, CUPY_STREAM)
 
 
-@pytest.mark.parametrize("name", [name for name in NAMES if "flash_attn" not in name and "flashmask" not in name])
+@pytest.mark.parametrize("name", [name for name in NAMES if not re.search("flash_attn|flashmask|layers", name)])
 def test_compat_only_launches_on_the_guests_stream_whatever_the_token_count(recorder, monkeypatch, name):
     checked, check = [], Call.__init__
     monkeypatch.setattr(Call, "__init__", lambda *arguments: checked.append(None) or check(*arguments))

@@ -10,6 +10,7 @@ import pytest
 import samples
 
 import cuops
+from cuops._cli.check import TOKEN_COUNTS
 from cuops._runtime import compiler, source
 
 # sm_86 has the instructions of sm_80, and the plans of sm_89, which are those of sm_120.
@@ -71,7 +72,9 @@ def test_hopper_einsum_has_few_tilings_and_none_spills(nvrtc_version):
 
 
 def test_samples_reach_every_kernel_file():
-    used = {plan._module.file for name in samples.KERNEL_NAMES for arch in (80, 90) for plan in plans_of(name, arch)}
+    """At the sizes of `python -m cuops check`."""
+    sizes = [(arch, tokens) for arch in (80, 90) for tokens in TOKEN_COUNTS]
+    used = {plan._module.file for name in samples.KERNEL_NAMES for size in sizes for plan in plans_of(name, *size)}
     assert used == {path.relative_to(source.KERNEL_FOLDER).as_posix() for path in source.KERNEL_FOLDER.rglob("*.cu")}
 
 

@@ -63,7 +63,9 @@ def test_samples_cover_every_op():
 @every_op
 def test_result_is_numpys_and_inputs_are_unchanged(backend, name):
     placed = samples.make(name).on(backend)
-    placed.check(backend.run(placed), backend.get)
+    result = backend.run(placed)
+    if type(backend) is not NumPy:  # which the ops' own tests hold to their oracles
+        placed.check(result, backend.get)
     assert_unchanged(placed, backend.get, [argument for argument in placed.arrays if argument not in placed.written])
 
 

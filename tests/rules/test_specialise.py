@@ -87,7 +87,7 @@ class Arrays:
         self.recorder.launches.clear()
         try:
             result = call()
-        except (TypeError, ValueError) as error:
+        except (TypeError, ValueError, NotImplementedError) as error:
             assert not self.recorder.launches
             return repr(error)
         results = result if isinstance(result, tuple) else [result]

@@ -148,5 +148,6 @@ class PagedAttention(AttentionBase):
             "cu_seqlens_q": np.array([0, min(tokens, 1), tokens], np.int32),
         }
         rest = {"sinks": inputs.normal(2), "k_scale": 0.5, "out": np.ones_like(query), "return_lse": True}
-        arguments, op = {"query": query, **caches(FP8), **pages, **rest}, PagedAttention(softcap=5.0)
+        rest["tree_mask"] = np.tri(tokens, 8, -1, dtype=np.uint8)
+        arguments, op = {"query": query, **caches(FP8), **pages, **rest}, PagedAttention(softcap=5.0, window=2000)
         yield Example("paged_mixed_fp8", op, arguments, written=("out",), aligned=aligned, bad=bad, tolerance=2e-3)
