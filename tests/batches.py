@@ -3,6 +3,10 @@
 from typing import NamedTuple
 
 import numpy as np
+import samples
+
+import cuops
+from cuops._core.op import _checked
 
 DECODERS = {
     "Llama-3-8B": (32, 8, 128),
@@ -40,6 +44,20 @@ class Batch(NamedTuple):
         parts += ["{}/{} heads of {}".format(*self.heads, self.size)]
         parts += [f"pages of {self.page_size}" if self.page_size else "packed" if self.causal else "encoder"]
         return ", ".join(parts + [f"window {self.window}"] * bool(self.window) + ["FP8"] * self.fp8)
+
+    def plans(self, arch=90):
+        """Its launches on a GPU with 132 multiprocessors. The arrays are never touched, and so take no memory."""
+        (heads, key_heads), count, most = self.heads, len(self.keys), max(self.queries)
+        query, offsets = np.empty((sum(self.queries), heads, self.size), "float16"), np.empty(count + 1, np.int32)
+        if self.page_size:
+            cache = np.empty((9, self.page_size, key_heads, self.size), "float8_e4m3fn" if self.fp8 else "float16")
+            table = np.empty((count, -(-max(*self.keys, self.table_keys) // self.page_size)), np.int32)
+            arguments = query, cache, cache, table, offsets[1:], offsets if most > 1 else None
+            call = _checked(cuops.PagedAttention(window=self.window), arguments, {"max_query_len": most})
+        else:
+            op, key = cuops.Attention(causal=self.causal, window=self.window), query[:, :key_heads]
+            call = _checked(op, (query, key, key, offsets), {})
+        return call.job.plans(samples.gpu(arch, 132))
 
 
 def _log_uniform(rng, low, high):

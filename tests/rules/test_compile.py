@@ -8,6 +8,7 @@ from concurrent.futures import ThreadPoolExecutor
 import numpy as np
 import pytest
 import samples
+from batches import Batch
 
 import cuops
 from cuops._cli.check import TOKEN_COUNTS
@@ -32,9 +33,11 @@ def plans_of(name, arch, tokens=5):
 
 
 def allowed_spill(module):
-    if module.file == "attention/hopper/attend.cu":
-        return 256  # with three consumers, the producer, which runs ahead, has too few registers
-    return 24 if module.arch == 120 and dict(module.constants).get("MASK_COLUMNS") else 0  # all 255 are in use
+    """In bytes. Two tile shapes use every register, and are faster than their neighbours that spill nothing."""
+    constants = dict(module.constants)
+    if module.file == "attention/hopper/attend.cu" and (constants["ROW_WARPS"] == 12 or constants["SLICE"] > 128):
+        return 96  # mostly in the warp that finds the next work tile
+    return 256 if constants.get("WARP_ROWS") == 32 and constants["SLICE"] > 64 else 0
 
 
 def assert_compiles_cleanly(plans, arch):
@@ -54,6 +57,21 @@ def test_compiles_without_spills_or_warnings(nvrtc_version, name, arch):
     if arch >= 100 and nvrtc_version < (12, 8):
         pytest.skip("Blackwell needs NVRTC 12.8")
     assert_compiles_cleanly(plans_of(name, arch), arch)
+
+
+MODELS = [(32, 8, 128), (64, 8, 64), (32, 32, 96), (16, 8, 256)]
+SLOW_CACHES = [{"page_size": 1}, {"fp8": True}]
+CACHES = [{"page_size": 0}, {}, *[pytest.param(c, marks=pytest.mark.variant) for c in SLOW_CACHES]]
+
+
+@pytest.mark.parametrize("arch", ARCHS[1:])
+@pytest.mark.parametrize("cache", CACHES, ids=str)
+def test_attention_at_the_sizes_of_models(nvrtc_version, arch, cache):
+    if arch >= 100 and nvrtc_version < (12, 8):
+        pytest.skip("Blackwell needs NVRTC 12.8")
+    for *heads, size in MODELS:
+        for queries in (4096, 8) if cache.get("page_size", 16) else (4096,):
+            assert_compiles_cleanly(Batch([4096] * 4, [queries] * 4, heads, size, **cache).plans(arch), arch)
 
 
 def hopper_einsum_plans(groups):

@@ -263,7 +263,7 @@ def test_written_array_may_not_start_where_another_does(name):
 def test_wrong_kind_of_object(name, thing):
     sample = samples.make(name)
     optional = ("out", "attn_mask_kv", "k_scale", "q_norm_weight", "k_norm_weight", "sinks", "lengths")
-    optional += ("cu_seqlens_q",) * name.startswith(("attention", "paged"))
+    optional += ("cu_seqlens_q", "tree_mask") * name.startswith(("attention", "paged"))
     optional += ("weight", "residual", "up") * name.startswith(("rms_norm", "gated"))
     for key in sample.arrays:
         allowed = key in optional or (key == "key" and isinstance(sample.op, cuops.FusedRotary))
