@@ -59,7 +59,8 @@ template <bool EARLY = false> struct Batch {
 
   // Of a query, counted through the whole batch.
   __device__ Sequence sequence_of(int token) const {
-    return (*this)[QUERY_OFFSETS ? first_true(0, sequences, [&](u32 i) { return query_offsets[i + 1] > token; }) : token];
+    const auto ends_later = [&](u32 i) { return query_offsets[i + 1] > token; };
+    return (*this)[QUERY_OFFSETS ? first_true(0, sequences, ends_later) : token];
   }
 
   // Every thread of a kernel calls it, and they share the sequences out.

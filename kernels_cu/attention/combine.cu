@@ -14,8 +14,9 @@ struct Params {
   Pdl pdl;
 };
 
-// A lane joins so many runs of four elements, from evenly spaced columns of one row, and reads so many partials at once.
-// With fewer it waits longer for memory, and with more, fewer warps have the registers to start under the main loop.
+// A lane joins so many runs of four elements, from evenly spaced columns of one row, and reads so many partials at
+// once. With fewer it waits longer for memory, and with more, fewer warps have the registers to start under the main
+// loop.
 constexpr u32 RUNS = 2, IN_FLIGHT = 4, SPACING = SLICE / RUNS, ROW_VECTORS = SPACING / 4;
 using Runs = Vec<Vec<float, 4>, RUNS>;
 
@@ -113,7 +114,8 @@ extern "C" __global__ void __launch_bounds__(THREADS, 1024 / THREADS) combine(co
       Runs values[IN_FLIGHT];
 #pragma unroll
       for (u32 n = 0; n < IN_FLIGHT; ++n) {
-        const u32 split = first + n * turns + turn, partial = partial_at(first_cut + split - (split > 0), split > 0, head_slice);
+        const u32 split = first + n * turns + turn,
+                  partial = partial_at(first_cut + split - (split > 0), split > 0, head_slice);
         lses[n] = split <= cuts ? results.partial_lse(partial, row) : -infinity();
 #pragma unroll
         for (u32 run = 0; run < RUNS; ++run)

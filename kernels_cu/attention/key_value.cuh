@@ -53,9 +53,12 @@ struct KeyValueProblem : Problem {
     return widen<float>(load<8>(tile.row_in(query, row) + element));
   }
   __device__ Chunk key_at(const WorkTile& tile, int key, int at) const { return keys.chunk_at(table, tile, key, at); }
-  __device__ Chunk value_at(const WorkTile& tile, int key, int at) const { return values.chunk_at(table, tile, key, at); }
+  __device__ Chunk value_at(const WorkTile& tile, int key, int at) const {
+    return values.chunk_at(table, tile, key, at);
+  }
 
-  template <class Visit> __device__ __forceinline__ void for_each_visible(const WorkTile& tile, int query, Visit visit) const {
+  template <class Visit>
+  __device__ __forceinline__ void for_each_visible(const WorkTile& tile, int query, Visit visit) const {
     const Range reach = schedule.mask.keys_of(tile.sequence, query, query).common(tile.keys);
     for (KeyTiles tiles = key_tiles(tile, {query, query + 1}); tiles.more(); tiles.advance())
 #pragma unroll 1

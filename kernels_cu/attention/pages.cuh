@@ -36,8 +36,8 @@ template <bool EARLY = false> struct PageTable {
 
 __device__ constexpr int common_divisor(int a, int b) { return b ? common_divisor(b, a % b) : a; }
 
-// Where COUNT neighbouring keys of a tile lie, from a multiple of COUNT on. Their copies could not start before the table
-// has answered, so a loader makes this one tile ahead, and calls `check` when it needs it.
+// Where COUNT neighbouring keys of a tile lie, from a multiple of COUNT on. Their copies could not start before the
+// table has answered, so a loader makes this one tile ahead, and calls `check` when it needs it.
 //
 // A *run* of keys lies in one page. If there are several, the eight threads that copy these keys each look one up.
 template <int COUNT> struct PageLookup {

@@ -34,6 +34,7 @@ struct Results {
   __device__ float sink(int head) const { return sinks.data ? float(widen(*sinks.row(head))) * LOG2_E : -infinity(); }
 
   __device__ void store_lse(const WorkTile& tile, int row, float base_2) const {
-    if (lse.data && tile.first_column() == 0) *tile.row_in(lse, row) = base_2 == -infinity() ? empty_lse : base_2 * LN_2;
+    if (lse.data && tile.first_column() == 0)
+      *tile.row_in(lse, row) = base_2 == -infinity() ? empty_lse : base_2 * LN_2;
   }
 };

@@ -68,7 +68,9 @@ struct Splits {
   }
 
   // Two to an octave, from a float's exponent and first bit. The longest come first.
-  __device__ u32 bucket() const { return BUCKETS - 1 - lesser<u32>((bit_cast<u32>(float(steps)) >> 22) - 254, BUCKETS - 1); }
+  __device__ u32 bucket() const {
+    return BUCKETS - 1 - lesser<u32>((bit_cast<u32>(float(steps)) >> 22) - 254, BUCKETS - 1);
+  }
 };
 
 // The lanes share out the entries of their 32 sequences, of which one may have thousands.
@@ -101,7 +103,8 @@ extern "C" __global__ void __launch_bounds__(THREADS, 1) schedule(const __grid_c
   begin_kernel(p.pdl);
 
   u64 tiles = 0, steps = 0;
-  for_each_sequence(p, plan.tiling, [&](const Work& work) { tiles += work.tiles, steps += u64(work.tiles) * work.steps; });
+  for_each_sequence(p, plan.tiling,
+                    [&](const Work& work) { tiles += work.tiles, steps += u64(work.tiles) * work.steps; });
   tiles = sum(tiles), steps = sum(steps);
   if (lane == 0) shared.warp_tiles[warp] = tiles, shared.warp_steps[warp] = steps;
   __syncthreads();

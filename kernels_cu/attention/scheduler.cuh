@@ -54,7 +54,9 @@ struct WorkTile {
 };
 
 // Each cut has room for two partials: that of the split after it, and if it is a work tile's first, of the one before.
-__device__ inline int partial_at(int cut, bool after, u32 head_slice) { return (2 * cut + after) * HEAD_SLICES + head_slice; }
+__device__ inline int partial_at(int cut, bool after, u32 head_slice) {
+  return (2 * cut + after) * HEAD_SLICES + head_slice;
+}
 
 // So many steps, from step `first` of a work tile on. They may run on into later work tiles and sequences.
 struct Job {
@@ -92,7 +94,7 @@ template <bool EARLY = false> struct Schedule {
     return cut < list.header().cuts ? job_of<false>(list.entry_after(cut), 0, 0) : Job{};
   }
 
-  // IN_SECTIONS, all of a long sequence's work for a few heads comes before any for the next, so their keys stay cached.
+  // With IN_SECTIONS, a long sequence's work comes a few heads at a time, so that their keys stay in the L2 cache.
   template <bool IN_SECTIONS> __device__ Job job_of(const Entry& entry, u32 head_slice, u32 jobs) const {
     const u32 tiles = tiling().tiles_of(entry.sequence), steps = steps_of(entry.sequence), size = entry.split_steps;
     const u32 splits = size < steps ? ceil_div(steps, size) : 1;
@@ -126,7 +128,8 @@ template <bool EARLY = false> struct Schedule {
     bool whole = shares == 0;
     u32 index = 0, count = batch.count, skip, total = 0, size = 1;
     if (!QUERY_OFFSETS && whole) {
-      const u32 each = tiling().tiles_of({0, 0, batch.queries}), place = count * each - 1 - lesser(number, count * each - 1);
+      const u32 each = tiling().tiles_of({0, 0, batch.queries}),
+                place = count * each - 1 - lesser(number, count * each - 1);
       total = count * each, index = each > 1 ? place / each : place, skip = place - index * each, count = 1;
     }
     // Each pass cuts the `count` sequences from `index` on into 32 runs, and keeps the run in which the job starts.
@@ -144,7 +147,8 @@ template <bool EARLY = false> struct Schedule {
       if (total == 0) {
         if (!(total = __shfl_sync(FULL_WARP, up_to_own, 31))) return {};
         size = whole ? 1 : share_size(total);
-        if (PARTIAL_STEPS && !whole && !__ballot_sync(FULL_WARP, longest > lesser<u32>(size + PARTIAL_STEPS, short_steps))) {
+        if (PARTIAL_STEPS && !whole &&
+            !__ballot_sync(FULL_WARP, longest > lesser<u32>(size + PARTIAL_STEPS, short_steps))) {
           whole = true, total = 0;
           continue;
         }
@@ -193,7 +197,7 @@ template <bool EARLY = false> struct Schedule {
 
   // A ticket for a worker's next job from the list, in the thread that `leads` it. That takes a trip to memory, but a
   // worker that draws long before it is free takes a job from one that is. So it is called near a work tile's end.
-  // ptxas would combine a warp's atomicAdds, and wait for the answer here.
+  // The compiler would combine a warp's atomicAdds, or atomicIncs up to ~0, and wait for the answer here.
   __device__ u32 draw(bool leads) const { return list.memory && leads ? atomicInc(&list.header().drawn, ~1u) : 0; }
 
   __device__ const Schedule<true>& early() const { return reinterpret_cast<const Schedule<true>&>(*this); }

@@ -62,7 +62,8 @@ template <int ROWS> struct OnlineSoftmax {
   }
 
   // The first half of a step, with a `factor` above 0. Returns what the output so far has to be multiplied by.
-  template <int KEYS> __device__ __forceinline__ PerRow<ROWS> raise_max(Accumulators<ROWS, KEYS>& scores, float factor) {
+  template <int KEYS>
+  __device__ __forceinline__ PerRow<ROWS> raise_max(Accumulators<ROWS, KEYS>& scores, float factor) {
     PerRow<ROWS> largest, kept;
     scores.for_each([&](float score, int r, int i) { largest[r] = i == 0 ? score : fmaxf(largest[r], score); });
     bool moderate = true;
@@ -80,7 +81,8 @@ template <int ROWS> struct OnlineSoftmax {
 
   // The second half.
   template <class T, int KEYS>
-  __device__ __forceinline__ void add(Accumulators<ROWS, KEYS>& scores, float factor, LeftOperand<ROWS, KEYS>& probabilities) {
+  __device__ __forceinline__ void add(Accumulators<ROWS, KEYS>& scores, float factor,
+                                      LeftOperand<ROWS, KEYS>& probabilities) {
     PerRow<ROWS> factors;
 #pragma unroll
     for (int r = 0; r < LANE_ROWS; ++r) factors[r] = is_moderate(r) ? factor : 1;

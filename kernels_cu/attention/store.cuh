@@ -10,7 +10,8 @@
 // partial leaves the sinks to combine.cu, since they count once.
 template <class Params, int COLUMNS>
 __device__ __forceinline__ void store_output(const Params& p, const WorkTile& tile, const Softmax& softmax,
-                                             Accumulators<WARP_ROWS, COLUMNS>& output, float value_scale, u32 left = 0) {
+                                             Accumulators<WARP_ROWS, COLUMNS>& output, float value_scale,
+                                             u32 left = 0) {
   const Results& results = p.results;
   const bool whole = tile.partial < 0, spoiled = HIDES_KEYS && is_spoiled(output);
   PerRow<WARP_ROWS> sums, sinks, factors, lses;
@@ -51,7 +52,9 @@ __device__ __forceinline__ void store_output(const Params& p, const WorkTile& ti
     const float gain = __shfl_sync(FULL_WARP, gains, row);
     Chunk chunk = {};
     if (column >= 0) chunk = whole ? widen<float>(load<8>(result_row(row) + own)) : load<8, 4>(partial_row(row) + own);
-    if (is_finite(gain) && redo_row(p, same, __shfl_sync(FULL_WARP, top_row(), 0) + row, column, gain, chunk) && column >= 0)
-      whole ? store<8, true>(result_row(row) + own, narrow<Data>(chunk)) : store<4, true>(partial_row(row) + own, chunk);
+    if (is_finite(gain) && redo_row(p, same, __shfl_sync(FULL_WARP, top_row(), 0) + row, column, gain, chunk) &&
+        column >= 0)
+      whole ? store<8, true>(result_row(row) + own, narrow<Data>(chunk))
+            : store<4, true>(partial_row(row) + own, chunk);
   }
 }

@@ -78,7 +78,8 @@ class PagedAttention(AttentionBase):
             sinks: `[H]`.
             k_scale: An FP8 cache means `stored * k_scale`. A float, or a float32 array of one or of Hk elements.
             tree_mask: `[T, M]`, bool or uint8. For a sequence of at most M queries, it replaces the causal rule among
-                the last keys: query i sees key nk - nq + j where entry j of its row is set.
+                the last keys: query i sees key nk - nq + j where entry j of its row is set. A window counts depth in
+                the tree.
             max_query_len: The most queries that a sequence is expected to have. It helps to choose kernels, and is no
                 limit.
         """

@@ -1,8 +1,9 @@
 // Attention on Hopper's asynchronous tensor cores (wgmma), for wide work tiles.
 //
 // A block stays on its multiprocessor until no work tile is left (see scheduler.cuh). Its last warpgroup is the
-// *producer*, which takes work tiles, decides which of their key tiles are needed, and loads them into rings in shared
-// memory. The other one to three are *consumers*, with 64 rows each. To them, all steps are one stream:
+// *producer*. It finds the next work tile, which with what it has looked up for it is a *task*, and loads the key tiles
+// that are needed into rings in shared memory. The other one to three are *consumers*, with 64 rows each. To them, all
+// steps are one stream:
 //
 //   for each step n:
 //     start   scores = Q K[n]^T

@@ -44,7 +44,8 @@ struct Consumer {
   }
 
   __device__ void start_scores(u32 n, u32 flags) {
-    start_product_of_rows<Data>(scores, shared.queries[flags / TASK % QUERY_STAGES], 64 * group, shared.keys[n % STAGES]);
+    start_product_of_rows<Data>(scores, shared.queries[flags / TASK % QUERY_STAGES], 64 * group,
+                                shared.keys[n % STAGES]);
   }
 
   __device__ void start_output(u32 n, u32 flags) {
@@ -57,7 +58,8 @@ struct Consumer {
     const int first_key = shared.step(n).first_key;
     HiddenBits bits;
     if (MASK_COLUMNS && flags & PARTLY_HIDDEN)
-      bits.read(task.tile.query_of(top_row()) - task.tile.query_of(0), [&](int i) { return *shared.hidden_from(n, i); });
+      bits.read(task.tile.query_of(top_row()) - task.tile.query_of(0),
+                [&](int i) { return *shared.hidden_from(n, i); });
     float factor = task.score_factor;
     wait_for<PENDING>(scores);
     shared.key_ring.release(n);

@@ -1,5 +1,5 @@
-// The ways in which the producer brings a tile of keys or values to shared memory. Each has two halves: `start` comes as
-// soon as the pages are known, and `finish` once the buffer is free.
+// The ways in which the producer brings a tile of keys or values to shared memory. Each has two halves: `start` comes
+// as soon as the pages are known, and `finish` once the buffer is free.
 #pragma once
 #include "attention/hopper/pipeline.cuh"
 
@@ -79,4 +79,5 @@ template <class Tile, class Stored, class Operand, int SIZE> struct RowFetch {
 
 using KeyFetch = Choice<(BOX_KEYS > 0), BoxFetch<KeyTile>, RowFetch<KeyTile, KeyStored, Data, HEAD_SIZE>>;
 constexpr int KEY_ARRIVALS = KeyFetch::ARRIVALS + (MASK_COLUMNS ? PRODUCER_THREADS : 0);
-using ValueFetch = Choice<(BOX_KEYS > 0), BoxFetch<ValueTile>, RowFetch<ValueTile, ValueStored, ValueOperand, VALUE_SIZE>>;
+using ValueFetch =
+    Choice<(BOX_KEYS > 0), BoxFetch<ValueTile>, RowFetch<ValueTile, ValueStored, ValueOperand, VALUE_SIZE>>;

@@ -50,7 +50,8 @@ struct Producer {
     __syncwarp();  // or else a lane could fall a whole phase behind
     if (leads()) {
       filled.arrive_and_expect(QueryTile::PANELS * TILE_ROWS * 128);
-      const int token = tile.sequence.first_query + tile.query_of(0), sequence = QUERY_OFFSETS ? 0 : tile.sequence.index;
+      const int token = tile.sequence.first_query + tile.query_of(0),
+                sequence = QUERY_OFFSETS ? 0 : tile.sequence.index;
 #pragma unroll
       for (int panel = 0; panel < QueryTile::PANELS; ++panel)
         p.query_map.copy(shared.queries[tasks % QUERY_STAGES].chunks[panel], filled,
@@ -59,14 +60,15 @@ struct Producer {
     __syncwarp();
   }
 
-  // While the keys are on their way. It would take the consumers half as long again as a step to read these themselves.
+  // While the keys are on their way. In the consumers, these loads would hold up the tensor cores.
   __device__ __forceinline__ void load_mask(const WorkTile& tile, u32 flags, int first_key) {
     if (!(flags & PARTLY_HIDDEN)) return;
     constexpr int OWN_KEYS = ceil_div(TILE_KEYS, PRODUCER_THREADS);
     const auto key = [](int i) { return i * PRODUCER_THREADS + int(producer_thread()); };
     ShortRanges own[OWN_KEYS];
 #pragma unroll
-    for (int i = 0; i < OWN_KEYS; ++i) own[i] = ShortRanges::of(p.hidden_from(tile, first_key + key(i)), tile.query_of(0));
+    for (int i = 0; i < OWN_KEYS; ++i)
+      own[i] = ShortRanges::of(p.hidden_from(tile, first_key + key(i)), tile.query_of(0));
 #pragma unroll
     for (int i = 0; i < OWN_KEYS; ++i)
       if (key(i) < TILE_KEYS) shared.hidden_from(steps, key(i)) = own[i];

@@ -1,7 +1,7 @@
 // From the rows of a cache, in any format, to a tile of 16-bit elements in shared memory.
 //
-// Eight threads share a row, and copy it asynchronously. What is no key becomes zeros, since a probability of 0 does not
-// cancel a NaN. FP8 is scaled and widened once for both products, in place: 128 codes land in the first of the two
+// Eight threads share a row, and copy it asynchronously. What is no key becomes zeros, since a probability of 0 does
+// not cancel a NaN. FP8 is scaled and widened once for both products, in place: 128 codes land in the first of the two
 // panels that they will fill, and a row's scales in panel 1. So no register waits for memory, and no warp for another.
 //
 // Compiled in:

@@ -1,7 +1,7 @@
 // Latent attention on mma.sync: for every GPU from sm_75 on, and on Hopper for few heads.
 //
-// The output of 16 rows and 512 columns would take 256 registers of each lane, and their queries 144 more. So four warps
-// share those rows, and divide the two products in different ways:
+// The output of 16 rows and 512 columns would take 256 registers of each lane, and their queries 144 more. So four
+// warps share those rows, and divide the two products in different ways:
 //
 //   scores = Q K^T      a warp has half of each query, and half of the tile's keys
 //   (the warps exchange those quarters through shared memory, and each does the whole softmax)

@@ -1,8 +1,8 @@
 // What the two latent loops share: their Params, and the way from scores to probabilities.
 //
-// There is one key head. Where the query heads are more than a work tile holds, they are cut into KEY_HEADS groups, which
-// act as key heads with the same keys. Neighbouring blocks then read a key at the same time, and memory gives it once.
-// There is no window, so a work tile's first key starts a key tile.
+// There is one key head. Where the query heads are more than a work tile holds, they are cut into KEY_HEADS groups,
+// which act as key heads with the same keys. Neighbouring blocks then read a key at the same time, and memory gives it
+// once. There is no window, so a work tile's first key starts a key tile.
 //
 // Compiled in:
 //   MAX_LOGITS   whether each row's largest logit is a result too, as for FlashMLA. Nothing is then cut
@@ -36,7 +36,8 @@ struct Params : Problem {
 
   __device__ Chunk value_at(const WorkTile& tile, int key, int column) const { return key_at(tile, key, column); }
 
-  template <class Visit> __device__ __forceinline__ void for_each_visible(const WorkTile& tile, int query, Visit visit) const {
+  template <class Visit>
+  __device__ __forceinline__ void for_each_visible(const WorkTile& tile, int query, Visit visit) const {
     const Range reach = schedule.mask.keys_of(tile.sequence, query, query).common(tile.keys);
 #pragma unroll 1
     for (int first = reach.first; first < reach.end; first += 32)
@@ -59,7 +60,8 @@ struct MaskedSoftmax {
     const bool is_full = LISTED ? Presence::is_full(presence) : unmasked.holds({first_key, first_key + TILE_KEYS});
     if (!MAX_LOGITS && is_full && softmax.add_under_old_max<Data>(scores, factor, probabilities)) return {1, 1};
     p.scoring.apply(scores, {factor, factor});
-    if (!is_full) LISTED ? Presence::hide_absent(presence, scores) : apply_mask(p.schedule.mask, tile, first_key, scores);
+    if (!is_full)
+      LISTED ? Presence::hide_absent(presence, scores) : apply_mask(p.schedule.mask, tile, first_key, scores);
     if (MAX_LOGITS) scores.for_each([&](float logit, int r, int) { largest[r] = fmaxf(largest[r], logit); });
     const PerRow<16> kept = softmax.raise_max(scores, 1);
     return softmax.add<Data>(scores, 1, probabilities), kept;

@@ -2,7 +2,7 @@
 //
 // A work tile has 64 rows, whose output of 512 columns fills half of all registers. So two warpgroups share it:
 //
-//   producer   loads each work tile's queries, and its keys into a ring of two tiles
+//   producer   finds the next work tile, and loads its queries, and its keys into a ring of two tiles
 //   scorer     scores = Q K^T;  P = their online softmax;  left output += P V
 //   follower   takes the scorer's P through shared memory;  right output += P V
 //
@@ -100,7 +100,7 @@ __device__ __forceinline__ void produce(const Params& p, Shared& shared) {
       loader.advance();
       if (!IS_PLAIN) widen_rows(tile);
       filled.arrive();  // for the ordinary stores
-      // Later queries have to wait for the previous work tile's last scores, and the first keys should not wait as well.
+      // Later queries have to wait for the previous work tile's last scores, but its first keys need not.
       if (work_tiles > 0 && key == work.keys.first) load_queries(p, work, shared, work_tiles);
       if (key == early) publish_next();
     }
@@ -114,7 +114,8 @@ __device__ inline KeyTile& wait_for_tile(Shared& shared, u32 n) {
   return shared.tiles[n % STAGES];
 }
 
-__device__ __forceinline__ void add_values(Shared& shared, u32 n, const Probabilities& probabilities, int left, Output& output) {
+__device__ __forceinline__ void add_values(Shared& shared, u32 n, const Probabilities& probabilities, int left,
+                                           Output& output) {
   start_product<Data>(output, probabilities, shared.tiles[n % STAGES], left, true);
   wait_for<0>(output);
   shared.tile_ring.release(n);

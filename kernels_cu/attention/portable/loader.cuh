@@ -47,14 +47,16 @@ struct Loader {
   KeyTiles tiles;
   PageLookup<OWN_ROWS> next;
 
-  __device__ Loader(const KeyValueProblem& p, const WorkTile& tile, const KeyTiles& tiles) : p(p), tile(tile), tiles(tiles) {
+  __device__ Loader(const KeyValueProblem& p, const WorkTile& tile, const KeyTiles& tiles)
+      : p(p), tile(tile), tiles(tiles) {
     look_up();
   }
 
   __device__ static u32 own_row() { return threadIdx.x % ROW_THREADS / 8 * OWN_ROWS; }
 
   __device__ void look_up() {
-    next = {p.table, u32(tile.sequence.index), u32(tile.sequence.first_key), int(tiles.first_key() + own_row()), tile.keys};
+    next = {p.table, u32(tile.sequence.index), u32(tile.sequence.first_key), int(tiles.first_key() + own_row()),
+            tile.keys};
   }
 
   // Of each row of SIZE elements, the ELEMENTS from `first` on.
