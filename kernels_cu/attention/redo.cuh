@@ -14,10 +14,12 @@
 using Chunk = Vec<float, 8>;
 
 __device__ inline bool is_finite(float x) { return fabsf(x) < infinity(); }
-__device__ inline bool is_finite(const Chunk& chunk) {
-  bool all = true;
-  for (int i = 0; i < 8; ++i) all &= is_finite(chunk[i]);
-  return all;
+
+// A bit for each element that is not finite.
+__device__ inline u32 spoiled_in(const Chunk& chunk) {
+  u32 bits = 0;
+  for (int i = 0; i < 8; ++i) bits |= !is_finite(chunk[i]) << i;
+  return bits;
 }
 
 // Such a value spoils its column in every row, so one row of each lane tells.
@@ -33,14 +35,19 @@ template <int COLUMNS> __device__ __forceinline__ bool is_spoiled(Accumulators<W
 template <class Params>
 __device__ __forceinline__ bool redo_row(const Params& p, const WorkTile& tile, int row, int column, float gain,
                                          Chunk& sums) {
-  const u32 spoiled = __ballot_sync(FULL_WARP, !is_finite(sums));
-  if (!spoiled) return false;
-  const int query = tile.query_of(row), suspect = __shfl_sync(FULL_WARP, column, __ffs(spoiled) - 1);
-  bool sees_one = false;
-  p.for_each_visible(tile, query, [&](int key, bool visible) {
-    return !(sees_one = __ballot_sync(FULL_WARP, visible && !is_finite(p.value_at(tile, key, suspect))));
-  });
-  if (sees_one) return false;
+  const int query = tile.query_of(row);
+  u32 unexplained = 0;  // by the values that the row does see
+#pragma unroll 1
+  for (u32 lanes = __ballot_sync(FULL_WARP, spoiled_in(sums)); lanes && !unexplained; lanes &= lanes - 1) {
+    const int suspect = __shfl_sync(FULL_WARP, column, __ffs(lanes) - 1);
+    unexplained = __shfl_sync(FULL_WARP, spoiled_in(sums), __ffs(lanes) - 1);
+    p.for_each_visible(tile, query, [&](int key, bool visible) {
+      const u32 own = visible ? spoiled_in(p.value_at(tile, key, suspect)) : 0;
+      for (int i = 0; i < 8; ++i) unexplained &= ~(bool(__ballot_sync(FULL_WARP, own >> i & 1)) << i);
+      return unexplained != 0;
+    });
+  }
+  if (!unexplained) return false;
 
   sums = {};
   float row_max = -infinity(), row_sum = 0;

@@ -49,7 +49,7 @@ struct Work {
   u32 tiles, steps;  // and those of each tile
 };
 
-// Calls visit(work) for this thread's sequences, as often in every thread. Few sequences are spread over all warps.
+// Calls visit(work) for this thread's sequences, as often in all of a warp. Few sequences are spread over all warps.
 template <class Visit> __device__ void for_each_sequence(const Params& p, const Tiling& tiling, Visit visit) {
   const u32 count = p.batch.count, lanes = lesser<u32>(ceil_div<u32>(count, WARPS), 32), lane = threadIdx.x % 32;
   for (u32 first = threadIdx.x / 32 * lanes; first < count; first += THREADS) {

@@ -90,3 +90,15 @@ def test_image_block_keeps_its_positions_in_a_window(backend):
     case.keys = Case([(9, 30)], page_size=8, settings={"causal": False}).keys
     expected = attend(case.query, *case.keys[0], causal=False, window=(4, 2))
     assert_close(case.run(backend), expected, "float16")
+
+
+@pytest.mark.parametrize("arch", [80, 90])
+@pytest.mark.parametrize("column", [3, 12])
+def test_row_that_sees_an_infinity_is_kept_from_a_hidden_nan(backend, pretend, arch, column):
+    pretend(backend, arch)
+    query, key, value = np.random.default_rng(0).standard_normal((3, 40, 1, 16)).astype(np.float16)
+    value[0, 0, 1], value[5, 0, column] = np.inf, np.nan
+    out = backend.get(backend.run(cuops.Attention(causal=True), *map(backend.put, (query, key, value))))
+    expected = np.zeros(out.shape, bool)
+    expected[:, 0, 1] = expected[5:, 0, column] = True
+    assert (~np.isfinite(out) == expected).all()

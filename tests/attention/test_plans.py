@@ -93,3 +93,24 @@ def test_decode_step_with_a_mask_for_its_padding_runs_on_the_thin_loop(arch):
     arguments = query, cache, cache, np.empty((8, 1, 4096, 2), np.int32)
     (loop,) = loops(_checked(cuops.MaskedAttention(), arguments, {}).job.plans(samples.gpu(arch)))
     assert rows_of(loop) <= 16
+
+
+@pytest.mark.parametrize("count", [4, 1024, 2000])
+def test_prefill_among_empty_sequences_runs_on_wgmma(count):
+    """As with offsets that are padded to a fixed size."""
+    lengths = [1024] + [0] * (count - 1)
+    assert loops(Batch(lengths, lengths, page_size=0).plans())[-1]._module.hopper_only
+
+
+def test_hint_of_no_queries_counts_as_one():
+    query, cache = np.empty((9, 96, 128), "float16"), np.empty((9, 16, 1, 128), "float16")
+    arguments = query, cache, cache, np.empty((9, 99), np.int32), np.empty(9, np.int32), np.empty(10, np.int32)
+    jobs = [_checked(cuops.PagedAttention(), arguments, {"max_query_len": hint}).job for hint in (0, 1)]
+    assert jobs[0].plans(samples.gpu(90)) == jobs[1].plans(samples.gpu(90))
+
+
+def test_latent_drafts_get_a_tile_of_their_mean_size():
+    query, cache = np.empty((128, 8, 576), "float16"), np.empty((9, 64, 576), "float16")
+    arguments = query, cache, np.empty((64, 64), np.int32), np.empty(64, np.int32), np.empty(65, np.int32)
+    (loop,) = loops(_checked(cuops.LatentAttention(0.1), arguments, {}).job.plans(samples.gpu(90)))
+    assert rows_of(loop) == 16

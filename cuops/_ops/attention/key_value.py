@@ -44,7 +44,6 @@ def key_value_loop(gpu: Gpu, problem: Problem, sizes: Sizes, shape: Shape) -> Lo
         "ValueStored": FP8 if value.itemsize == 1 else value.dtype,
         "HEAD_SIZE": sizes.head_size,
         "HEAD_COPIES": copies,
-        "CACHED_KEYS": _CACHED_BYTES * copies // row_bytes,
         "FUSES_SCALE": scoring.softcap is None and shape.on_wgmma,
         **mask_constants,
         **own_constants,
@@ -61,6 +60,7 @@ def key_value_loop(gpu: Gpu, problem: Problem, sizes: Sizes, shape: Shape) -> Lo
     if shape.on_wgmma:  # the TMA fetches whole queries
         rows, columns = rows // problem.group * problem.group, sizes.width
     costs = _THIN if shape.is_thin else _WIDE if shape.rows > 64 else _MIDDLE
+    costs = costs._replace(cached_keys=_CACHED_BYTES * copies // row_bytes)
     return Loop(problem, shape, rows, columns, shape.shared_bytes(sizes), costs, constants, fields, summarize)
 
 

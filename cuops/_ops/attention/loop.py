@@ -8,11 +8,11 @@ from typing import NamedTuple
 from cuops._ops.attention.problem import Problem
 from cuops._ops.attention.shapes import Shape
 from cuops._runtime.fields import Fields
-from cuops._runtime.plan import Constants, Plan, ceil_div
+from cuops._runtime.plan import MAX_INT, Constants, Plan, ceil_div
 
 
 class Costs(NamedTuple):
-    """What decides where keys are cut."""
+    """What decides where keys are cut, and in which order they are taken."""
 
     short_keys: int
     """Work tiles with no more gain less from a cut than the kernel that joins them costs."""
@@ -21,6 +21,7 @@ class Costs(NamedTuple):
     start_steps: int = 0
     partial_steps: int = 0
     partial_rate: int = 0
+    cached_keys: int = MAX_INT
 
 
 class Loop(NamedTuple):

@@ -67,7 +67,7 @@ class _Planner:
         return min(self.batch.most_keys, scoring.left + scoring.right + self.batch.queries)
 
     def is_short(self, loop: Loop) -> bool:
-        """Whether no work tile can be long enough to cut. Thin ones that are too few for the GPU always are."""
+        """Whether no work tile is worth cutting. Where thin ones are too few to fill the GPU, any is."""
         is_crowded = not loop.shape.is_thin or self.batch.sequences * loop.head_slices >= 2 * self.gpu.multiprocessors
         return self.longest <= loop.costs.short_keys and is_crowded
 
@@ -82,16 +82,17 @@ class _Planner:
         if thin := self.thin_beside(loop, most_queries, is_few):
             wide, loop = loop, self.loop(self.thinnest())
             if most_queries > thin.most_queries:
-                return by_work_lists(self.gpu, [self.listed(loop), self.listed(wide)], thin)
+                return by_work_lists(self.gpu, [self.for_work_list(loop), self.for_work_list(wide)], thin)
 
         # With one work tile to a sequence no two read the same keys, so equal shares are as good as any order.
         one_tile_each = most_queries * loop.problem.group <= loop.rows
-        is_countable = batch.entries <= ONE_PASS_SEQUENCES and loop.tiles * (batch.most_keys // 16 + 8) < 2**31
+        most_steps = loop.tiles * (batch.most_keys // loop.shape.keys + 1 + loop.costs.start_steps)
+        is_countable = batch.entries <= ONE_PASS_SEQUENCES and most_steps < 2**31  # one pass adds them up in 32 bits
         needs_no_count = one_tile_each and not batch.query_offsets and self.is_short(loop)
         if needs_no_count or (is_countable and (is_few or (one_tile_each and self.may_cut(loop)))):
             are_alike = batch.sequences == 1 or not (batch.lengths or batch.left_pads or batch.query_offsets)
             return self.one_pass(loop, are_alike, is_few)
-        return by_work_lists(self.gpu, [self.listed(loop)], Thin())
+        return by_work_lists(self.gpu, [self.for_work_list(loop)], Thin())
 
     def thinnest(self) -> Shape:
         """The shape for the sequences of a mixed batch that have few queries."""
@@ -119,13 +120,14 @@ class _Planner:
         # More thin workers than keep memory busy, or more blocks than there are steps for, would only make partials.
         sharing = self.room(loop, 1) if steps <= 4 * workers or (shape.is_thin and shape.stages > 2) else room
         shares = min(sharing // heads, most_cuts(loop))
+        # Whole work tiles are as good as shares if they make four waves, or fill seven eighths of those that they make.
         is_even = are_alike and (tiles >= 4 * sharing or 8 * tiles >= 7 * sharing * ceil_div(tiles, sharing))
         if shares < 2 or is_even or not self.may_cut(loop):
             return in_one_pass(self.gpu, loop, min(tiles, room), OnePass())
         least, short = ceil_div(loop.costs.least_keys, shape.keys), loop.costs.short_keys // shape.keys
         return in_one_pass(self.gpu, loop, sharing, OnePass(shares, least, short * is_few))
 
-    def listed(self, loop: Loop) -> tuple[Loop, int, int]:
+    def for_work_list(self, loop: Loop) -> tuple[Loop, int, int]:
         """With its workers and its cuts."""
         batch, room = self.batch, self.room(loop)
         may_be_uneven = batch.sequences > 1 and batch.may_have_long_past and self.may_cut(loop)
@@ -138,8 +140,11 @@ def plan_attention(gpu: Gpu, problem: Problem, most_queries: int | None, invaria
     planner, batch = _Planner(gpu, problem, invariant, portable), problem.batch
     if problem.out.size == 0:
         return in_one_pass(gpu, planner.loop(planner.shape_for(1)), 0, OnePass())[-1:]
-    most = max(batch.queries - batch.sequences + 1, 1) if batch.query_offsets else batch.queries
-    return planner.plans(most if most_queries is None or not batch.query_offsets else min(most_queries, batch.queries))
+    if not batch.query_offsets:
+        most_queries = batch.queries
+    elif most_queries is None:  # any sequence may be empty, so one may have all. DeepSeek's mostly come as drafts
+        most_queries = ceil_div(batch.queries, max(batch.sequences, 1)) if planner.sizes.latent else batch.queries
+    return planner.plans(max(min(most_queries, batch.queries), 1))
 
 
 def plan_every_shape(gpu: Gpu, problem: Problem, invariant: bool, portable: bool) -> list[Plan]:

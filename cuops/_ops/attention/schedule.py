@@ -93,7 +93,7 @@ def _main(gpu: Gpu, loop: Loop, work_list: Fields, workers: int, cuts: int, one_
         "START_STEPS": costs.start_steps,
         "PARTIAL_STEPS": costs.partial_steps,
         "PARTIAL_RATE": costs.partial_rate,
-        "CACHED_KEYS": loop.constants["CACHED_KEYS"],
+        "CACHED_KEYS": costs.cached_keys,
     }
     numbers = {"workers": blocks * shape.workers, **one_pass._asdict()}
     fields: Fields = {

@@ -124,7 +124,7 @@ def _latent(rows: int, keys: int, blocks: int, *stages: int) -> list[Shape]:
     return [Shape("latent/portable.cu", rows, keys, each, blocks) for each in stages]
 
 
-class Row(NamedTuple):
+class Choice(NamedTuple):
     most_rows: int
     """Of a sequence, for each key head."""
     suits: Callable[[Sizes], bool]
@@ -133,37 +133,37 @@ class Row(NamedTuple):
 
 _ONE_CONSUMER = _hopper(64, 128, 3) + _hopper(64, 128, 2)
 KEY_VALUE_SHAPES = (
-    Row(8, lambda s: s.one_query and s.row_bytes <= 256, _thin(8, 32)),
-    Row(8, lambda s: s.one_query, _thin(8, 16)),
-    Row(16, lambda s: s.row_bytes <= 256, _thin(16, 32)),
-    Row(16, lambda s: True, _thin(16, 16)),
+    Choice(8, lambda s: s.one_query and s.row_bytes <= 256, _thin(8, 32)),
+    Choice(8, lambda s: s.one_query, _thin(8, 16)),
+    Choice(16, lambda s: s.row_bytes <= 256, _thin(16, 32)),
+    Choice(16, lambda s: True, _thin(16, 16)),
     # Hopper's producer widens FP8 more slowly than memory delivers it.
-    Row(32, lambda s: s.wgmma and s.width <= 128 and not s.has_fp8, _ONE_CONSUMER),
-    Row(32, lambda s: s.slice <= 128 and s.row_bytes <= 256, _thin(32, 32)),
-    Row(32, lambda s: s.slice <= 128, _thin(32, 16)),
-    Row(64, lambda s: s.has_fp8 or not s.wgmma, _wide(16, 4, 64, 32)),
-    Row(64, lambda s: s.wgmma and s.width <= 128, _ONE_CONSUMER),
+    Choice(32, lambda s: s.wgmma and s.width <= 128 and not s.has_fp8, _ONE_CONSUMER),
+    Choice(32, lambda s: s.slice <= 128 and s.row_bytes <= 256, _thin(32, 32)),
+    Choice(32, lambda s: s.slice <= 128, _thin(32, 16)),
+    Choice(64, lambda s: s.has_fp8 or not s.wgmma, _wide(16, 4, 64, 32)),
+    Choice(64, lambda s: s.wgmma and s.width <= 128, _ONE_CONSUMER),
     # With small heads, the softmax is as long as the products. A third consumer gains 20%, and there is room for it and
     # for a deeper ring, unless the producer needs the registers to copy with.
-    Row(LIMIT, lambda s: s.wgmma and s.by_tma and max(s.head_size, s.width) <= 64, _hopper(192, 128, 4)),
-    Row(LIMIT, lambda s: s.wgmma and s.by_tma and max(s.head_size, s.width) <= 96, _hopper(192, 96, 2)),
-    Row(LIMIT, lambda s: s.wgmma and s.width <= 128, _hopper(128, 128, 2)),
+    Choice(LIMIT, lambda s: s.wgmma and s.by_tma and max(s.head_size, s.width) <= 64, _hopper(192, 128, 4)),
+    Choice(LIMIT, lambda s: s.wgmma and s.by_tma and max(s.head_size, s.width) <= 96, _hopper(192, 96, 2)),
+    Choice(LIMIT, lambda s: s.wgmma and s.width <= 128, _hopper(128, 128, 2)),
     # A wider output leaves neither registers nor shared memory for 128 keys, and 80 is 5% faster than 64.
-    Row(LIMIT, lambda s: s.wgmma, _hopper(128, 80, 2)),
+    Choice(LIMIT, lambda s: s.wgmma, _hopper(128, 80, 2)),
     # Two slabs to a warp halve its reads of shared memory, where its output leaves the registers for that.
-    Row(LIMIT, lambda s: s.slice <= 128, _wide(32, 4, 64, 32)),
-    *(Row(LIMIT, lambda s: True, _wide(16, warps, *keys)) for warps, keys in ((4, (64, 32, 16)), (2, (32, 16)))),
-    Row(LIMIT, lambda s: True, _thin(16, 16)),
+    Choice(LIMIT, lambda s: s.slice <= 128, _wide(32, 4, 64, 32)),
+    *(Choice(LIMIT, lambda s: True, _wide(16, warps, *keys)) for warps, keys in ((4, (64, 32, 16)), (2, (32, 16)))),
+    Choice(LIMIT, lambda s: True, _thin(16, 16)),
 )
 
 _ONE_SLAB = [shape for keys in (32, 16) for blocks in (2, 1) for shape in _latent(16, keys, blocks, 3, 2)]
 LATENT_SHAPES = (
     # One slab keeps up with device memory, and makes half as many partials.
-    Row(16, lambda s: not s.has_fp8 and not s.listed, _latent(16, 32, 1, 5, 4)),
-    Row(16, lambda s: True, _ONE_SLAB),
-    Row(LIMIT, lambda s: s.wgmma, [Shape("latent/wide.cu", 64, 64, 2)]),
+    Choice(16, lambda s: not s.has_fp8 and not s.listed, _latent(16, 32, 1, 5, 4)),
+    Choice(16, lambda s: True, _ONE_SLAB),
+    Choice(LIMIT, lambda s: s.wgmma, [Shape("latent/wide.cu", 64, 64, 2)]),
     # Registers hold two slabs, in one block or in two.
-    Row(LIMIT, lambda s: True, _latent(32, 32, 1, 3, 2) + _ONE_SLAB),
+    Choice(LIMIT, lambda s: True, _latent(32, 32, 1, 3, 2) + _ONE_SLAB),
 )
 
 

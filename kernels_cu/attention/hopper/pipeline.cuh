@@ -59,7 +59,7 @@ struct Shared {
   Ring<1> task_ring;  // from the scheduler to the producer
   Ring<QUERY_STAGES> query_ring;
   Ring<STAGES> key_ring, value_ring;
-  // The scheduler is at most STAGES + 2 steps ahead of a consumer, which looks at most one back.
+  // The scheduler is at most STAGES + 2 steps ahead of a consumer, which looks at most one back: STAGES + 4 are in use.
   Step steps[8];
   Task tasks[8];
   ShortRanges hidden[STAGES][MASK_COLUMNS ? TILE_KEYS : 1];  // they arrive with the keys that are PARTLY_HIDDEN

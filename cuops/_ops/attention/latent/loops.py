@@ -12,7 +12,7 @@ from cuops._ops.attention.shapes import Shape, Sizes
 from cuops._ops.cache.reference import BAD_SCALES
 from cuops._ops.fp8.static_scale import static_scale_fields
 from cuops._runtime.fields import Fields
-from cuops._runtime.plan import MAX_INT, Constants, Gpu, ceil_div
+from cuops._runtime.plan import Constants, Gpu, ceil_div
 
 _COSTS = Costs(short_keys=128, least_keys=16)
 _PARTIAL_KEYS = 7
@@ -52,7 +52,6 @@ def latent_loop(gpu: Gpu, problem: Problem, sizes: Sizes, shape: Shape) -> Loop:
         # Keys that are read again are those of several work tiles, and of a prefill's lists, whose cache is plain.
         "READ_ONCE": problem.key_heads == 1 and not shape.on_wgmma and not (problem.listed and cache.codes == 0),
         "FUSES_SCALE": False,
-        "CACHED_KEYS": MAX_INT,  # all heads read the same
     }
     nothing = KeyList(LatentCache(Layout.null("uint8", 3), None, 0), Layout.null(main.slots.dtype, 3), None)
     fields: Fields = {
