@@ -30,6 +30,10 @@ _P = ParamSpec("_P")
 _O = TypeVar("_O", bound="Op")
 
 
+class NoGradientError(ValueError):
+    """A gradient is asked of a call that has none."""
+
+
 def pytorch() -> Any:
     """The integration with PyTorch. It imports PyTorch, and so is itself imported by the first call that needs it."""
     from cuops._integrations import torch
@@ -219,7 +223,7 @@ class Op(Plannable):
         described = describe_all(self._ARGUMENTS, values)
         for value, each in zip(values, described, strict=True):
             if isinstance(each, Description) and each.requires_grad and LIBRARIES[type(value)].is_recording():
-                raise ValueError(
+                raise NoGradientError(
                     f"{each.layout.name} requires a gradient, but this call has none: "
                     "detach it, or call under torch.no_grad()"
                 )

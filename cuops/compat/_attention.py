@@ -6,6 +6,7 @@ import operator
 from collections.abc import Callable
 from typing import Any, TypeVar
 
+from cuops._core.op import NoGradientError
 from cuops._ops.attention.base import AttentionOp
 from cuops.compat._shared import _cached, _new_op
 
@@ -14,6 +15,8 @@ _Op = TypeVar("_Op", bound=AttentionOp)
 
 def _refuse_dropout_and_alibi(dropout_p: float, alibi_slopes: object) -> None:
     if dropout_p != 0:
+        if not hasattr(dropout_p, "__float__"):
+            raise TypeError(f"dropout_p is {dropout_p!r}, but needs to be a number: pass 0.0")
         raise NotImplementedError(f"dropout_p is {dropout_p}, but cuops has no dropout: pass 0.0")
     if alibi_slopes is not None:
         raise NotImplementedError("alibi_slopes is given, but cuops has no ALiBi: pass None")
@@ -57,7 +60,10 @@ def _without_gradient(function: Callable[..., Any], *arguments: Any, **options: 
     try:
         return function(*arguments, **options)
     except ValueError as error:
-        if "gradient" in str(error):  # each library has its own way to ask for one, and the op's refusal names it
+        # Paddle refuses by itself to share a tensor that needs a gradient.
+        arrays = [array for each in arguments for array in (each if isinstance(each, tuple) else (each,))]
+        needs_one = any([getattr(array, "stop_gradient", True) is False for array in arrays])
+        if isinstance(error, NoGradientError) or (needs_one and isinstance(error.__cause__, BufferError)):
             raise NotImplementedError(str(error)) from None
         raise
 

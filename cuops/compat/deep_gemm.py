@@ -25,6 +25,8 @@ def fp8_einsum(
     """
     if expr != "bhr,hdr->bhd":
         raise NotImplementedError(f"expr is {expr!r}, but cuops has only 'bhr,hdr->bhd'")
+    if not isinstance(recipe, (tuple, list)):
+        raise TypeError(f"recipe is {recipe!r}, but needs to be three block sizes, such as (1, 128, 128)")
     if tuple(recipe) not in ((1, 128, 128), (1, 1, 128)):
         raise NotImplementedError(f"recipe is {recipe}, but cuops has only (1, 128, 128) and (1, 1, 128)")
     if isinstance(d, (tuple, list)):

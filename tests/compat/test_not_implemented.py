@@ -9,6 +9,7 @@ from backends import BFLOAT16, FP8, TorchCpu
 from compat_calls import calls
 from paddle_arrays import to_paddle
 
+from cuops.compat._attention import _without_gradient
 from cuops.compat.flash_attn.layers.rotary import apply_rotary_emb
 
 PAGED, Q_V = "vllm.flash_attn_varlen_func", "vllm.flash_attn_varlen_func q_v"
@@ -96,3 +97,16 @@ def test_gradients_in_paddle():
     call.arguments[0].stop_gradient = False
     with pytest.raises(NotImplementedError, match="gradient"):
         call()
+
+
+@pytest.mark.parametrize(("name", "option"), [(EINSUM, "recipe"), (FLASH, "dropout_p"), (PAGED, "dropout_p")])
+def test_none_is_a_wrong_type_and_no_missing_option(name, option):
+    call = calls()[name]
+    given = inspect.signature(call.function).bind(*call.arguments).arguments
+    with pytest.raises(TypeError, match=f"^{option} is None"):
+        call.function(**given | {option: None})
+
+
+def test_other_error_that_mentions_a_gradient():
+    with pytest.raises(ValueError, match="gradient"):
+        _without_gradient(float, "gradient")

@@ -9,6 +9,7 @@ from compat_calls import calls
 
 import cuops
 from cuops._arrays import LIBRARIES
+from cuops._core import is_traced
 from cuops.compat.flash_attn.layers.rotary import apply_rotary_emb
 
 torch = pytest.importorskip("torch")
@@ -38,6 +39,12 @@ def test_first_call_on_a_gpu_is_between_two_traces():
     if not torch.cuda.is_available():
         pytest.skip("this PyTorch has no CUDA")
     run_python(TWO_TRACES.format(imports="import torch, cuops", device="cuda", between=""))
+
+
+def test_dynamo_traces_the_stand_in_of_is_traced():
+    """That takes `_torchdynamo_inline`, a private name of PyTorch's."""
+    compiled = torch.compile(lambda x: x + is_traced(), fullgraph=True, backend="eager")
+    assert compiled(torch.zeros(())).item() == 1 and not is_traced()
 
 
 def every_op():

@@ -15,6 +15,7 @@ import torch
 
 from cuops._arrays import Array
 from cuops._core import Op
+from cuops._core.op import NoGradientError
 from cuops._ops.rotary.fused import FusedRotary
 
 
@@ -27,12 +28,12 @@ def run(op: Op, values: tuple[Any, ...]) -> Sequence[Array]:
     name = next(iter([a.name for a, value in zip(op._ARGUMENTS, values, strict=True) if is_recording([value])]))
     advice = "detach it, or call under torch.no_grad()"
     if not isinstance(op, FusedRotary):
-        raise ValueError(f"{name} requires a gradient, but this call has none: {advice}")
+        raise NoGradientError(f"{name} requires a gradient, but this call has none: {advice}")
     *arrays, inplace = values
     if op._ARGUMENTS[-1].as_number(inplace):
-        raise ValueError(f"{name} requires a gradient, but a call in place has none: pass inplace=False, {advice}")
+        raise NoGradientError(f"{name} requires a gradient, but a call in place has none: pass inplace=False, {advice}")
     if is_recording(arrays[2:]):
-        raise ValueError("cos_sin_cache requires a gradient, but only query and key have one: detach it")
+        raise NoGradientError("cos_sin_cache requires a gradient, but only query and key have one: detach it")
     for name, heads in (("query", arrays[0]), ("key", arrays[1])):
         if heads is not None and not isinstance(heads, torch.Tensor):
             raise TypeError(f"{name} is of another library, but needs to be a PyTorch tensor when autograd records")
