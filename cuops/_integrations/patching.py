@@ -15,13 +15,13 @@ if TYPE_CHECKING:
 
 _MAJOR, _OLDEST_MINOR = 5, 4
 """Of transformers. Earlier releases call their mask functions with other arguments."""
+SUPPORTED = f"transformers>={_MAJOR}.{_OLDEST_MINOR},<{_MAJOR + 1}"
 
 
 def check_version(version: str) -> None:
     major, minor = map(int, re.findall(r"\d+", version)[:2])
     if major != _MAJOR or minor < _OLDEST_MINOR:
-        needed = f"transformers>={_MAJOR}.{_OLDEST_MINOR},<{_MAJOR + 1}"
-        raise ImportError(f"transformers has version {version}, but cuops needs {needed}: pip install '{needed}'")
+        raise ImportError(f"transformers has version {version}, but cuops needs {SUPPORTED}: pip install '{SUPPORTED}'")
 
 
 def _is_instance(thing: object, module: str, name: str) -> bool:

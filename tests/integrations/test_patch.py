@@ -247,11 +247,9 @@ def test_rotation_that_cuops_lacks(monkeypatch):
         assert_close(earlier(batch()[0]).logits, build("llama")(batch()[0]).logits)
 
 
-@pytest.mark.parametrize(
-    ("name", "value", "said"), [("scaling", 2.0, "computes something else"), ("softcap", None, "the option softcap")]
-)
+@pytest.mark.parametrize(("name", "value"), [("scaling", 2.0), ("softcap", None)])
 @torch.no_grad()
-def test_eager_attention_that_computes_something_else(name, value, said, monkeypatch):
+def test_eager_attention_that_computes_something_else(name, value, monkeypatch):
     def eager_attention(*arrays, **options):
         return own(*arrays, **options | {name: value})
 
@@ -260,7 +258,14 @@ def test_eager_attention_that_computes_something_else(name, value, said, monkeyp
     monkeypatch.setattr(gemma, "eager_attention_forward", eager_attention)
     model = patched("gemma2")
     assert_close(model(batch()[0]).logits, build("gemma2")(batch()[0]).logits)
-    assert said in str(cuops.report(model))
+    assert "eager_attention, which is not transformers' own" in str(cuops.report(model))
+
+
+def test_attention_of_another_model(monkeypatch):
+    from transformers.integrations.sdpa_attention import sdpa_attention_forward
+
+    monkeypatch.setitem(transformers.AttentionInterface._global_mapping, "eager", sdpa_attention_forward)
+    assert "computes something else" in str(patch_and_compare(build("llama")))
 
 
 @pytest.mark.parametrize("name", ["eager", "sdpa"])
@@ -269,7 +274,7 @@ def test_function_that_is_registered_under_a_stock_name(name, monkeypatch):
         return value.repeat_interleave(2, 1).transpose(1, 2), None
 
     monkeypatch.setitem(transformers.AttentionInterface._global_mapping, name, values_alone)
-    assert "computes something else" in str(patch_and_compare(build("llama", name)))
+    assert "not transformers' own" in str(patch_and_compare(build("llama", name)))
 
 
 def test_forward_of_an_instance():

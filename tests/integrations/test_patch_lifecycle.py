@@ -1,5 +1,6 @@
 """A patched model is still a model: it saves, copies, moves, compiles and trains, and is the only one that changes."""
 
+import abc
 import copy
 import gc
 import importlib
@@ -7,6 +8,7 @@ import pickle
 import sys
 import weakref
 from pathlib import Path
+from unittest import mock
 
 import pytest
 from backends import run_python
@@ -341,6 +343,61 @@ def test_forward_that_is_assigned_to_a_class_after_the_patch(name, monkeypatch):
     assert_close(run(model)[0], run(stock)[0])
 
 
+@pytest.mark.parametrize(
+    "name", ["model", "model.layers.0.self_attn", "model.layers.0.mlp", "model.layers.0.input_layernorm"]
+)
+def test_forward_that_is_assigned_through_the_type_of_a_module(name):
+    def counting(own):
+        return mock.patch.object(kind, "forward", lambda *given, **options: calls.append(1) or own(*given, **options))
+
+    stock, model, other, calls = build("llama"), patched("llama"), patched("llama"), []
+    kind, base = type(model.get_submodule(name)), type(stock.get_submodule(name))
+    expected, original, counts = run(stock)[0], base.forward, []
+    with counting(kind.forward), counting(kind.forward):
+        cuops.unpatch(other)
+        for each in (stock, model, other):
+            calls.clear()
+            assert_close(run(each)[0], expected)
+            counts.append(len(calls))
+    assert counts[0] >= 2 and counts == [counts[0]] * 3
+    assert base.forward is original
+    cuops.patch(model)
+    assert run(model)[1] == OPS and not any(cuops.report(model).fell_back.values())
+
+
+def test_type_of_a_patched_module_stands_for_its_class():
+    model, base = patched("llama"), transformers.LlamaForCausalLM
+    kind = type(model)
+    kind.marker = 1
+    assert base.marker == model.marker == 1
+    del kind.marker
+    derived = type("Derived", (kind, abc.ABC), {})
+    derived.marker = 2
+    assert not hasattr(base, "marker")
+    assert pickle.loads(pickle.dumps(kind)) is base
+
+
+# Tracers
+
+
+@pytest.mark.parametrize("padding", [None, "left"])
+@pytest.mark.parametrize("attention", ["sdpa", "eager"])
+@pytest.mark.filterwarnings("ignore")
+def test_jit_trace(attention, padding):
+    def logits(model):
+        return lambda tokens, kept: model(tokens, attention_mask=kept, use_cache=False).logits
+
+    traced = torch.jit.trace(logits(patched("llama", attention).requires_grad_(False)), batch(padding))
+    assert_close(traced(*batch(padding)), logits(build("llama", attention))(*batch(padding)))
+
+
+@pytest.mark.parametrize("name", ["model.norm", "model.layers.0.mlp"])
+@torch.no_grad()
+def test_symbolic_trace(name):
+    traced, x = torch.fx.symbolic_trace(patched("llama").get_submodule(name)), torch.randn(2, 64)
+    assert torch.equal(traced(x), build("llama").get_submodule(name)(x))
+
+
 # torch.compile
 
 ONE_LAYER = {"num_hidden_layers": 1, "layer_types": ["sliding_attention"]}
@@ -397,6 +454,18 @@ def test_compiled_model_follows_a_patch_and_a_replaced_helper(compile_and_list, 
             assert_close(*[model(tokens, attention_mask=kept, use_cache=False).logits for model in (compiled, stock)])
     assert graphs == [OPS, OPS - {"RotaryByToken"}]
     assert not any(cuops.report(compiled).ran.values())
+
+
+@torch.no_grad()
+def test_compiled_model_with_a_wrapper_that_reads_attention_weights(compile_and_list):
+    def wrapped(model):
+        own = (attention := model.model.layers[0].self_attn).forward
+        attention.forward = lambda *given, **options: ((new := own(*given, **options))[0] * new[1].max(), None)
+        return model
+
+    (compile_, _), options = compile_and_list, {"input_ids": batch()[0], "use_cache": False}
+    stock, model = (wrapped(make("llama", num_hidden_layers=1)) for make in (build, patched))
+    assert_close(compile_(model)(**options).logits, stock(**options).logits)
 
 
 def test_compiled_generate_over_a_static_cache(compile_and_list):

@@ -63,6 +63,26 @@ def test_modules_that_never_run():
     assert "No eager call has reached the norm of 2 LlamaRMSNorm." in str(report)
 
 
+def test_forward_that_is_assigned_to_an_instance():
+    model = patched("llama")
+    model.model.norm.forward = torch.neg
+    assert cuops.report(model).replaced == A_PASS | {"norm": 2 * LAYERS}
+    assert "norm of 1 LlamaRMSNorm: its forward has been replaced on the instance" in str(cuops.report(model))
+
+
+def test_experts_whose_implementation_changes():
+    model = build("mixtral")
+    model.set_experts_implementation("eager")
+    cuops.patch(model)
+    for name, count in (("eager", 0), ("batched_mm", LAYERS), ("eager", 0)):
+        model.set_experts_implementation(name)
+        before = cuops.report(model)
+        run(model)
+        assert (
+            before.replaced["activation"] == cuops.report(model).ran["activation"] - before.ran["activation"] == count
+        )
+
+
 def test_model_that_is_loaded_with_cuops():
     pytest.importorskip("cuops.transformers")
     model = patched("llama", "cuops")

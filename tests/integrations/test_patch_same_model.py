@@ -1,5 +1,6 @@
 """A patched model does what the unpatched one does, whatever is done to either. The oracle is an unpatched twin."""
 
+import functools
 import types
 
 import pytest
@@ -142,6 +143,66 @@ def test_hook_that_reads_attention_weights():
     assert cuops.report(model).fell_back["attention"] == 1
 
 
+@pytest.mark.parametrize("way", ["instance", "layer", "class", "direct"])
+def test_other_code_that_reads_attention_weights(way, monkeypatch):
+    def noting(forward):
+        return lambda *arguments, **options: kept.append(result := forward(*arguments, **options)) or result
+
+    def seen(model):
+        layer, x = model.model.layers[0], torch.ones(1, 5, 64).cumsum(1)
+        if way == "direct":
+            return layer.self_attn(x, position_embeddings=model.model.rotary_emb(x, torch.arange(5)[None]))[1]
+        if way == "instance":
+            layer.self_attn.forward = noting(layer.self_attn.forward)
+        if way == "layer":
+            layer.forward = lambda x, **options: noting(layer.self_attn)(x, **options)[0]
+        model(batch()[0])
+        return kept.pop()[1]
+
+    kept = []
+    if way == "class":
+        monkeypatch.setattr(llama.LlamaAttention, "forward", attention_that_keeps_its_weights)
+        monkeypatch.setattr(llama.LlamaAttention, "kept", kept, raising=False)
+    assert_close(seen(patched("llama")), seen(build("llama")))
+
+
+INTERFACE, eager_attention_forward = llama.ALL_ATTENTION_FUNCTIONS, llama.eager_attention_forward
+
+
+def attention_that_keeps_its_weights(self, hidden_states, attention_mask=None, **options):
+    heads = hidden_states.unflatten(-1, (4, 16)).transpose(1, 2)
+    attend = INTERFACE.get_interface("eager", eager_attention_forward)
+    self.kept.append(attend(self, heads, heads[:, :2], heads[:, :2], attention_mask, scaling=0.25))
+    return hidden_states, None
+
+
+# Code that reads the mask
+
+
+@pytest.mark.parametrize(
+    "read",
+    [
+        torch.tensor,
+        torch.zeros(1).new_tensor,
+        lambda mask: torch.as_tensor(mask, dtype=torch.float64),
+        lambda mask: torch.asarray(mask, copy=True),
+        lambda mask: mask.as_subclass(torch.Tensor),
+        lambda mask: torch.Tensor.as_subclass(mask, torch.Tensor),
+    ],
+)
+@pytest.mark.parametrize("attention", ["sdpa", "eager"])
+@pytest.mark.filterwarnings("ignore:To copy construct")
+def test_mask_that_is_converted(attention, read):
+    def hook(module, arguments, options):
+        masks.append(read(options["attention_mask"]))
+
+    masks, (tokens, kept) = [], batch("left")
+    for model in (patched("llama", attention), build("llama", attention)):
+        model.model.layers[0].register_forward_pre_hook(hook, with_kwargs=True)
+        model(tokens, attention_mask=kept)
+    assert type(masks[0]) is torch.Tensor and torch.equal(*masks)
+
+
 # Code that is replaced
 
 
@@ -167,6 +228,7 @@ REPLACEMENTS = {
     "its code": ("eager", "transformers.models.llama.modeling_llama.rotate_half.__code__", flipped.__code__),
     "repeat_kv": ("eager", "transformers.models.llama.modeling_llama.repeat_kv", tiled),
     "activation": ("eager", "transformers.activations.SiLUActivation.forward", lambda self, x: x.tanh()),
+    "its call": ("eager", "transformers.activations.SiLUActivation.__call__", lambda self, x: x.tanh()),
     "silu": ("eager", "torch.nn.functional.silu", torch.tanh),
     "rsqrt": ("eager", "torch.rsqrt", torch.sqrt),
     "SDPA": ("sdpa", "torch.nn.functional.scaled_dot_product_attention", values_alone),
@@ -206,6 +268,69 @@ def test_helper_with_a_switch(is_in_a_dict, monkeypatch):
     assert cuops.patch(model).replaced["rotary"] == (0 if is_in_a_dict else LAYERS)
     switches["on"] = is_on = True
     assert_same(model, build("llama"))
+
+
+def test_attention_that_differs_only_on_long_sequences(monkeypatch):
+    @functools.wraps(own := llama.eager_attention_forward)
+    def last_keys(module, query, key, value, mask, **options):
+        return own(module, query, key[:, :, -8:], value[:, :, -8:], mask[..., -8:], **options)
+
+    monkeypatch.setattr(llama, "eager_attention_forward", last_keys)
+    assert_same(patched("llama"), build("llama"))
+
+
+def test_mask_that_differs_only_on_long_sequences(monkeypatch):
+    def at_most_8(mask_function, **arguments):
+        rule = masking.and_masks(mask_function, masking.sliding_window_overlay(8))
+        return masking.sdpa_mask(**arguments | {"mask_function": rule, "allow_is_causal_skip": False})
+
+    masking = transformers.masking_utils
+    monkeypatch.setitem(transformers.AttentionMaskInterface._global_mapping, "sdpa", at_most_8)
+    assert_same(patched("llama", "sdpa"), build("llama", "sdpa"))
+
+
+def stored(self, hidden):
+    self.neurons = hidden
+    return hidden
+
+
+def stored_in_a_global(self, hidden):
+    global NEURONS
+    NEURONS = hidden
+    return hidden
+
+
+@pytest.mark.parametrize(
+    ("step", "said"),
+    [
+        (stored, "stores a value"),
+        (stored_in_a_global, "stores a value"),
+        (lambda self, hidden: (self.register_buffer("neurons", hidden), hidden)[1], "stores a value"),
+        (lambda self, hidden: (setattr(self, "neurons", hidden), hidden)[1], "uses setattr"),
+        (lambda self, hidden: -hidden if hidden.shape[1] > 8 else hidden, "branches"),
+        (lambda self, hidden: -hidden if hidden.is_cuda else hidden, "branches"),
+        (lambda self, hidden: torch.cat([each for each in hidden.split(8, 1)[:1]], 1), "loops"),
+        (lambda self, hidden: hidden / max(1, hidden.shape[1] // 8), "uses max"),
+    ],
+)
+def test_mlp_that_does_more_than_a_probe_shows(step, said, monkeypatch):
+    def forward(self, x):
+        return self.down_proj(step(self, self.act_fn(self.gate_proj(x)) * self.up_proj(x)))
+
+    monkeypatch.setattr(llama.LlamaMLP, "forward", forward)
+    report = cuops.patch(build("llama"))
+    assert report.replaced["activation"] == 0 and said in str(report)
+
+
+def test_wrapper_that_is_an_object(monkeypatch):
+    class Wrapper:
+        __wrapped__ = staticmethod(llama.rotate_half)
+
+        def __call__(self, x):
+            return x if x.shape[2] > 8 else self.__wrapped__(x)
+
+    monkeypatch.setattr(llama, "rotate_half", Wrapper())
+    assert_same(patched("llama"), build("llama"))
 
 
 def test_method_that_is_replaced_on_an_instance():

@@ -1,5 +1,6 @@
 """`attn_implementation="cuops"` against eager attention, for each kind of mask."""
 
+import contextlib
 import warnings
 
 import pytest
@@ -22,6 +23,7 @@ from transformers import masking_utils
 
 import cuops
 from cuops._integrations.transformers.named import attend, make_mask
+from cuops._integrations.transformers.offsets import arguments_that_check
 from cuops._ops.layer.head_major import HeadMajorAttention
 
 
@@ -102,6 +104,29 @@ def test_wrong_packing_offsets():
         model(tokens, cu_seq_lens_q=[0, 27])
     with pytest.raises(ValueError, match=r"cu_seq_lens_k has shape \[3\]"):
         model(tokens, cu_seq_lens_q=offsets(27), cu_seq_lens_k=offsets(9, 18))
+
+
+BAD_OFFSETS = [[0, 4, 12], [0, 7, 4], [-3, 4, 11]]
+"""For 11 tokens."""
+
+
+@torch.no_grad()
+@pytest.mark.parametrize("bad", BAD_OFFSETS, ids=str)
+@pytest.mark.parametrize("name", ["cu_seq_lens_q", "cu_seq_lens_k"])
+def test_bad_packing_offsets(name, bad, model_device):
+    model, tokens = pair("llama", model_device)[0], batch(length=11, device=model_device)[0][:1]
+    good = dict.fromkeys(("cu_seq_lens_q", "cu_seq_lens_k"), offsets(4, 7, device=model_device))
+    with pytest.raises(IndexError, match=name if model_device == "cpu" else "cu_seqlens"):
+        model(tokens, **good | {name: torch.tensor(bad, device=model_device)})
+        cuops.synchronize()
+
+
+@pytest.mark.parametrize("values", [*BAD_OFFSETS, [0, 4, 11], [0, 4, 9]], ids=str)
+def test_kernels_report_bad_packing_offsets(backend, values):
+    *arrays, keys = arguments_that_check(torch.tensor(values, dtype=torch.int32), 11)
+    with pytest.raises(IndexError) if values in BAD_OFFSETS else contextlib.nullcontext():
+        cuops.AttnMaskQ()(*[backend.put(array.numpy()) for array in arrays], keys)
+        cuops.synchronize()
 
 
 @torch.no_grad()

@@ -10,8 +10,7 @@ from typing import Any
 import torch
 
 from cuops._integrations.transformers import probing
-from cuops._integrations.transformers.functions import names_in
-from cuops._integrations.transformers.internals import GATE, experts_implementation_of
+from cuops._integrations.transformers.internals import GATE
 from cuops._integrations.transformers.mlps import Experts, Gate, Mlp
 from cuops._integrations.transformers.probing import Unsuited, agree, normal, outcome
 from cuops._integrations.transformers.settings import Settings
@@ -102,6 +101,4 @@ def _recognise_experts(module: Any, others: dict[str, Any]) -> Experts:
     gates = _gates(module, GATE, others)
     if not (gate := next((gate for gate in gates if agree(result, gate.op(x))), None)):
         raise Unsuited("its gate is not SiLU or GELU of one half, times the other")
-    if experts_implementation_of(module) in (None, "eager") and GATE not in names_in(type(module).forward):
-        raise Unsuited("its eager loop has the activation built in; experts_implementation='grouped_mm' does not")
     return Experts(gate)

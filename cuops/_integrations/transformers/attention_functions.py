@@ -7,13 +7,16 @@ options that they apply. Probes find out which is which, and the stand-in then d
 from __future__ import annotations
 
 import itertools
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any
 
 import torch
+from torch.compiler import is_dynamo_compiling
 
 from cuops._integrations.transformers import attention, internals, probing
 from cuops._integrations.transformers.bindings import functions_reached
+from cuops._integrations.transformers.callers import Caller
+from cuops._integrations.transformers.classes import runs_class_forward
 from cuops._integrations.transformers.functions import attributes_in, strings_in, variables_in
 from cuops._integrations.transformers.mask_rules import UNLIMITED
 from cuops._integrations.transformers.masks import LazyMask
@@ -40,6 +43,7 @@ class AttentionFunction:
     applies_sinks: bool
     other_options: frozenset[str]
     """All else that it may read. It ignores any further option, as SDPA does the offsets of packed sequences."""
+    caller: Caller = field(default_factory=Caller, compare=False)
 
     def __call__(self, module: Any, /, *arguments: Any, **options: Any) -> Any:
         if record := record_of(module):
@@ -91,6 +95,8 @@ class AttentionFunction:
                 return attention.WEIGHTS
             if internals.has_hooks_on_result(module):
                 return "a hook may read its weights"
+            if not runs_class_forward(module) or not (is_dynamo_compiling() or self.caller.is_transformers()):
+                return "its caller is not transformers' own code, and may read its weights"
             if record.weights_reader:
                 return weights_refusal(record.weights_reader)
         if others := attention.in_use(options, self.other_options):

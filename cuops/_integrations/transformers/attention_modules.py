@@ -25,7 +25,8 @@ from cuops._integrations.transformers.attention_functions import (
     recognise_function,
     weights_refusal,
 )
-from cuops._integrations.transformers.bindings import Bindings
+from cuops._integrations.transformers.bindings import Bindings, is_stock
+from cuops._integrations.transformers.classes import part_of
 from cuops._integrations.transformers.functions import globals_of, strings_in, variables_in, with_globals
 from cuops._integrations.transformers.probing import Unsuited
 from cuops._integrations.transformers.records import Record, record_of
@@ -225,6 +226,9 @@ def weights_readers(module: Any, reader: str | None = None) -> Iterator[tuple[An
     name, forward = type(module).__name__, inspect.unwrap(type(module).forward)
     if isinstance(module, PreTrainedModel):
         reader = name if internals.has_only_eager_attention(module) else None
+    # Code from elsewhere may read them. The class of a replaced module has a forward of cuops' on top.
+    if not (is_stock(forward) and (is_stock(type(module).forward) or part_of(module))):
+        reader = name
     if reader:
         yield module, reader
     if "output_attentions" in variables_in(forward) - strings_in(forward):  # it has the option, and keeps it to itself

@@ -17,7 +17,7 @@ import torch
 from torch.compiler import is_dynamo_compiling
 
 from cuops._integrations.transformers.conditions import Condition, all_of
-from cuops._integrations.transformers.functions import contents_of, globals_of, outer_names
+from cuops._integrations.transformers.functions import contents_of, globals_of, hidden_from_probes, outer_names
 from cuops._integrations.transformers.probing import Unsuited
 
 _KNOWN_PACKAGES = {"torch", "transformers", "kernels"}
@@ -66,8 +66,23 @@ class Bindings:
 
     @classmethod
     def of_code(cls, *functions: Any) -> Bindings:
-        """All that they reach. Raises if that includes state which could change unnoticed, such as a dict's."""
-        return cls(_Walk(functions).entries)
+        """All that they reach.
+
+        Raises if that includes state which could change unnoticed, such as a dict's, or code from elsewhere than
+        transformers and PyTorch that does more than a probe shows.
+        """
+        walk = _Walk(functions)
+        for function in walk.functions:
+            if not is_stock(function) and (deed := hidden_from_probes(function.__code__)):
+                raise Unsuited(f"{_name_of(function)} {deed}, which a probe does not show")
+        return cls(walk.entries)
+
+    @classmethod
+    def of_stock_code(cls, function: Any) -> Bindings:
+        """For attention and masks, where even a slice by a constant would show only on a long sequence."""
+        if other := next((each for each in functions_reached(function) if not is_stock(each)), None):
+            raise Unsuited(f"it uses {_name_of(other)}, which is not transformers' own")
+        return cls.of_code(function)
 
     def conditions(self) -> list[Condition]:
         return [(f"{{}}.{name} is {{}}", owner, value) for owner, name, value in self.entries]
@@ -114,6 +129,15 @@ def _package(module_name: str | None) -> str:
     return (module_name or "").partition(".")[0]
 
 
+def is_stock(function: Any) -> bool:
+    """Whether transformers or PyTorch wrote it. A wrapper may have taken the `__module__` of what it wraps."""
+    return _package(getattr(function, "__globals__", {}).get("__name__")) in _KNOWN_PACKAGES
+
+
+def _name_of(function: Any) -> str:
+    return f"{function.__globals__.get('__name__')}.{function.__code__.co_name}"
+
+
 def _is_utility(module_name: str | None) -> bool:
     """Whether a function of this module counts as one piece, whose own helpers nobody replaces."""
     package = _package(module_name)
@@ -149,7 +173,7 @@ class _Walk:
             self._follow(value.__func__, name)
         elif inspect.ismodule(value) or inspect.isclass(value) or isinstance(value, logging.Logger):
             pass
-        elif hasattr(value, "__wrapped__"):
+        elif hasattr(value, "__wrapped__") and _is_utility(type(value).__module__):
             self._follow(value.__wrapped__, name, is_start=is_start)
         elif inspect.isroutine(value):
             if is_start and inspect.isfunction(value):  # such as the forward of `nn.SiLU`
@@ -161,7 +185,7 @@ class _Walk:
 
     def _read(self, function: Any) -> None:
         self.functions.append(function)
-        code, is_known = function.__code__, _package(function.__globals__.get("__name__")) in _KNOWN_PACKAGES
+        code, is_known = function.__code__, is_stock(function)
         cells, space = dict(zip(code.co_freevars, function.__closure__ or (), strict=True)), _owner_of_globals(function)
         self.entries.append((function, _CODE, code))
         for default in (*(function.__defaults__ or ()), *(function.__kwdefaults__ or {}).values()):

@@ -6,8 +6,13 @@ stored on the instance would instead tie it into a reference cycle, which keeps 
 
 from __future__ import annotations
 
+import abc
+import copyreg
 import functools
+import inspect
+import operator
 import types
+import weakref
 from collections.abc import Hashable
 from dataclasses import dataclass
 from typing import Any, Protocol
@@ -17,6 +22,7 @@ from cuops._integrations.transformers.records import record_of
 
 _BOUND_FORWARDS = ("forward", WRAPPED_FORWARD)
 """Where an instance may hold its class's forward."""
+OWN_FORWARD = "its forward has been replaced on the instance"
 
 
 class Part(Hashable, Protocol):
@@ -54,7 +60,7 @@ def _is_bound(module: Any, name: str) -> bool:
 
 
 def runs_class_forward(module: Any) -> bool:
-    return "forward" not in vars(module) or any(_is_bound(module, name) for name in _BOUND_FORWARDS)
+    return "forward" not in module.__dict__ or any([_is_bound(module, name) for name in _BOUND_FORWARDS])
 
 
 def _set_class(module: Any, kind: Any) -> None:
@@ -73,9 +79,74 @@ def put_back(module: Any) -> None:
         _set_class(module, origin.base)
 
 
-def _derive(base: Any, members: dict[str, Any]) -> Any:
+def _derive(base: Any, members: dict[str, Any], metaclass: Any = type) -> Any:
     names = {"__module__": base.__module__, "__qualname__": base.__qualname__, "__doc__": base.__doc__}
-    return type(base.__name__, (base,), names | members)
+    return metaclass(base.__name__, (base,), names | members)
+
+
+class _Members:
+    """Keeps a subclass's members in step with what is assigned to its base through it.
+
+    Code that wraps `type(module).forward` calls the member that it has read, and later assigns it back. From the first
+    assignment on, that member has to stand for the function that the base had then, so the subclass gets a new one.
+    """
+
+    def __init__(self, origin: _Origin) -> None:
+        self._base, self._part = origin.base, origin.part
+        names = [name for name in origin.part.members(origin.base) if hasattr(origin.base, name)]
+        self.probed = {name: inspect.getattr_static(origin.base, name) for name in names}
+        self._retired: weakref.WeakKeyDictionary[Any, Any] = weakref.WeakKeyDictionary()
+
+    def install(self, subclass: Any) -> None:
+        """The members are made from the probed functions. They fall back on a view, which follows the base."""
+        self._view = _derive(self._base, self.probed)
+        for name, member in self._part.members(self._view).items():
+            type.__setattr__(subclass, name, member)
+        for name in self.probed:
+            delattr(self._view, name)
+
+    def renew(self, subclass: Any) -> None:
+        for name in self.probed:
+            own = self._retired[getattr(subclass, name)] = inspect.getattr_static(self._base, name)
+            setattr(self._view, name, own)
+        self.install(subclass)
+
+    def meaning_of(self, value: Any) -> Any:
+        function = value.__func__ if isinstance(value, staticmethod) else value
+        return self._retired.get(function, value) if inspect.isfunction(function) else value
+
+
+class _Patched(abc.ABCMeta):
+    """Of the subclasses. What is assigned to `type(module)` goes to the module's own class, as it would unpatched."""
+
+    def __setattr__(cls, name: str, value: Any) -> None:
+        if (members := vars(cls).get("_cuops_members")) is None:  # it is being made, or derives from such a class
+            return super().__setattr__(name, value)
+        if name in members.probed:
+            members.renew(cls)
+        elif name in vars(cls) or name in ("__name__", "__qualname__"):
+            super().__setattr__(name, value)
+        setattr(cls.__base__, name, members.meaning_of(value))
+
+    def __delattr__(cls, name: str) -> None:
+        if (members := vars(cls).get("_cuops_members")) is None:
+            return super().__delattr__(name)
+        if name in members.probed:
+            members.renew(cls)
+        delattr(cls.__base__, name)
+
+
+def _reduce_class(kind: Any) -> Any:
+    """A subclass is pickled as its base, whose name it has."""
+    return (operator.getitem, ([kind.__base__], 0)) if "_cuops_origin" in vars(kind) else kind.__qualname__
+
+
+@functools.lru_cache(maxsize=16)
+def _metaclass(own: Any) -> Any:
+    """For the subclass of a class with that metaclass."""
+    metaclass = _Patched if issubclass(_Patched, own) else type(own.__name__, (_Patched, own), {})
+    copyreg.pickle(metaclass, _reduce_class)
+    return metaclass
 
 
 @functools.lru_cache(maxsize=256)
@@ -89,7 +160,10 @@ def _subclass(origin: _Origin) -> Any:
             return object.__new__, (base,), module.__getstate__()
         return _blank, (base, origin), module.__getstate__()
 
-    subclass = _derive(base, {**origin.part.members(base), "__reduce_ex__": reduce, "_cuops_origin": origin})
+    subclass = _derive(base, {"__reduce_ex__": reduce, "_cuops_origin": origin}, _metaclass(base.__class__))
+    members = _Members(origin)
+    members.install(subclass)
+    subclass._cuops_members = members
     return subclass
 
 

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import builtins
 import dis
 import functools
 import inspect
@@ -81,6 +82,42 @@ def outer_names(outermost: types.CodeType) -> tuple[tuple[str, ...], ...]:
             elif step.opname != "EXTENDED_ARG":
                 path = []
     return tuple(dict.fromkeys(map(tuple, paths)))
+
+
+_STORES = {"STORE_ATTR", "STORE_GLOBAL", "STORE_SUBSCR", "STORE_SLICE", "DELETE_ATTR", "DELETE_GLOBAL", "DELETE_SUBSCR"}
+_STORING_NAMES = {"register_buffer", "register_parameter", "add_module", "__dict__", "__setattr__"}
+_PLAIN_BUILTINS = {"super", "getattr", "hasattr", "isinstance", "int", "float", "tuple"}
+"""Others have effects, as `print` does, or hide a branch, as `min` does."""
+_PARTS_OF_A_SETTING = {"LOAD_CONST", "LOAD_SMALL_INT", "LOAD_GLOBAL", "LOAD_ATTR", "TO_BOOL", "EXTENDED_ARG"}
+_PARTS_OF_A_SETTING |= {"COMPARE_OP", "IS_OP", "CONTAINS_OP"}
+
+
+@functools.lru_cache(maxsize=1024)
+def hidden_from_probes(outermost: types.CodeType) -> str | None:
+    """What some code does that the result of a small probe would not show, if anything."""
+    for code in _nested(outermost):
+        steps = list(dis.get_instructions(code))
+        for place, step in enumerate(steps):
+            is_outer_cell = step.opname in ("STORE_DEREF", "DELETE_DEREF") and step.argval in outermost.co_freevars
+            if step.opname in _STORES or is_outer_cell or _STORING_NAMES.intersection(code.co_names):
+                return "stores a value"
+            if step.opname == "LOAD_GLOBAL" and step.argval in vars(builtins) and step.argval not in _PLAIN_BUILTINS:
+                return f"uses {step.argval}"
+            if step.opname == "FOR_ITER" or ("_IF_" in step.opname and not _is_setting(steps[: place + 1], outermost)):
+                return "branches or loops on more than its settings"
+    return None
+
+
+def _is_setting(steps: list[dis.Instruction], code: types.CodeType) -> bool:
+    """Whether the jump that ends these steps goes only by constants, outer variables and the attributes of `self`."""
+    missing = 1  # values on the stack
+    for step, following in zip(steps[-2::-1], steps[::-1], strict=False):
+        is_variable = step.opname.startswith(("LOAD_FAST", "LOAD_DEREF")) and step.argval in ("self", *code.co_freevars)
+        if following.is_jump_target or not (is_variable or step.opname in _PARTS_OF_A_SETTING):
+            return False
+        if (missing := missing - dis.stack_effect(step.opcode, step.arg)) <= 0:
+            return True
+    return False
 
 
 def globals_of(function: Any) -> dict[str, Any]:

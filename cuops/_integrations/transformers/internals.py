@@ -15,6 +15,8 @@ import transformers
 from torch.compiler import is_dynamo_compiling
 from torch.nn import Linear, Module, functional
 
+from cuops._integrations.patching import SUPPORTED
+
 try:
     from torch._C import DisableTorchFunction, _len_torch_dispatch_stack, _len_torch_function_stack
     from torch._C import DisableTorchFunctionSubclass as as_plain_tensors
@@ -29,8 +31,8 @@ try:
     from transformers.utils.output_capturing import _active_collector
 except ImportError as error:
     raise ImportError(
-        f"cuops does not support transformers {transformers.__version__} with PyTorch {torch.__version__}: "
-        "it needs transformers 5.4 to 5.27, and PyTorch 2.11 to 2.13"
+        f"cuops supports {SUPPORTED}, but transformers {transformers.__version__} or PyTorch {torch.__version__} "
+        f"lacks a name that it needs: {error}"
     ) from error
 
 __all__ = ["as_plain_tensors", "tree_map_only"]
@@ -92,7 +94,7 @@ def members_of(module: Any) -> dict[str, Any]:
 
 def is_plain(module: Any, kind: Any) -> bool:
     """Whether calling it runs the forward of that class, and nothing else."""
-    if type(module) is not kind or "forward" in module.__dict__:
+    if type(module) is not kind or "forward" in module.__dict__ or kind.__call__ is not Module._wrapped_call_impl:
         return False
     hooks = module._forward_hooks or module._forward_pre_hooks
     return not (hooks or _every_module._global_forward_hooks or _every_module._global_forward_pre_hooks)
@@ -103,8 +105,6 @@ _LINEAR_GLOBALS = vars(torch.nn.modules.linear)
 
 def linear_is_pytorchs() -> bool:
     """Whether `nn.Linear` is as PyTorch wrote it. It may have been changed before cuops was imported."""
-    if Linear.__call__ is not Module._wrapped_call_impl:
-        return False
     is_own_forward = getattr(Linear.forward, "__globals__", None) is _LINEAR_GLOBALS
     return is_own_forward and functional.linear is _native_linear
 

@@ -43,7 +43,7 @@ class _MaskFunction:
     is_additive: bool
 
     def __call__(self, **arguments: Any) -> Any:
-        if self.bindings.change() or internals.is_in_a_mode():
+        if self.bindings.change() or internals.is_in_a_mode() or internals.is_transformed():
             return self.function(**arguments)
         padding_on_host = copy_to_host(arguments.get("attention_mask"))
         if padding_on_host is not None:
@@ -141,7 +141,9 @@ class _Copier:
     def _new_copy(self, value: Any) -> Any:
         if isinstance(value, AttentionMaskInterface):
             own = {name: value[name] for name in ("sdpa", "eager")}
-            found = {name: _mask_function(each, Bindings.of_code(each), name == "eager") for name, each in own.items()}
+            found = {
+                name: _mask_function(each, Bindings.of_stock_code(each), name == "eager") for name, each in own.items()
+            }
             self.functions |= set(filter(None, found.values()))
             return _Interface(value, {name: each for name, each in found.items() if each})
         if isinstance(value, dict):
@@ -162,8 +164,9 @@ class _Method:
     tables: list[tuple[dict[Any, Any], dict[Any, Any]]] = field(hash=False)
     copy: Any = field(compare=False)
 
-    def member(self) -> Any:
-        owner, name, is_static, copy = self.owner, self.name, self.is_static, self.copy
+    def member(self, base: Any) -> Any:
+        owner = generation if self.owner is generation else base
+        name, is_static, copy = self.name, self.is_static, self.copy
         change, tables = self.bindings.change, self.tables
 
         @functools.wraps(getattr(owner, name))
@@ -180,7 +183,7 @@ class MaskMaker:
     methods: tuple[_Method, ...]
 
     def members(self, base: Any) -> dict[str, Any]:
-        return {method.name: method.member() for method in self.methods}
+        return {method.name: method.member(base) for method in self.methods}
 
     def standing(self, module: Any) -> dict[str, str | None]:
         return {}  # an attention module reports a dense mask when it gets one

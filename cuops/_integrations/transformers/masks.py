@@ -9,6 +9,7 @@ from __future__ import annotations
 
 from collections.abc import Callable
 from dataclasses import dataclass, field
+from types import MethodType
 from typing import Any
 
 import torch
@@ -68,8 +69,27 @@ class Contents:
         return self.dense(self.dtype)
 
 
+class _Dispatch:
+    """The `__torch_dispatch__` of a mask, for `torch.tensor(mask)` and all else that passes `__torch_function__` by.
+
+    PyTorch looks it up on the instance. Dynamo looks on the class, and cannot trace one that has its own.
+    """
+
+    def __get__(self, mask: Any, kind: Any = None) -> Any:
+        return torch.Tensor.__torch_dispatch__ if mask is None else MethodType(self._run, kind)
+
+    @staticmethod
+    def _run(kind: Any, function: Any, kinds: Any, args: Any = (), kwargs: Any = None) -> Any:
+        args, kwargs = _exposed(args, kwargs or {})
+        return function(*args, **kwargs)
+
+
 class LazyMask(torch.Tensor):  # type: ignore[misc]
     contents: Contents
+    __torch_dispatch__ = _Dispatch()
+
+    def as_subclass(self, kind: Any) -> Any:
+        return self.contents.expose().as_subclass(kind)
 
     @classmethod
     def __torch_function__(cls, function: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
@@ -77,9 +97,13 @@ class LazyMask(torch.Tensor):  # type: ignore[misc]
         if function is torch.Tensor.contiguous or (function is torch.Tensor.to and _stays(*args, **kwargs)):
             return args[0]
         if function not in _READS_NO_ELEMENT:
-            args, kwargs = internals.tree_map_only(LazyMask, lambda mask: mask.contents.expose(), (args, kwargs))
+            args, kwargs = _exposed(args, kwargs)
         with internals.as_plain_tensors():
             return function(*args, **kwargs)
+
+
+def _exposed(args: Any, kwargs: Any) -> Any:
+    return internals.tree_map_only(LazyMask, lambda mask: mask.contents.expose(), (args, kwargs))
 
 
 def _stays(mask: Any, *targets: Any, non_blocking: bool = False, **others: Any) -> bool:
@@ -123,11 +147,11 @@ def lazy_mask(
     """Takes the keywords of a function in `AttentionMaskInterface`. None for a mask that cuops cannot express."""
     may_skip = options.get("allow_is_causal_skip") or options.get("allow_is_bidirectional_skip")
     may_be_packed = attention_mask is None and not may_skip and q_length == kv_length  # packing forbids the skip
-    rule = _rule_of(mask_function, may_be_packed, options)
+    if (rule := _rule_of(mask_function, may_be_packed, options)) is None:
+        return None
     nothing = torch.full((), False if dtype == torch.bool else torch.nan, dtype=dtype, device=device)
     if (
-        rule is None
-        or type(nothing) is not torch.Tensor  # a tracer's
+        type(nothing) is not torch.Tensor  # a tracer's
         or not (nothing.is_cuda or nothing.is_cpu)
         or (attention_mask is not None and (attention_mask.ndim != 2 or attention_mask.dtype != torch.bool))
         or (attention_mask is not None and attention_mask.shape[0] < batch_size)

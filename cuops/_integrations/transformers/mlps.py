@@ -10,6 +10,7 @@ import torch
 from torch.nn import Linear
 
 from cuops._integrations.transformers import internals
+from cuops._integrations.transformers.functions import names_in
 from cuops._integrations.transformers.internals import children_of, is_plain
 from cuops._integrations.transformers.records import record_of
 from cuops._integrations.transformers.settings import Settings
@@ -26,6 +27,8 @@ from cuops._integrations.transformers.tensors import (
 from cuops._ops.layer.decode_mlp import STEP, TOKENS, DecodeMlp
 from cuops._ops.layer.gated_activation import GatedActivation
 
+_EAGER_LOOP = "its eager loop has the activation built in; experts_implementation='grouped_mm' does not"
+
 
 @dataclass(frozen=True)
 class Gate:
@@ -39,7 +42,7 @@ class Gate:
         for name, kind, settings in self.skipped:
             child = children_of(module).get(name)
             if not is_plain(child, kind):
-                return f"{name} has a hook, or has been swapped"
+                return f"{name} has a hook or a call of its own, or has been swapped"
             if change := settings.change(child):
                 return change
         return self.settings.change(module)
@@ -100,7 +103,7 @@ class Mlp:
         @functools.wraps(base.forward)
         def forward(module: Any, /, *arguments: Any, **options: Any) -> Any:
             if record := record_of(module):
-                is_as_probed = len(arguments) == 1 and not options
+                is_as_probed = len(arguments) == 1 and not options and isinstance(arguments[0], torch.Tensor)
                 result, reason = run(module, arguments[0]) if is_as_probed else (None, OTHER_ARGUMENTS)
                 record.count("activation", reason)
                 if result is not None:
@@ -167,4 +170,9 @@ class Experts:
         return {internals.GATE: apply_gate}
 
     def standing(self, module: Any) -> dict[str, str | None]:
+        is_eager = internals.experts_implementation_of(module) in (None, "eager")
+        if is_eager and internals.GATE not in names_in(type(module).forward):
+            return {"activation": _EAGER_LOOP}
+        if internals.GATE in vars(module):
+            return {"activation": "its gate has been replaced on the instance"}
         return {"activation": self.gate.change(module)}

@@ -40,7 +40,7 @@ class Norm:
         @functools.wraps(base.forward)
         def forward(module: Any, /, *arguments: Any, **options: Any) -> Any:
             if record := record_of(module):
-                is_as_probed = len(arguments) == 1 and not options
+                is_as_probed = len(arguments) == 1 and not options and isinstance(arguments[0], torch.Tensor)
                 new = (change(module) or normalise(module, arguments[0])) if is_as_probed else OTHER_ARGUMENTS
                 if not isinstance(new, str):
                     record.count("norm")

@@ -64,7 +64,7 @@ def _recognise(module: Any, record: Record) -> classes.Part | None:
         try:
             part: classes.Part | None = recognise(module)
             if part and not classes.runs_class_forward(module):
-                raise Unsuited("its forward has been replaced on the instance")
+                raise Unsuited(classes.OWN_FORWARD)
             if part and is_parametrized(module):  # removing the parametrization needs the class that it made
                 raise Unsuited("it has a parametrization")
         except Unsuited as reason:

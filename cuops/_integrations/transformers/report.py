@@ -8,7 +8,7 @@ from typing import Any
 
 import torch
 
-from cuops._integrations.transformers.classes import part_of
+from cuops._integrations.transformers.classes import OWN_FORWARD, part_of, runs_class_forward
 from cuops._integrations.transformers.patch import modules_of
 from cuops._integrations.transformers.records import Record, record_of
 from cuops._integrations.transformers.tensors import products_take
@@ -58,7 +58,10 @@ class Report:
             (self.fell_back if reason else self.ran)[kind] += count
             if reason:
                 self._fallbacks[kind, name, reason] += count
-        for kind, reason in {**record.left, **(part.standing(module) if part else {})}.items():
+        standing = part.standing(module) if part else {}
+        if not runs_class_forward(module):
+            standing = dict.fromkeys(standing, OWN_FORWARD)
+        for kind, reason in {**record.left, **standing}.items():
             if reason:
                 self._left[kind, name, reason] += 1
             else:

@@ -82,9 +82,9 @@ class Variant:
         if reason := refusal(query, key, cos, sin):
             return reason
         key, tokens = query if key is None else key, 1 if self.op.token_major else 2
-        if (query.ndim, key.ndim, cos.ndim) != (4, 4, 3) or not query.shape[tokens] == key.shape[tokens] == cos.shape[
-            1
-        ]:
+        has_axes = (query.ndim, key.ndim, cos.ndim) == (4, 4, 3)
+        has_angles_for_each_token = has_axes and query.shape[tokens] == key.shape[tokens] == cos.shape[1]
+        if not has_angles_for_each_token:
             return OTHER_LAYOUT
         return None if query.dtype == key.dtype and cos.dtype == sin.dtype else MIXED_DTYPES
 

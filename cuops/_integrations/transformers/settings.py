@@ -55,8 +55,8 @@ class Settings:
 
     @classmethod
     def of_function(cls, module: Any, function: Any, ignored: Iterable[str]) -> Settings:
-        """Of a function that is given the module."""
-        return _settings(module, [function], Bindings(), set(ignored))
+        """Of an attention function, which is given the module."""
+        return _settings(module, [function], Bindings.of_stock_code(function), set(ignored))
 
     def _conditions(self, holder: str) -> Iterator[Condition]:
         for name, kind, value in self.values:

@@ -38,6 +38,11 @@ def _has_kernels(gpu: int, least_arch: int) -> bool:
     return _arch(gpu) >= least_arch
 
 
+def has_ops(tensor: Any) -> bool:
+    """Whether cuops runs on its device."""
+    return bool(_has_kernels(tensor.get_device(), _OLDEST_ARCH) if tensor.is_cuda else tensor.is_cpu)
+
+
 def refusal(first: Any, *others: Any) -> str | None:
     """None for ordinary floats with contiguous rows, on a device that cuops has, that need no gradient.
 
@@ -53,7 +58,7 @@ def refusal(first: Any, *others: Any) -> str | None:
             return "its dtype is not float16, bfloat16 or float32"
         if tensor.is_nested or tensor.stride()[-1:] != (1,):
             return OTHER_LAYOUT
-    if not (_has_kernels(first.get_device(), _OLDEST_ARCH) if first.is_cuda else first.is_cpu):
+    if not has_ops(first):
         return "cuops has no kernels for its device"
     return "torch.func, forward-mode autograd or torch.jit.trace is at work" if is_transformed() else None
 

@@ -8,6 +8,7 @@ from typing import Any
 import torch
 
 from cuops._integrations.transformers.mask_rules import UNLIMITED, Rule
+from cuops._integrations.transformers.offsets import check_offsets
 
 
 @dataclass
@@ -107,6 +108,7 @@ class Pattern:
         As in FlashAttention, a sequence's last query stands at its last key, and a padded batch ignores the offsets.
         """
         batch, queries, keys = self.shape
+        check_offsets(query_offsets, key_offsets, batch * queries, batch * keys)
         query_offsets, key_offsets = (each.to(self.device, torch.int64) for each in (query_offsets, key_offsets))
         key = torch.arange(batch * keys, device=self.device).view(batch, keys)
         after = torch.searchsorted(key_offsets, key, right=True).clamp(1, key_offsets.shape[0] - 1)
