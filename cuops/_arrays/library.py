@@ -24,6 +24,10 @@ Bind: TypeAlias = Callable[[object], str]
 """Gives the name under which generated source can use an object."""
 
 
+class NoGradientError(ValueError):
+    """A gradient is asked of a call that has none."""
+
+
 class Description(NamedTuple):
     layout: Layout
     device: int

@@ -10,7 +10,17 @@ from torch.autograd import forward_ad
 from torch.utils._python_dispatch import _detect_infra_mode
 
 from cuops._arrays.layout import Layout
-from cuops._arrays.library import HOST, Allocator, Array, Bind, Description, Expected, Library, tuple_source
+from cuops._arrays.library import (
+    HOST,
+    Allocator,
+    Array,
+    Bind,
+    Description,
+    Expected,
+    Library,
+    NoGradientError,
+    tuple_source,
+)
 
 
 def _public_stream(device: int) -> int:
@@ -54,7 +64,7 @@ def _refuse_unusual(name: str, tensor: Array) -> None:
         if is_unusual:
             raise ValueError(f"{name} is {what}, but needs its values in memory: call {method}() on it")
     if forward_ad._current_level >= 0 and forward_ad.unpack_dual(tensor).tangent is not None:
-        raise ValueError(f"{name} has a tangent, but cuops has no forward-mode gradient: pass its primal")
+        raise NoGradientError(f"{name} has a tangent, but cuops has no forward-mode gradient: pass its primal")
 
 
 class TorchLibrary(Library):

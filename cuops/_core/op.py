@@ -12,6 +12,7 @@ from collections.abc import Callable, Iterator, Sequence
 from typing import Any, ClassVar, ParamSpec, Protocol, TypeVar
 
 from cuops._arrays import HOST, LIBRARIES, Array, Description
+from cuops._arrays.library import NoGradientError
 from cuops._core import guests
 from cuops._core.arguments import Argument
 from cuops._core.call import Call
@@ -28,10 +29,6 @@ OPS: dict[str, type[Op]] = {}
 
 _P = ParamSpec("_P")
 _O = TypeVar("_O", bound="Op")
-
-
-class NoGradientError(ValueError):
-    """A gradient is asked of a call that has none."""
 
 
 def pytorch() -> Any:

@@ -6,7 +6,7 @@ import operator
 from collections.abc import Callable
 from typing import Any, TypeVar
 
-from cuops._core.op import NoGradientError
+from cuops._arrays.library import NoGradientError
 from cuops._ops.attention.base import AttentionOp
 from cuops.compat._shared import _cached, _new_op
 

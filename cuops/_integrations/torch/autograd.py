@@ -14,8 +14,8 @@ from typing import Any
 import torch
 
 from cuops._arrays import Array
+from cuops._arrays.library import NoGradientError
 from cuops._core import Op
-from cuops._core.op import NoGradientError
 from cuops._ops.rotary.fused import FusedRotary
 
 
