@@ -37,7 +37,9 @@ def allowed_spill(module):
     constants = dict(module.constants)
     if module.file == "attention/hopper/attend.cu" and (constants["ROW_WARPS"] == 12 or constants["SLICE"] > 128):
         return 96  # mostly in the warp that finds the next work tile
-    return 256 if constants.get("WARP_ROWS") == 32 and constants["SLICE"] > 64 else 0
+    if constants.get("WARP_ROWS") == 32 and constants["SLICE"] > 64:
+        return 160 if constants["TILE_KEYS"] == 64 else 32
+    return 0
 
 
 def assert_compiles_cleanly(plans, arch):

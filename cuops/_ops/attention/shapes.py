@@ -151,7 +151,10 @@ KEY_VALUE_SHAPES = (
     # A wider output leaves neither registers nor shared memory for 128 keys, and 80 is 5% faster than 64.
     Choice(LIMIT, lambda s: s.wgmma, _hopper(128, 80, 2)),
     # Two slabs to a warp halve its reads of shared memory, where its output leaves the registers for that.
-    Choice(LIMIT, lambda s: s.slice <= 128, _wide(32, 4, 64, 32)),
+    Choice(LIMIT, lambda s: s.slice <= 64, _wide(32, 4, 64, 32)),
+    # With wider heads, 64 keys spill a few words. Where two blocks fit, that is still 5% faster than 32 keys.
+    Choice(LIMIT, lambda s: s.slice <= 128 and not s.has_fp8, _wide(32, 4, 64)[:1]),
+    Choice(LIMIT, lambda s: s.slice <= 128, _wide(32, 4, 32)),
     *(Choice(LIMIT, lambda s: True, _wide(16, warps, *keys)) for warps, keys in ((4, (64, 32, 16)), (2, (32, 16)))),
     Choice(LIMIT, lambda s: True, _thin(16, 16)),
 )
