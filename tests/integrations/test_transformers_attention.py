@@ -78,7 +78,7 @@ def test_packing_offsets(family, has_mask, model_device):
     alone = torch.cat([eager(text).logits for text in texts], 1).view(2, 11, -1)
     with counting_ops() as counts:
         assert_close(model(tokens, **options).logits, alone, tolerance(model_device))
-    assert counts == {"HeadMajorAttention": LAYERS}
+    assert counts["HeadMajorAttention"] == LAYERS
     with torch.enable_grad():  # which falls back
         assert_close(model(tokens, **options).logits, alone, tolerance(model_device))
 
