@@ -12,7 +12,7 @@ ROWS = {
     "Latent and sparse attention": ("DeepSeek attention", best_peer),
     "`MaskedAttention`": ("MaskedAttention", lambda times: "FlexAttention" if "FlexAttention" in times else None),
     "A patched Llama's prefill": ("A patched model, prefill", best_peer),
-    "Its `generate`": ("A patched model, generate", best_peer),
+    "Its `generate`, against the compiled loop": ("A patched model, generate", best_peer),
     "`FusedRotary`": ("FusedRotary", best_peer),
     "`MergePrefillDecode`": ("MergePrefillDecode", limit),
     "`RmsNorm` with a residual": ("RmsNorm, with residual", limit),
