@@ -99,7 +99,7 @@ class AttentionFunction:
                 return "its caller is not transformers' own code, and may read its weights"
             if record.weights_reader:
                 return weights_refusal(record.weights_reader)
-        if not self.other_options.isdisjoint(options) and (others := attention.in_use(options, self.other_options)):
+        if others := attention.in_use(options, self.other_options):
             return f"it has the option {others[0]}, which cuops lacks"
         lacks_scale = not self.has_default_scale and options.get("scaling") is None
         return OTHER_ARGUMENTS if lacks_scale or (self.applies_sinks and options.get("s_aux") is None) else None

@@ -87,12 +87,6 @@ def parameters_of(module: Any) -> dict[str, Any]:
     return module._parameters  # type: ignore[no-any-return]
 
 
-def tensor_of(module: Any, name: str) -> Any:
-    """`getattr`, which would search long before it came to the parameters."""
-    parameters = module._parameters
-    return parameters[name] if name in parameters and name not in module.__dict__ else getattr(module, name)
-
-
 def members_of(module: Any) -> dict[str, Any]:
     """Its parameters, buffers and children, with those that are None."""
     return module._parameters | module._buffers | module._modules  # type: ignore[no-any-return]

@@ -10,7 +10,6 @@ from typing import Any
 import torch
 
 from cuops._integrations.transformers import probing
-from cuops._integrations.transformers.internals import tensor_of
 from cuops._integrations.transformers.probing import Unsuited, agree, normal, outcome
 from cuops._integrations.transformers.records import record_of
 from cuops._integrations.transformers.settings import Settings
@@ -33,7 +32,7 @@ class Norm:
         op, weight_name, mixes_dtypes, change = self.op, self.weight_name, self.mixes_dtypes, self.settings.change
 
         def normalise(module: Any, x: Any) -> Any:
-            weight = tensor_of(module, weight_name) if weight_name else None
+            weight = getattr(module, weight_name) if weight_name else None
             if not (mixes_dtypes or weight is None or weight.dtype == x.dtype):
                 return MIXED_DTYPES
             return attempt(op, (x, weight, None, None), refusal)
