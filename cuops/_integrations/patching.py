@@ -6,6 +6,8 @@ import re
 import sys
 from typing import TYPE_CHECKING, Any
 
+from cuops._arrays import derives_from
+
 # The ops of a patched model have to exist by the time that PyTorch's operators are registered.
 from cuops._ops.layer import decode_mlp, head_major  # noqa: F401
 from cuops._ops.rotary import by_token  # noqa: F401
@@ -24,17 +26,12 @@ def check_version(version: str) -> None:
         raise ImportError(f"transformers has version {version}, but cuops needs {SUPPORTED}: pip install '{SUPPORTED}'")
 
 
-def _is_instance(thing: object, module: str, name: str) -> bool:
-    """Without importing the module: nothing can be an instance of a class that has not been imported."""
-    return isinstance(thing, getattr(sys.modules.get(module), name, ()))
-
-
 def _outermost_models(thing: Any) -> list[Any]:
-    if _is_instance(thing, "transformers.modeling_utils", "PreTrainedModel"):
+    if derives_from(thing.__class__, "transformers.modeling_utils.PreTrainedModel"):
         return [thing]
-    if _is_instance(thing, "transformers.pipelines.base", "Pipeline"):
+    if derives_from(thing.__class__, "transformers.pipelines.base.Pipeline"):
         return _outermost_models(thing.model)
-    if _is_instance(thing, "torch.nn", "Module"):
+    if derives_from(thing.__class__, "torch.nn.modules.module.Module"):
         return [model for child in thing.children() for model in _outermost_models(child)]
     return []
 

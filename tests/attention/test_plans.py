@@ -9,6 +9,7 @@ from batches import AWKWARD, Batch, sweep
 
 import cuops
 from cuops._core.op import _checked
+from cuops._ops.layer.head_major import HeadMajorAttention
 from cuops._runtime.plan import scratch_of
 
 BATCHES = [*AWKWARD.values(), *sweep(seed=5, count=300)]
@@ -88,10 +89,15 @@ def test_prefill_over_any_pages_runs_on_wgmma(page_size):
 
 @pytest.mark.parametrize("arch", ARCHS)
 def test_decode_step_with_a_mask_for_its_padding_runs_on_the_thin_loop(arch):
-    """As a patched model calls it under capture, where it cannot read the lengths."""
     query, cache = np.empty((8, 1, 32, 128), "float16"), np.empty((8, 4096, 8, 128), "float16")
     arguments = query, cache, cache, np.empty((8, 1, 4096, 2), np.int32)
     (loop,) = loops(_checked(cuops.MaskedAttention(), arguments, {}).job.plans(samples.gpu(arch)))
+    assert rows_of(loop) <= 16
+
+    # As a patched model calls it under capture, where it cannot read the lengths.
+    query, cache = query.swapaxes(1, 2), cache.swapaxes(1, 2)
+    arguments = query, cache, cache, None, None, arguments[-1], None
+    (loop,) = loops(_checked(HeadMajorAttention(causal=False), arguments, {}).job.plans(samples.gpu(arch)))
     assert rows_of(loop) <= 16
 
 

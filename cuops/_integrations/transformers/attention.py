@@ -52,6 +52,10 @@ def _refusal(query: Any, key: Any, value: Any, lengths: Any, left_pads: Any, ran
     return head_size_refusal(query.shape[-1]) or head_size_refusal(value.shape[-1])
 
 
+def option_refusal(name: str) -> str:
+    return f"it has the option {name}, which cuops lacks"
+
+
 def head_size_refusal(size: int) -> str | None:
     fits = size % 8 == 0 and size <= MAX_HEAD_SIZE
     return None if fits else f"its heads have {int(size)} elements, and not a multiple of 8 up to {MAX_HEAD_SIZE}"

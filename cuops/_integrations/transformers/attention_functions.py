@@ -100,7 +100,7 @@ class AttentionFunction:
             if record.weights_reader:
                 return weights_refusal(record.weights_reader)
         if others := attention.in_use(options, self.other_options):
-            return f"it has the option {others[0]}, which cuops lacks"
+            return attention.option_refusal(others[0])
         lacks_scale = not self.has_default_scale and options.get("scaling") is None
         return OTHER_ARGUMENTS if lacks_scale or (self.applies_sinks and options.get("s_aux") is None) else None
 

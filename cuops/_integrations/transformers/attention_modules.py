@@ -18,7 +18,7 @@ from torch.compiler import is_dynamo_compiling
 from transformers import AttentionInterface, PreTrainedModel
 
 from cuops._integrations.transformers import internals, named
-from cuops._integrations.transformers.attention import WEIGHTS, eager_of, head_size_refusal
+from cuops._integrations.transformers.attention import WEIGHTS, eager_of, head_size_refusal, option_refusal
 from cuops._integrations.transformers.attention_functions import (
     AttentionFunction,
     call_own,
@@ -178,7 +178,7 @@ def looks_like_attention(module: Any) -> bool:
 def _module_refusal(module: Any) -> str | None:
     """What every call would be refused for, so that the report need not wait for one."""
     if options := strings_in(type(module).forward) & {"position_bias", "indices", "block_indices"}:
-        return f"it has the option {min(options)}, which cuops lacks"
+        return option_refusal(min(options))
     sizes = [getattr(module, each, None) for each in ("qk_head_dim", "v_head_dim")]
     sizes = sizes if any(sizes) else [getattr(module, "head_dim", None)]
     return next(filter(None, [head_size_refusal(size) for size in sizes if isinstance(size, int)]), None)

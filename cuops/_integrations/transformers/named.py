@@ -44,7 +44,7 @@ def attend(
     mask = _mask_for(module, attention_mask, query, key, options)
     unknown = attention.in_use(options, options.keys() - _KNOWN)
     if dropout or unknown:
-        result = attention.DROPOUT if dropout else f"it has the option {unknown[0]}, which cuops lacks"
+        result = attention.DROPOUT if dropout else attention.option_refusal(unknown[0])
     elif not isinstance(mask, Contents):
         result = attention.DENSE_MASK
     else:
