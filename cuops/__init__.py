@@ -27,6 +27,7 @@ from cuops._ops.mask.flex import mask_to_flex
 from cuops._ops.merge.prefill_decode import MergePrefillDecode
 from cuops._ops.merge.states import MergeStates
 from cuops._ops.rotary.fused import FusedRotary
+from cuops._ops.sampling.sampler import Sampler
 from cuops._pickles import _new as _new
 from cuops._pickles import settle_names as _settle_names
 from cuops._rope_spec import RopeSpec
@@ -55,6 +56,7 @@ __all__ = [
     "RmsNorm",
     "RopeSpec",
     "RotaryAppend",
+    "Sampler",
     "SparseAttention",
     "check_faults",
     "compat",
