@@ -23,6 +23,7 @@ extern Dim3 threadIdx, blockIdx, blockDim, gridDim;
 void __syncthreads();
 void __syncwarp();
 void cluster_sync();
+inline void cluster_meet() { cluster_sync(); }
 void give_way();
 void note_progress();  // without which threads that only give way count as deadlocked
 constexpr int MAILBOX_BYTES = 64;
@@ -98,6 +99,10 @@ void add_floats(float* to, const float* from, int count);
 constexpr int SHARED_SPACING = 256 * 1024;
 char* dynamic_shared_bytes();
 template <class T> T& dynamic_shared() { return *reinterpret_cast<T*>(dynamic_shared_bytes()); }
+template <class T> T* pointer_in_block(T* pointer, unsigned rank) {
+  expect_running(rank);
+  return reinterpret_cast<T*>((unsigned long)pointer + (long(rank) - cluster_rank()) * SHARED_SPACING);
+}
 
 // All bits set are NaN in every float type. Shared memory starts so, and so is the target of work that is in flight.
 constexpr int POISON = 0xff;

@@ -3,13 +3,8 @@
 
 template <class T> T& locate_once(T& object) { return object; }
 
-template <class T> T* address_in_block(T* pointer, u32 rank) {
-  expect_running(rank);
-  return reinterpret_cast<T*>(u64(pointer) + (i64(rank) - cluster_rank()) * SHARED_SPACING);
-}
-
+template <class T> T* address_in_block(T* pointer, u32 rank) { return pointer_in_block(pointer, rank); }
 inline void store_in_cluster(float* address, const float* four) { memcpy(address, four, 16); }
-inline void cluster_meet() { cluster_sync(); }
 
 // Between publish_barriers and the next __syncthreads, other threads could find a barrier that is not initialised.
 inline bool barriers_are_new;

@@ -265,9 +265,10 @@ def test_wrong_kind_of_object(name, thing):
     optional = ("out", "attn_mask_kv", "k_scale", "q_norm_weight", "k_norm_weight", "sinks", "lengths")
     optional += ("cu_seqlens_q", "tree_mask") * name.startswith(("attention", "paged"))
     optional += ("weight", "residual", "up") * name.startswith(("rms_norm", "gated"))
+    numbers = ("k_scale", "temperature", "top_p", "min_p")
     for key in sample.arrays:
         allowed = key in optional or (key == "key" and isinstance(sample.op, cuops.FusedRotary))
-        if not ((thing is None and allowed) or (thing == 1.5 and key == "k_scale")):
+        if not ((thing is None and allowed) or (thing == 1.5 and key in numbers)):
             assert_refused(sample, TypeError, naming(key), **{key: thing})
 
 
@@ -294,7 +295,7 @@ def test_wrong_number_of_axes(name):
 def test_last_axis_of_data_has_to_be_contiguous(name):
     sample = samples.make(name)
     for key, array in sample.arrays.items():
-        if (array.shape[-1] >= 64 and key not in sample.indices) or key == "out":
+        if (array.shape[-1] >= 64 and key not in sample.indices) or (key == "out" and array.dtype != np.int64):
             assert_refused(sample, ValueError, naming(key), **{key: np.repeat(array, 2, -1)[..., ::2]})
 
 
@@ -357,7 +358,7 @@ def test_repr_is_the_constructor_call(name):
     sample = samples.make(name)
     sample()
     text = repr(sample.op)
-    assert re.fullmatch(rf"{type(sample.op).__name__}\(.{{1,300}}\)", text)
+    assert re.fullmatch(rf"{type(sample.op).__name__}\(.{{0,300}}\)", text)
     if not sample.held:
         assert eval(text, vars(cuops).copy()) == sample.op
 

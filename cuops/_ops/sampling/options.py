@@ -13,7 +13,12 @@ from cuops._runtime.faults import IndexRule
 from cuops._runtime.fields import Fields, indices
 
 _LARGEST = {"temperature": 3.4e38, "top_k": 2**63 - 1, "top_p": 1.0, "min_p": 1.0}
-_RANGES = {"temperature": "finite and at least 0", "top_k": "at least 0", "top_p": "from 0 to 1", "min_p": "from 0 to 1"}
+_RANGES = {
+    "temperature": "finite and at least 0",
+    "top_k": "at least 0",
+    "top_p": "from 0 to 1",
+    "min_p": "from 0 to 1",
+}
 _RULES = {name: IndexRule(name, "row", f"needs to be {needed}", name != "top_k") for name, needed in _RANGES.items()}
 
 

@@ -9,7 +9,7 @@ from numpy.typing import NDArray
 
 from cuops._ops.pieces import pieces
 from cuops._ops.sampling.options import Options
-from cuops._ops.sampling.philox import philox
+from cuops._ops.sampling.philox import random_words
 from cuops._runtime.faults import IndexRule
 
 BAD_LOGITS = IndexRule("logits", "row", "a row's largest logit needs to be finite, and none NaN", holds_floats=True)
@@ -30,29 +30,27 @@ def sample(
 
     for piece in pieces((rows,), vocabulary):
         temperature, top_k, top_p, min_p = (option[piece][:, None] for option in by_row)
-        below = logits[piece].astype(np.float64) - largest[piece][:, None]
+        scores = logits[piece].astype(np.float64)
         greedy = temperature < _COLDEST
-        scores = below
         if not greedy.all():
-            scaled = below / np.where(greedy, 1, temperature)
+            scaled = (scores - largest[piece][:, None]) / np.where(greedy, 1, temperature)
+            kept = _kept(scores, np.exp(scaled), top_k, top_p) & (scaled >= np.log(min_p))
             noise = _gumbel(seeds[piece], positions[piece], vocabulary)
-            scores = np.where(greedy, below, np.where(_kept(scaled, top_k, top_p, min_p), scaled + noise, -np.inf))
+            scores = np.where(greedy, scores, np.where(kept, scaled + noise, -np.inf))
         out[piece] = scores.argmax(axis=1)
 
 
-def _kept(scaled: NDArray[Any], top_k: NDArray[Any], top_p: NDArray[Any], min_p: NDArray[Any]) -> NDArray[np.bool_]:
-    """Each filter keeps the tokens from some logit up. `scaled` has a maximum of 0 in each row."""
-    vocabulary = scaled.shape[1]
-    falling = -np.sort(-scaled, axis=1)
+def _kept(logits: NDArray[Any], weights: NDArray[Any], top_k: NDArray[Any], top_p: NDArray[Any]) -> NDArray[np.bool_]:
+    """By top-k and top-p, each of which keeps the tokens from some logit up."""
+    vocabulary = logits.shape[1]
+    falling, weights = -np.sort(-logits, axis=1), -np.sort(-weights, axis=1)
     kth = np.take_along_axis(falling, np.where(top_k == 0, vocabulary, np.minimum(top_k, vocabulary)) - 1, axis=1)
-    mass = np.where(falling >= kth, np.exp(falling), 0).cumsum(axis=1)
+    mass = np.where(falling >= kth, weights, 0).cumsum(axis=1)
     last = np.take_along_axis(falling, (mass >= top_p * mass[:, -1:]).argmax(axis=1)[:, None], axis=1)
-    return (scaled >= kth) & ((scaled >= last) | (top_p == 1)) & (scaled >= np.log(min_p))  # type: ignore[no-any-return]
+    return logits >= np.where(top_p == 1, kth, last)  # type: ignore[no-any-return]
 
 
 def _gumbel(seeds: NDArray[Any], positions: NDArray[Any], vocabulary: int) -> NDArray[np.float64]:
     """Noise for each token. The largest sum of a logit and its noise is a draw from the softmax."""
-    seeds, positions = (array.astype(np.int64).view(np.uint64)[:, None] for array in (seeds, positions))
-    words = philox(seeds, np.arange(-(-vocabulary // 4), dtype=np.uint64), positions).reshape(len(seeds), -1)
-    uniform = (words[:, :vocabulary] + 0.5) * 2.0**-32
-    return -np.log(-np.log1p(-uniform))  # type: ignore[no-any-return]
+    uniform = (random_words(seeds, positions, vocabulary) + 0.5) * 2.0**-32
+    return -np.log(-np.log1p(-uniform))

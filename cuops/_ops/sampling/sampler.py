@@ -2,10 +2,13 @@
 
 from __future__ import annotations
 
+import math
 import operator
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any
+
+import numpy as np
 
 from cuops._arrays import Array, Layout
 from cuops._core import Argument, Example, Inputs, Job, Op, index, on_host, read, written
@@ -13,9 +16,13 @@ from cuops._ops import checks
 from cuops._ops.sampling.options import Options
 from cuops._ops.sampling.reference import BAD_LOGITS, sample
 from cuops._runtime.fields import Fields, indices
-from cuops._runtime.plan import Constants, Gpu, Plan, plan_launch
+from cuops._runtime.plan import MAX_GRID, Constants, Gpu, Plan, ceil_div, plan_launch, power_of_two_above
 
 _DTYPES = ("float16", "bfloat16", "float32")
+_TOKENS_OF_THREAD = 8
+"""Until the team is as large as it can be."""
+_MOST_BLOCKS, _CLUSTERED_THREADS = 8, 512
+"""Of a cluster, and of each of its blocks."""
 
 
 @dataclass(frozen=True)
@@ -55,17 +62,19 @@ class Sampler(Op):
         min_p: Array | float = 0.0,
         out: Array | None = None,
     ) -> Array:
-        """Returns the tokens, as int64 `[B]`. Each option is a number, or an array `[B]`: float32, but integers for top_k.
+        """Returns the tokens, as int64 `[B]`.
+
+        An option is a number or an array `[B]`, of float32 or for top_k integers.
 
         Args:
             logits: `[B, V]` in float16, bfloat16 or float32. A logit of -inf is never drawn.
             seeds: Integers `[B]`, such as one for each request.
-            positions: Integers `[B]`, such as the lengths so far. Each pair of seed and position is an independent draw.
+            positions: Integers `[B]`, such as the lengths so far. Each pair of seed and position draws anew.
             temperature: Divides the logits. 0 gives the first maximum.
             top_k: Keeps so many of the likeliest tokens, and all that tie with the last. 0 is off.
-            top_p: Keeps the fewest of the likeliest tokens whose probabilities reach this, and all that tie with the last.
+            top_p: Keeps the fewest of the likeliest tokens whose probabilities reach this, with ties likewise.
             min_p: Keeps the tokens that have at least this share of the likeliest one's probability.
-            out: The array to fill and return.
+            out: The array to fill and return, with any stride.
         """
         new = self._run((logits, seeds, positions, temperature, top_k, top_p, min_p, out))
         return new[0] if out is None else out
@@ -87,13 +96,40 @@ class Sampler(Op):
 
     @staticmethod
     def _examples(inputs: Inputs) -> Iterator[Example]:
-        yield from ()
+        rows, rng = inputs.tokens, inputs.rng
+        state = {"seeds": rng.integers(0, 2**31, rows), "positions": rng.integers(0, 4096, rows, np.int32)}
+        numbers = {"temperature": 0.8, "top_k": 20, "top_p": 0.9}
+        yield Example("sampler", Sampler(), {"logits": inputs.normal(rows, 520), **state, **numbers})
+        arguments = {
+            "logits": inputs.normal(rows, 301, dtype="float32"),
+            **state,
+            "temperature": rng.choice([0, 0.7, 1, 1.5], rows).astype(np.float32),
+            "top_k": rng.choice([0, 5, 100], rows),
+            "top_p": rng.choice([0.5, 0.9, 1], rows).astype(np.float32),
+            "min_p": rng.choice([0, 0.05], rows).astype(np.float32),
+            "out": np.full(rows, -1),
+        }
+        yield Example("sampler_by_row", Sampler(), arguments, written=("out",), bad=("top_k", 2, -1))
+
+
+def _team(gpu: Gpu, vocabulary: int) -> tuple[int, int]:
+    """The blocks that share a row, and the threads of each."""
+    threads = power_of_two_above(ceil_div(vocabulary, _TOKENS_OF_THREAD))
+    blocks = min(ceil_div(threads, _CLUSTERED_THREADS), _MOST_BLOCKS) if gpu.arch >= 90 else 1
+    return blocks, max(min(threads // blocks, _CLUSTERED_THREADS if blocks > 1 else 1024), 64)
 
 
 def _launch(gpu: Gpu, tokens: Layout, logits: Layout, seeds: Layout, positions: Layout, options: Options) -> Plan:
     checks.row_size(logits, logits.shape[1])
     rows, vocabulary = logits.shape[0], operator.index(logits.shape[1])
-    constants: Constants = {"Logit": logits.dtype, "VOCABULARY": vocabulary, "WIDTH": logits.width}
+    cluster, threads = _team(gpu, vocabulary)
+    shared_bytes = 1024 * (12 + 2 * cluster)
+    constants: Constants = {
+        "Logit": logits.dtype,
+        "VOCABULARY": vocabulary,
+        "WIDTH": math.gcd(vocabulary, logits.width, 4),
+        "SHARED_BYTES": shared_bytes,
+    }
     fields: Fields = {
         "logits": logits,
         "seeds": indices(seeds),
@@ -103,4 +139,17 @@ def _launch(gpu: Gpu, tokens: Layout, logits: Layout, seeds: Layout, positions: 
         "rows": rows,
         "bad_logits": BAD_LOGITS,
     }
-    return plan_launch(gpu, "sampling/sample.cu", "sample", constants, fields, thread_blocks=rows, threads=512)
+    blocks, line = rows * cluster, MAX_GRID // cluster * cluster
+    if blocks > line:  # each line of the grid has to hold whole clusters
+        blocks = ceil_div(blocks, line) * line
+    return plan_launch(
+        gpu,
+        "sampling/sample.cu",
+        "sample",
+        constants,
+        fields,
+        thread_blocks=blocks,
+        threads=threads,
+        cluster=cluster,
+        shared_bytes=shared_bytes,
+    )

@@ -21,6 +21,12 @@ __device__ inline u32 address_in_block(const void* pointer, u32 rank) {
   return address;
 }
 
+// The same as a pointer, for ordinary loads and stores.
+template <class T> __device__ T* pointer_in_block(T* pointer, u32 rank) {
+  asm("mapa.u64 %0, %0, %1;" : "+l"(pointer) : "r"(rank));
+  return pointer;
+}
+
 __device__ inline void store_in_cluster(u32 address, const float* four) {
   asm volatile("st.shared::cluster.v4.f32 [%0], {%1, %2, %3, %4};" ::"r"(address), "f"(four[0]), "f"(four[1]),
                "f"(four[2]), "f"(four[3])
