@@ -1,9 +1,10 @@
 """Continuous batching of a Llama model: prompts arrive at different steps and share a batch and a paged cache.
 
-    python examples/continuous_batching.py [--model NAME_OR_FOLDER]
+    python examples/continuous_batching.py [--model NAME_OR_FOLDER] [--seed N]
 
 Prompts are prefilled in chunks, in the same call as the decoding sequences. A step that only decodes is one CUDA graph.
-PyTorch does the matrix products, and cuops the rest. The tokens and the speed are compared with transformers'.
+PyTorch does the matrix products, and cuops the rest. Each request has its own temperature and seed. The speed, and the
+tokens of the greedy requests, are compared with transformers'.
 """
 
 import argparse
@@ -17,13 +18,20 @@ from transformers import AutoModelForCausalLM, AutoTokenizer
 
 import cuops
 
-PAGE_SIZE, CHUNK = 16, 24
-ARRIVALS = {0: "What is the capital of France?", 2: "Count from one to ten.", 5: "Why is the sky blue?", 9: "Hello!"}
+PAGE_SIZE, CHUNK, TOP_K, TOP_P = 16, 24, 50, 0.9
+ARRIVALS = {  # at each step, a prompt and its temperature
+    0: ("What is the capital of France?", 0),
+    2: ("Count from one to ten.", 0),
+    5: ("Why is the sky blue?", 0),
+    9: ("Write a poem about rain.", 0.8),
+}
 
 
 @dataclass(eq=False)
 class Request:
     prompt: list[int]
+    temperature: float
+    seed: int
     output: list[int] = field(default_factory=list)
     pages: list[int] = field(default_factory=list)
     cached: int = 0
@@ -45,12 +53,16 @@ class Engine:
         shape = (len(self.free_pages), PAGE_SIZE, config.num_key_value_heads, spec.head_size)
         self.caches = torch.empty(config.num_hidden_layers, 2, *shape, dtype=self.dtype, device=model.device)
 
+        # A sequence's seed and temperature are at its place in the batch.
+        self.sample, self.seeds = cuops.Sampler(), self.tensor([0] * max_batch, torch.int64)
+        self.temperatures = self.tensor([0] * max_batch, torch.float32)
+
         # A decode step reads a row for each sequence: its token, its length and its pages. A length of 0 is idle.
         self.rows = self.tensor([[0] * (2 + self.width)] * max_batch)
         self.decode = captured(lambda: self.forward(self.rows[:, 0], self.rows[:, 2:], self.rows[:, 1]), model.device)
 
-    def tensor(self, integers):
-        return torch.tensor(list(integers), dtype=torch.int32, device=self.model.device)
+    def tensor(self, numbers, dtype=torch.int32):
+        return torch.tensor(list(numbers), dtype=dtype, device=self.model.device)
 
     @torch.no_grad()
     def forward(self, tokens, block_table, seq_lens, offsets=None):
@@ -71,7 +83,10 @@ class Engine:
             x = self.norm(x, layer.post_attention_layernorm.weight, residual=residual)
             x = mlp.down_proj(self.activate(mlp.gate_proj(x), mlp.up_proj(x)))
         x = self.norm(x, llama.norm.weight, residual=residual)
-        return self.model.lm_head(x if offsets is None else x[offsets[1:] - 1]).argmax(1)
+        logits = self.model.lm_head(x if offsets is None else x[offsets[1:] - 1])
+        # With its length as the position, a request draws the same numbers whatever else is in the batch.
+        seeds, temperatures = self.seeds[: len(logits)], self.temperatures[: len(logits)]
+        return self.sample(logits, seeds, seq_lens, temperature=temperatures, top_k=TOP_K, top_p=TOP_P)
 
     def step(self, batch):
         """Runs each request's pending tokens, and generates one for those that are through their prompt."""
@@ -81,6 +96,8 @@ class Engine:
             while len(request.pages) * PAGE_SIZE < request.cached:
                 request.pages.append(self.free_pages.pop())
 
+        self.seeds[: len(batch)] = self.tensor([request.seed for request in batch], torch.int64)
+        self.temperatures[: len(batch)] = self.tensor([request.temperature for request in batch], torch.float32)
         tokens, lengths = list(itertools.chain(*chunks)), [request.cached for request in batch]
         block_table = [request.pages + [-1] * (self.width - len(request.pages)) for request in batch]
         if len(tokens) == len(batch):
@@ -113,12 +130,12 @@ def captured(function, device):
 
 
 def serve(engine, prompts, new_tokens, stop_token):
-    """Runs each prompt from the step that is its key. Returns their outputs, and a line about each arrival."""
-    requests, batch, arrivals = {step: Request(prompt) for step, prompt in prompts.items()}, [], []
+    """Runs each (prompt, temperature, seed) from the step that is its key. Returns the outputs, and lines to print."""
+    requests, batch, arrivals = {step: Request(*prompt) for step, prompt in prompts.items()}, [], []
     for step in itertools.count():
         if step in requests:
             decoding = sum(bool(request.output) for request in batch)
-            arrivals.append(f"step {step}: a prompt of {len(prompts[step])} tokens joins {decoding} decoding")
+            arrivals.append(f"step {step}: a prompt of {len(requests[step].prompt)} tokens joins {decoding} decoding")
             batch.append(requests[step])
         if not batch and step > max(requests):
             return [request.output for request in requests.values()], arrivals
@@ -130,7 +147,7 @@ def serve(engine, prompts, new_tokens, stop_token):
 
 
 def generate(model, prompts, new_tokens, stop_token):
-    """transformers' outputs, for all prompts in one left-padded batch."""
+    """transformers' greedy outputs, for all prompts in one left-padded batch."""
     length = max(map(len, prompts))
     ids = torch.tensor([[0] * (length - len(prompt)) + prompt for prompt in prompts], device=model.device)
     mask = torch.tensor([[0] * (length - len(prompt)) + [1] * len(prompt) for prompt in prompts], device=model.device)
@@ -157,6 +174,7 @@ def main(argv=None):
     parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
     parser.add_argument("--model", default="HuggingFaceTB/SmolLM2-135M-Instruct", help="a hub name or a folder")
     parser.add_argument("--new-tokens", type=int, default=24)
+    parser.add_argument("--seed", type=int, default=0, help="of the request that is sampled")
     options = parser.parse_args(argv)
     if options.new_tokens < 1:
         parser.error("--new-tokens needs to be at least 1")
@@ -167,22 +185,26 @@ def main(argv=None):
     if model.config.model_type != "llama":
         parser.error(f"--model is a {model.config.model_type} model, but this engine runs Llama's layers")
 
-    prompts = {step: encode(tokenizer, text) for step, text in ARRIVALS.items()}
-    engine = Engine(model, len(prompts), max(map(len, prompts.values())) + options.new_tokens)
+    prompts = {
+        step: (encode(tokenizer, text), temperature, options.seed) for step, (text, temperature) in ARRIVALS.items()
+    }
+    tokens = [prompt for prompt, _, _ in prompts.values()]
+    engine = Engine(model, len(prompts), max(map(len, tokens)) + options.new_tokens)
     limits = options.new_tokens, tokenizer.eos_token_id
     (outputs, arrivals), seconds = timed(device, serve, engine, prompts, *limits)
-    expected, their_seconds = timed(device, generate, model, list(prompts.values()), *limits)
+    expected, their_seconds = timed(device, generate, model, tokens, *limits)
 
     print(*arrivals, sep="\n")
-    for text, output, theirs in zip(ARRIVALS.values(), outputs, expected, strict=True):
-        print(f"\n> {text}\n{tokenizer.decode(output, skip_special_tokens=True)}")
-        if output != theirs:
-            sys.exit(f"The tokens differ from those of transformers: {tokenizer.decode(theirs)!r}")
-    count = sum(map(len, outputs))
-    print(f"\nThe same {count} tokens as transformers generates, on {device}.")
-    print(
-        f"Tokens per second: {count / seconds:.0f} here, and {count / their_seconds:.0f} with transformers' generate."
-    )
+    greedy = 0
+    for (text, temperature), output, theirs in zip(ARRIVALS.values(), outputs, expected, strict=True):
+        print(f"\n> {text} (temperature {temperature})\n{tokenizer.decode(output, skip_special_tokens=True)}")
+        if temperature == 0:
+            greedy += len(output)
+            if output != theirs:
+                sys.exit(f"The tokens differ from those of transformers: {tokenizer.decode(theirs)!r}")
+    speed, their_speed = sum(map(len, outputs)) / seconds, sum(map(len, expected)) / their_seconds
+    print(f"\nThe same {greedy} tokens as transformers generates for the greedy requests, on {device}.")
+    print(f"Tokens per second: {speed:.0f} here, and {their_speed:.0f} with transformers' generate.")
 
 
 if __name__ == "__main__":

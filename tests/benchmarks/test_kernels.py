@@ -8,9 +8,10 @@ import attention_cases
 import cases
 import latent_cases
 import layer_cases
+import sampler_cases
 from timing import CLOCK, REPLAYS, capture, input_sets
 
-CASES = [*attention_cases.CASES, *latent_cases.CASES, *cases.CASES, *layer_cases.CASES]
+CASES = [*attention_cases.CASES, *latent_cases.CASES, *cases.CASES, *layer_cases.CASES, *sampler_cases.CASES]
 pytestmark = [pytest.mark.gpu, pytest.mark.benchmark(timer=CLOCK)]
 
 

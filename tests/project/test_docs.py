@@ -20,7 +20,7 @@ def run_first_example(page, device):
     return names
 
 
-@pytest.mark.parametrize("page", ["rotary", "masks", "merges", "norms", "fp8"])
+@pytest.mark.parametrize("page", ["rotary", "masks", "merges", "norms", "fp8", "sampling"])
 def test_examples_that_check_themselves(page, device):
     assert "\nassert " in examples_of(f"docs/{page}.md")[0]
     run_first_example(f"docs/{page}.md", device)

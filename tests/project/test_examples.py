@@ -190,6 +190,16 @@ def test_model_examples_notice_a_wrong_result(name, plant, random_model, monkeyp
         load(name).main(["--model", random_model, "--new-tokens", "8", *MODEL_EXAMPLES[name]])
 
 
+def test_continuous_batching_samples_by_each_requests_own_seed(random_model):
+    example = load("continuous_batching")
+    engine = example.Engine(example.AutoModelForCausalLM.from_pretrained(random_model), 4, 48)
+    prompt = list(range(30))
+    requests = {0: (prompt, 0, 1), 1: (prompt, 1.5, 1), 3: (prompt, 1.5, 2), 4: (prompt, 1.5, 1)}
+    (greedy, first, other_seed, later), _ = example.serve(engine, requests, 8, -1)
+    assert first == later
+    assert len({tuple(greedy), tuple(first), tuple(other_seed)}) == 3
+
+
 def test_patch_of_a_pretrained_model(pretrained_model, capsys):
     prompt = "What is the capital of France?"
     load("patch_model").main(["--model", pretrained_model, "--prompt", prompt, "--dtype", "float32"])

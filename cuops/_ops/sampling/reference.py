@@ -47,7 +47,7 @@ def _kept(logits: NDArray[Any], weights: NDArray[Any], top_k: NDArray[Any], top_
     kth = np.take_along_axis(falling, np.where(top_k == 0, vocabulary, np.minimum(top_k, vocabulary)) - 1, axis=1)
     mass = np.where(falling >= kth, weights, 0).cumsum(axis=1)
     last = np.take_along_axis(falling, (mass >= top_p * mass[:, -1:]).argmax(axis=1)[:, None], axis=1)
-    return logits >= np.where(top_p == 1, kth, last)  # type: ignore[no-any-return]
+    return logits >= np.where(top_p == 1, kth, last)
 
 
 def _gumbel(seeds: NDArray[Any], positions: NDArray[Any], vocabulary: int) -> NDArray[np.float64]:
