@@ -34,8 +34,9 @@ def test_jax_arrays_are_read(jax_on, name):
     placed.check(backend.run(placed), backend.get)
 
 
-@pytest.mark.parametrize("name", samples.names_with("written"))
+@pytest.mark.parametrize("name", [name for name in samples.names_with("written") if name != "sampler_by_row"])
 def test_jax_arrays_are_not_written(jax_on, name):
+    """The sampler's `out` is left out, since JAX narrows int64."""
     sample = samples.make(name)
     placed = sample.map(jax_on[0])
     with pytest.raises(ValueError, match="is read-only or immutable"):
