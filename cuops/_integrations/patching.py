@@ -7,9 +7,10 @@ import sys
 from typing import TYPE_CHECKING, Any
 
 from cuops._arrays import derives_from
+from cuops._ops import checks
 
 # The ops of a patched model have to exist by the time that PyTorch's operators are registered.
-from cuops._ops.layer import decode_mlp, head_major  # noqa: F401
+from cuops._ops.layer import decode_linear, head_major  # noqa: F401
 from cuops._ops.rotary import by_token  # noqa: F401
 
 if TYPE_CHECKING:
@@ -46,8 +47,10 @@ def _models_in(model: object) -> list[Any]:
     return models
 
 
-def patch(model: Any) -> Report:
+def patch(model: Any, *, generate: bool = True) -> Report:
     """Makes one transformers model use cuops for its attention, rotary embedding, norms and gated activations.
+
+    Its `generate` then decodes greedily and samples by one replay of a CUDA graph for each token.
 
     A module is replaced only if its own forward gives the same result, up to rounding. The weights, the config and
     other instances do not change. While autograd records, and wherever else cuops cannot be sure of giving that result,
@@ -55,6 +58,7 @@ def patch(model: Any) -> Report:
 
     Args:
         model: A `PreTrainedModel`, a pipeline, or a module that holds a model, such as a PEFT model or a compiled one.
+        generate: With False, `generate` keeps transformers' own loop.
 
     Returns:
         A report. `report.replaced` counts the modules under "attention", "rotary", "norm" and "activation", and
@@ -63,7 +67,7 @@ def patch(model: Any) -> Report:
     models = _models_in(model)
     from cuops._integrations.transformers.patch import apply
 
-    apply(models)
+    apply(models, checks.flag("generate", generate))
     return report(model)
 
 

@@ -55,8 +55,8 @@ class Device:
         if self._arch < OLDEST_ARCH:
             raise RuntimeError(f"GPU {index} is sm_{self._arch}, but cuops needs sm_{OLDEST_ARCH} or later")
 
-        self._context = Context(index)
-        self._held = Held(self._context)
+        self.context = Context(index)
+        self._held = Held(self.context)
         self._modules: dict[Module, Any] = {}
         self._module_locks: dict[Module, threading.Lock] = {}
         self._attributes_lock = threading.Lock()
@@ -66,14 +66,14 @@ class Device:
         self._pdl_attribute.value.programmaticStreamSerializationAllowed = 1
 
         flags = cuda.CU_MEMHOSTALLOC_PORTABLE | cuda.CU_MEMHOSTALLOC_DEVICEMAP
-        with self._context.entered():
+        with self.context.entered():
             record = int(driver.call("cuMemHostAlloc", RECORD_BYTES, flags))
         self.faults = FaultRecord(record, record)  # unified addressing: one address for both
 
     def _module(self, module: Module) -> Any:
         with self._module_locks.setdefault(module, threading.Lock()):
             if module not in self._modules:
-                with self._context.entered():
+                with self.context.entered():
                     self._modules[module] = compiler.load(module, self._arch)
         return self._modules[module]
 
@@ -90,7 +90,7 @@ class Device:
         """The handle of the plan's kernel, which may then have the shared memory that the plan launches it with."""
         module, attributes = self._module(plan._module), driver.bindings().CUfunction_attribute
         most_shared = attributes.CU_FUNC_ATTRIBUTE_MAX_DYNAMIC_SHARED_SIZE_BYTES
-        with self._attributes_lock, self._context.entered():
+        with self._attributes_lock, self.context.entered():
             function: int = module.get_function(plan.kernel).ptr
             # Never lowered, since another plan may launch the same kernel with more.
             if plan._shared_bytes > driver.call("cuFuncGetAttribute", most_shared, function):
@@ -101,7 +101,7 @@ class Device:
         return function
 
     def load(self, plan: Plan) -> Kernel:
-        name, handle, context = plan.kernel, c_void_p.from_param(self._function(plan)), self._context
+        name, handle, context = plan.kernel, c_void_p.from_param(self._function(plan)), self.context
         block = _BLOCK.pack(1, *plan.block, plan._shared_bytes)
         attribute = bytes(c_void_p(self._pdl_attribute.getPtr()))
         configure, launch_kernel = _LAUNCH_CONFIG.pack, driver.library().cuLaunchKernelEx
@@ -122,30 +122,30 @@ class Device:
         return launch
 
     def tensor_map_encoder(self, itemsize: int, rank: int) -> Callable[..., bytes]:
-        return driver.tensor_map_encoder(itemsize, rank, self._context.entered)
+        return driver.tensor_map_encoder(itemsize, rank, self.context.entered)
 
-    def _on_stream(self, stream: int, function: str, *arguments: object) -> Any:
+    def on_stream(self, stream: int, function: str, *arguments: object) -> Any:
         """Calls a function of the driver whose last argument is a stream."""
-        with self._context.in_callers_order():
+        with self.context.in_callers_order():
             return driver.call(function, *arguments, driver.stream_handle(stream))
 
     def is_capturing(self, stream: int) -> bool:
-        status = self._on_stream(stream, "cuStreamIsCapturing")
+        status = self.on_stream(stream, "cuStreamIsCapturing")
         return bool(status != driver.bindings().CUstreamCaptureStatus.CU_STREAM_CAPTURE_STATUS_NONE)
 
     def upload(self, address: int, data: bytes, stream: int) -> None:
         """The driver has its own copy of `data` when this returns. Past 64 KiB, it may wait for the stream."""
-        self._on_stream(stream, "cuMemcpyHtoDAsync", address, data, len(data))
+        self.on_stream(stream, "cuMemcpyHtoDAsync", address, data, len(data))
 
     def download(self, address: int, size: int, stream: int) -> bytes:
         buffer = bytearray(size)
-        self._on_stream(stream, "cuMemcpyDtoHAsync", buffer, address, size)
-        self._on_stream(stream, "cuStreamSynchronize")
+        self.on_stream(stream, "cuMemcpyDtoHAsync", buffer, address, size)
+        self.on_stream(stream, "cuStreamSynchronize")
         return bytes(buffer)
 
     def order(self, earlier: int, later: int) -> None:
         """Makes the stream `later` wait for the work that is queued on `earlier`. The host does not wait."""
-        with self._context.in_callers_order():
+        with self.context.in_callers_order():
             event = driver.record_event(earlier)
             driver.call("cuStreamWaitEvent", driver.stream_handle(later), event, 0)
             driver.call("cuEventDestroy", event)  # which the driver puts off until the wait is over
@@ -158,7 +158,7 @@ class Device:
             self._held.add(owner, stream)
 
     def synchronize(self) -> None:
-        with self._context.entered():
+        with self.context.entered():
             driver.call("cuCtxSynchronize")
             self._held.release_finished()
 

@@ -2,14 +2,23 @@
 
 from __future__ import annotations
 
+import contextlib
 import os
-from types import SimpleNamespace
+import threading
+from collections.abc import Iterator
 
 OFF, NEVER, AFTER_WAIT, BEFORE_WAIT = range(4)
 """When a kernel releases the next one, as `Pdl` in core.cuh has it. With `OFF`, it does not start early either."""
 
-PDL = SimpleNamespace()
-"""`PDL.setting` is whether it is on, then the release of a call's inner kernels, and that of its last."""
+
+class _Pdl(threading.local):
+    """The class has the setting of the process."""
+
+    setting: tuple[bool, int, int]
+    """Whether it is on, then the release of a call's inner kernels, and that of its last."""
+
+
+PDL = _Pdl()
 
 
 def set_pdl(enabled: bool, *, early: bool = False) -> None:
@@ -28,7 +37,18 @@ def set_pdl(enabled: bool, *, early: bool = False) -> None:
     if early and not enabled:
         raise ValueError("early is True, but needs enabled to be True as well")
     releases = (BEFORE_WAIT, BEFORE_WAIT) if early else (AFTER_WAIT, NEVER) if enabled else (OFF, OFF)
-    PDL.setting = enabled, *releases
+    _Pdl.setting = enabled, *releases
+
+
+@contextlib.contextmanager
+def releasing_early() -> Iterator[None]:
+    """`early=True` for this thread's calls, unless PDL is off."""
+    if PDL.setting[0]:
+        PDL.setting = True, BEFORE_WAIT, BEFORE_WAIT
+    try:
+        yield
+    finally:
+        vars(PDL).clear()
 
 
 set_pdl(os.environ.get("CUOPS_PDL", "1").strip().lower() not in ("0", "false", "off", "no"))

@@ -27,7 +27,7 @@ OPS = {"attention": "HeadMajorAttention", "rotary": "RotaryByToken", "norm": "Rm
 
 
 def assert_runs_what_it_reports(counts, report, steps=1):
-    counts["GatedActivation"] += counts["DecodeMlp"]
+    counts["GatedActivation"] += counts["DecodeLinear"] // 2
     assert {kind: counts[op] / steps for kind, op in OPS.items()} == report.replaced
 
 
@@ -95,12 +95,12 @@ def test_other_models(family, changes, replaced, said):
     [
         ("gemma2", {}, True),
         ("phi3", {}, True),  # gate and up in one weight
-        ("llama", {"mlp_bias": True}, False),
-        ("llama", {"intermediate_size": 80}, False),
+        ("llama", {"mlp_bias": True}, True),
+        ("llama", {"intermediate_size": 84}, False),
     ],
 )
 @torch.no_grad()
-def test_mlp_of_a_decode_step_is_one_call(family, changes, is_fused, model_device, monkeypatch):
+def test_mlp_of_a_decode_step_is_two_calls(family, changes, is_fused, model_device, monkeypatch):
     if model_device == "cpu":
         monkeypatch.setattr("cuops._integrations.transformers.mlps._is_decode", lambda x: True)
     model = build(family, **changes).to(model_device, torch.float16)
@@ -110,7 +110,7 @@ def test_mlp_of_a_decode_step_is_one_call(family, changes, is_fused, model_devic
     with counting_ops() as counts:
         for _ in range(2):
             assert_close(mlp(x), expected, 3e-3)
-        assert counts == {"DecodeMlp" if is_fused else "GatedActivation": 2}
+        assert counts == ({"DecodeLinear": 4} if is_fused else {"GatedActivation": 2})
         with torch.enable_grad():
             assert mlp(x).requires_grad
         mlp.down_proj.register_forward_hook(lambda module, inputs, output: -output)

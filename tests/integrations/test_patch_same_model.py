@@ -358,7 +358,7 @@ def test_value_in_a_config_and_attribute_that_was_absent(change):
 
 @pytest.fixture
 def decoding_mlp(model_device, monkeypatch):
-    """A model and 8 tokens, for which its MLP would run as one call."""
+    """A model and 8 tokens, for which its MLP would run as two calls."""
     if model_device == "cpu":
         monkeypatch.setattr("cuops._integrations.transformers.mlps._is_decode", lambda x: True)
     model = build("llama").to(model_device, torch.float16)
@@ -402,7 +402,7 @@ def test_modes_see_every_operation(decoding_mlp):
         cuops.patch(model)
     with counting_ops() as counts, torch.device(x.device):  # a default device is a mode too, and changes no result
         model(inputs_embeds=x)
-    assert counts["DecodeMlp"] == LAYERS
+    assert counts["DecodeLinear"] == 2 * LAYERS
     with counting_ops() as counts:
         patched_logits, patched_flops = run()
     assert torch.equal(patched_logits, logits) and patched_flops == flops and not counts

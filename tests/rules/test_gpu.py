@@ -353,7 +353,7 @@ def test_plan_with_less_shared_memory_leaves_a_kernel_what_another_needs():
     most_shared = driver.bindings().CUfunction_attribute.CU_FUNC_ATTRIBUTE_MAX_DYNAMIC_SHARED_SIZE_BYTES
     for kibibytes, expected in ((56, 56), (52, 56), (0, 56), (60, 60)):
         device.load(dataclasses.replace(plan, _shared_bytes=kibibytes * 1024))
-        with device._context.entered():
+        with device.context.entered():
             assert driver.call("cuFuncGetAttribute", most_shared, device._function(plan)) == expected * 1024
 
 

@@ -4,6 +4,7 @@ patch.py         goes through a model, and classes.py replaces its modules
 probing.py       learns what a module computes; settings.py and bindings.py notice when that has changed
 norms.py, activations.py, attention_modules.py, mask_makers.py
                  recognise one kind of module each, and say what it then runs
+generation/      the loop of `generate`, whose steps run on the tensors of deferred.py
 records.py       counts the calls, for report.py
 named.py         the implementation "cuops", which shares attention.py and masks.py with the patch
 internals.py     the private names of transformers and PyTorch

@@ -129,9 +129,14 @@ def _package(module_name: str | None) -> str:
     return (module_name or "").partition(".")[0]
 
 
+def package_of(function: Any) -> str:
+    """A wrapper may have taken the `__module__` of what it wraps."""
+    return _package(getattr(function, "__globals__", {}).get("__name__"))
+
+
 def is_stock(function: Any) -> bool:
-    """Whether transformers or PyTorch wrote it. A wrapper may have taken the `__module__` of what it wraps."""
-    return _package(getattr(function, "__globals__", {}).get("__name__")) in _KNOWN_PACKAGES
+    """Whether transformers or PyTorch wrote it."""
+    return package_of(function) in _KNOWN_PACKAGES
 
 
 def _name_of(function: Any) -> str:

@@ -55,6 +55,11 @@ def part_of(module: Any) -> Part | None:
     return None if origin is None else origin.part
 
 
+def own_class(kind: type) -> Any:
+    """The class that a subclass was made from. Any other class is its own."""
+    return origin.base if (origin := vars(kind).get("_cuops_origin")) else kind
+
+
 def _is_bound(module: Any, name: str) -> bool:
     return getattr(vars(module).get(name), "__func__", None) is type(module).forward
 
@@ -75,8 +80,8 @@ def replace(module: Any, part: Part) -> None:
 
 
 def put_back(module: Any) -> None:
-    if origin := vars(type(module)).get("_cuops_origin"):
-        _set_class(module, origin.base)
+    if (kind := own_class(type(module))) is not type(module):
+        _set_class(module, kind)
 
 
 def _derive(base: Any, members: dict[str, Any], metaclass: Any = type) -> Any:

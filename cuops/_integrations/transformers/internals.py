@@ -43,6 +43,10 @@ GATE = "_apply_gate"
 """The method that batched and grouped experts call between their two products."""
 WRAPPED_FORWARD = "_old_forward"
 """Where accelerate's hooks keep a module's forward."""
+SAMPLE, ADVANCE_OPTIONS = "_sample", "_update_model_kwargs_for_generation"
+"""The method by which `generate` decodes greedily or samples, and the one that it calls after each pass."""
+OTHER_LOOPS = {"_beam_search": "it searches with beams", "_assisted_decoding": "it has an assistant or looks up drafts"}
+CHILDREN = "_modules"
 TENSOR_PROPERTIES, TENSOR_METHODS = ["_base"], ["_is_view"]
 """What torch.compile asks of an input, besides public names."""
 
@@ -63,6 +67,28 @@ def supports_sdpa(model: Any) -> bool:
     return bool(model._supports_sdpa)
 
 
+def supports_static_caches(model: Any) -> bool:
+    return bool(model._can_compile_fullgraph)
+
+
+def prefill(model: Any, input_ids: Any, config: Any, options: dict[str, Any]) -> Any:
+    return model._prefill(input_ids, config, options)
+
+
+def advance_options(model: Any, outputs: Any, options: dict[str, Any], steps: int) -> None:
+    """Takes over the cache of a pass, and makes the mask and the positions longer."""
+    options.update(getattr(model, ADVANCE_OPTIONS)(outputs, options, num_new_tokens=steps))
+
+
+def decoding(model: Any) -> Any:
+    """The context in which `generate` decodes. In some releases, experts then have another implementation."""
+    return getattr(model, "_optimize_model_for_decode", contextlib.nullcontext)()
+
+
+def pad_token_of(config: Any) -> Any:
+    return config._pad_token_tensor
+
+
 def is_collecting_weights() -> bool:
     """Whether transformers' own hooks are taking attention weights, as they do for `output_attentions`."""
     # Dynamo cannot read a context variable, so transformers keeps the same in a plain one while it is traced.
@@ -76,6 +102,16 @@ def has_hooks_on_result(module: Any) -> bool:
         return True
     own = type(_active_collector).__module__
     return any([getattr(hook, "__module__", None) != own for hook in module._forward_hooks.values()])
+
+
+def has_hooks(module: Any) -> bool:
+    """On its arguments or its result."""
+    return bool(module._forward_pre_hooks or _every_module._global_forward_pre_hooks or has_hooks_on_result(module))
+
+
+def is_compiled(module: Any) -> bool:
+    """By its `compile` method."""
+    return module._compiled_call_impl is not None
 
 
 def children_of(module: Any) -> dict[str, Any]:

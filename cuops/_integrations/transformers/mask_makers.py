@@ -17,6 +17,7 @@ from transformers.generation import utils as generation
 
 from cuops._integrations.transformers import internals
 from cuops._integrations.transformers.bindings import Bindings
+from cuops._integrations.transformers.deferred import Deferred
 from cuops._integrations.transformers.functions import globals_of, own_classes, with_globals
 from cuops._integrations.transformers.masks import copy_to_host, lazy_mask
 from cuops._integrations.transformers.probing import Unsuited, outcome
@@ -45,6 +46,8 @@ class _MaskFunction:
     def __call__(self, **arguments: Any) -> Any:
         if self.bindings.change() or internals.is_in_a_mode() or internals.is_transformed():
             return self.function(**arguments)
+        if type(offset := arguments.get("q_offset")) is Deferred:
+            return offset.step.mask(**arguments if self.is_additive else {**arguments, "dtype": torch.bool})
         padding_on_host = copy_to_host(arguments.get("attention_mask"))
         if padding_on_host is not None:
             arguments["q_offset"] = int(arguments.get("q_offset", 0))  # a static cache has it on the GPU

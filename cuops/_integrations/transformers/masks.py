@@ -167,6 +167,14 @@ def lazy_mask(
     on_host = None if padding_on_host is None else padding_on_host.numpy()[used]
     past = (q_offset if on_host is None else int(q_offset)) - kv_offset
     pattern = Pattern(rule, (batch_size, q_length, kv_length), past, padding, on_host, nothing.device)
-    mask: LazyMask = nothing.expand(batch_size, 1, q_length, kv_length).as_subclass(LazyMask)
-    mask.contents = Contents(pattern, pattern.visibility(q_length == 1 and not may_skip), dtype, nothing.device)
+    return as_lazy_mask(
+        nothing, Contents(pattern, pattern.visibility(q_length == 1 and not may_skip), dtype, nothing.device)
+    )
+
+
+def as_lazy_mask(element: torch.Tensor, contents: Contents) -> LazyMask:
+    """The element stands for all of them."""
+    batch, queries, keys = contents.visibility.shape
+    mask: LazyMask = element.expand(batch, 1, queries, keys).as_subclass(LazyMask)
+    mask.contents = contents
     return mask

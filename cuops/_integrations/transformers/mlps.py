@@ -10,6 +10,7 @@ import torch
 from torch.nn import Linear
 
 from cuops._integrations.transformers import internals
+from cuops._integrations.transformers.deferred import Deferred
 from cuops._integrations.transformers.functions import names_in
 from cuops._integrations.transformers.internals import children_of, is_plain
 from cuops._integrations.transformers.records import record_of
@@ -21,12 +22,13 @@ from cuops._integrations.transformers.tensors import (
     OTHER_ARGUMENTS,
     OTHER_LAYOUT,
     attempt,
-    products_take,
+    linear_refusal,
     refusal,
 )
-from cuops._ops.layer.decode_mlp import STEP, TOKENS, DecodeMlp
+from cuops._ops.layer.decode_linear import DecodeLinear
 from cuops._ops.layer.gated_activation import GatedActivation
 
+_LINEAR = DecodeLinear()
 _EAGER_LOOP = "its eager loop has the activation built in; experts_implementation='grouped_mm' does not"
 
 
@@ -64,23 +66,30 @@ class Mlp:
     """The names of gate, up and down, or of the first two as one and then down."""
 
     def members(self, base: Any) -> dict[str, Any]:
-        gate, names, whole = self.gate, self.projections, DecodeMlp(self.gate.op)
+        gate, names, gated = self.gate, self.projections, DecodeLinear(self.gate.op)
 
-        def in_one_call(projections: list[Any], x: Any) -> Any:
-            """Decoding waits for the host, to which each of PyTorch's products costs as much as this whole call."""
+        def in_two_calls(projections: list[Any], x: Any) -> Any:
+            """Decoding waits for the host, to which each of PyTorch's products costs as much as one of these calls."""
             if not _is_decode(x) or not _are_products(projections):
                 return None
             held = [internals.parameters_of(projection) for projection in projections]
-            if any([each.get("bias", True) is not None or "weight" not in each for each in held]):
+            if not all(["weight" in each and "bias" in each for each in held]):
                 return None
-            weights = held[0]["weight"], held[1]["weight"] if len(held) == 3 else None, held[-1]["weight"]
-            new = attempt(whole, (x, *weights), _decode_mlp_refusal)
+            *first, last = [(each["weight"], each["bias"]) for each in held]
+            if last[0].shape[-1] % 8:
+                return None
+            if len(first) == 1:
+                first = list(zip(*[(None, None) if each is None else each.chunk(2) for each in first[0]], strict=True))
+            new = attempt(gated, gated.values(x, first), linear_refusal)
+            new = new if isinstance(new, str) else attempt(_LINEAR, _LINEAR.values(new[0], [last]), linear_refusal)
             return None if isinstance(new, str) else new[0]
 
         def activate(projections: list[Any], x: Any) -> tuple[Any, str | None]:
             inputs = [project(x) for project in projections]
             if reason := refusal(*inputs) or _mismatch(inputs[0], inputs[-1]):
                 return gate.in_pytorch(*inputs), reason
+            if type(inputs[0]) is Deferred:
+                return inputs[0].step.activate(gate.op, *inputs), None
             # In place, which lowers a prefill's peak of memory, if nothing else can have kept the gate's result.
             is_own = len(inputs) == 2 and not torch.compiler.is_compiling() and _are_products(projections[:1])
             return gate.op(*inputs, out=inputs[0] if is_own else None), None
@@ -93,7 +102,7 @@ class Mlp:
                 return None, "a projection is no longer a module"
             if reason := gate.change(module):
                 return None, reason
-            if (result := in_one_call(projections, x)) is not None:
+            if (result := in_two_calls(projections, x)) is not None:
                 return result, None
             if reason := IN_A_MODE if internals.is_in_a_mode() else _input_refusal(projections, x):
                 return None, reason
@@ -123,16 +132,9 @@ def _are_products(projections: list[Any]) -> bool:
 
 def _is_decode(x: Any) -> bool:
     """Of a few tokens, and launched by Python. Under autocast, the products would have a dtype of their own."""
-    if torch.compiler.is_compiling() or not x.is_cuda or x.is_nested or torch.is_autocast_enabled():
+    if torch.compiler.is_compiling() or type(x) is Deferred or not x.is_cuda or x.is_nested:
         return False
-    return bool(x.numel() <= TOKENS * x.shape[-1])
-
-
-def _decode_mlp_refusal(x: Any, *weights: Any) -> str | None:
-    if reason := refusal(x, *weights):
-        return reason
-    fits = all(each is None or (each.dtype == x.dtype and not any(n % STEP for n in each.shape)) for each in weights)
-    return None if fits and x.dtype != torch.float32 and products_take(x) else OTHER_LAYOUT
+    return not torch.is_autocast_enabled() and x.numel() <= _LINEAR.tokens * x.shape[-1]
 
 
 def _mismatch(gate: Any, up: Any) -> str | None:

@@ -10,6 +10,7 @@ from transformers import PreTrainedModel, masking_utils
 from transformers.integrations import sdpa_attention
 
 from cuops._integrations.transformers import attention, internals
+from cuops._integrations.transformers.deferred import Deferred
 from cuops._integrations.transformers.functions import asks_for_implementation, own_classes
 from cuops._integrations.transformers.mask_rules import UNLIMITED, Rule
 from cuops._integrations.transformers.masks import Contents, LazyMask, copy_to_host, lazy_mask
@@ -31,6 +32,8 @@ _KNOWN = {
 
 def make_mask(**arguments: Any) -> Any:
     """The function for `AttentionMaskInterface`. A rule that cuops cannot express gives eager attention's own mask."""
+    if type(offset := arguments.get("q_offset")) is Deferred:
+        return offset.step.mask(**arguments)
     mask = lazy_mask(copy_to_host(arguments.get("attention_mask")), **arguments)
     return masking_utils.eager_mask(**arguments) if mask is None else mask
 

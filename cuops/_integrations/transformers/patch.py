@@ -5,6 +5,7 @@ from __future__ import annotations
 from typing import Any
 
 from torch.nn.utils.parametrize import is_parametrized
+from transformers import GenerationMixin
 
 from cuops._integrations.transformers import classes
 from cuops._integrations.transformers.activations import recognise_activation
@@ -15,6 +16,7 @@ from cuops._integrations.transformers.attention_modules import (
     uses_interface,
     weights_readers,
 )
+from cuops._integrations.transformers.generation.entry import Generator
 from cuops._integrations.transformers.mask_makers import recognise_mask_maker
 from cuops._integrations.transformers.norms import recognise_norm
 from cuops._integrations.transformers.probing import Unsuited, probing
@@ -25,10 +27,10 @@ def modules_of(models: list[Any]) -> list[Any]:
     return list(dict.fromkeys([module for model in models for module in model.modules()]))
 
 
-def apply(models: list[Any]) -> None:
+def apply(models: list[Any], generate: bool) -> None:
     restore(models)
     readers = {module: reader for model in models for module, reader in weights_readers(model)}
-    records = {module: Record(weights_reader=readers.get(module)) for module in modules_of(models)}
+    records = {module: Record(weights_reader=readers.get(module), generates=generate) for module in modules_of(models)}
     with probing():
         parts = {module: _recognise(module, record) for module, record in records.items()}
     for module, record in records.items():
@@ -75,4 +77,6 @@ def _recognise(module: Any, record: Record) -> classes.Part | None:
             if part:
                 return part
     has_use_for_masks = any(map(may_take_lazy_masks, module.modules())) and not is_parametrized(module)
-    return recognise_mask_maker(module) if has_use_for_masks else None
+    part = recognise_mask_maker(module) if has_use_for_masks else None
+    has_loop = record.generates and isinstance(module, GenerationMixin) and not is_parametrized(module)
+    return Generator(part) if has_loop else part

@@ -18,6 +18,8 @@ class Record:
     """Why each kind of work in the module was not replaced."""
     weights_reader: str | None = None
     """The class of a module that may use the weights of this one's eager attention, without saying so in the call."""
+    generates: bool = True
+    """Whether a model's `generate` is to run in cuops."""
     calls: dict[tuple[str, str | None], int] = field(default_factory=lambda: defaultdict(int))
     """By kind, and by the reason for a fallback or None."""
 

@@ -16,8 +16,8 @@ from cuops._integrations.transformers.tensors import products_take
 KINDS = ("attention", "rotary", "norm", "activation")
 
 
-def _zeros() -> dict[str, int]:
-    return dict.fromkeys(KINDS, 0)
+def _no_calls() -> dict[str, int]:
+    return dict.fromkeys((*KINDS, "generate"), 0)
 
 
 @dataclass(repr=False)
@@ -26,13 +26,13 @@ class Report:
 
     Attributes:
         replaced: The number of modules that can use cuops, under "attention", "rotary", "norm" and "activation".
-        ran: The eager calls of each kind that have run in cuops since the patch.
+        ran: The eager calls of each kind that have run in cuops since the patch, with "generate" as a further kind.
         fell_back: Those for which a replaced module ran its own code.
     """
 
-    replaced: dict[str, int] = field(default_factory=_zeros)
-    ran: dict[str, int] = field(default_factory=_zeros)
-    fell_back: dict[str, int] = field(default_factory=_zeros)
+    replaced: dict[str, int] = field(default_factory=lambda: dict.fromkeys(KINDS, 0))
+    ran: dict[str, int] = field(default_factory=_no_calls)
+    fell_back: dict[str, int] = field(default_factory=_no_calls)
     _left: Counter[tuple[str, str, str]] = field(default_factory=Counter)
     """Modules, by kind, class and reason."""
     _fallbacks: Counter[tuple[str, str, str]] = field(default_factory=Counter)

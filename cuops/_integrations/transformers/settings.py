@@ -41,17 +41,7 @@ class Settings:
     @classmethod
     def of_method(cls, module: Any, method: str = "forward") -> Settings:
         """Of a method, and the other methods that it uses."""
-        bases, bindings = own_classes(type(module)), Bindings.of_attribute(type(module), method)
-        functions, done, pending = [], set(), {method}
-        while pending:
-            done |= pending
-            for base, name in [(base, name) for base in bases for name in pending if name in vars(base)]:
-                member = vars(base)[name]
-                if inspect.isfunction(function := getattr(member, "fget", getattr(member, "__func__", member))):
-                    functions.append(function)
-                    bindings |= Bindings.of_attribute(base, name)
-            pending = _attributes(functions) - done
-        return _settings(module, functions, bindings, {method})
+        return _settings(module, *methods_reached(type(module), method), {method})
 
     @classmethod
     def of_function(cls, module: Any, function: Any, ignored: Iterable[str]) -> Settings:
@@ -115,12 +105,27 @@ def _changed(name: str) -> str:
     return f"{name} has changed since the patch"
 
 
-def _attributes(functions: list[Any]) -> set[str]:
+def methods_reached(kind: type, method: str) -> tuple[list[Any], Bindings]:
+    """A method and the other methods that it uses, as functions, with what their names stand for."""
+    bases, bindings = own_classes(kind), Bindings.of_attribute(kind, method)
+    functions, done, pending = [], set(), {method}
+    while pending:
+        done |= pending
+        for base, name in [(base, name) for base in bases for name in pending if name in vars(base)]:
+            member = vars(base)[name]
+            if inspect.isfunction(function := getattr(member, "fget", getattr(member, "__func__", member))):
+                functions.append(function)
+                bindings |= Bindings.of_attribute(base, name)
+        pending = attributes_reached(functions) - done
+    return functions, bindings
+
+
+def attributes_reached(functions: list[Any]) -> set[str]:
     return {name for function in functions for each in functions_reached(function) for name in attributes_in(each)}
 
 
 def _settings(module: Any, functions: list[Any], bindings: Bindings, ignored: set[str]) -> Settings:
-    names = _attributes(functions) - ignored - _NO_SETTINGS
+    names = attributes_reached(functions) - ignored - _NO_SETTINGS
     optional = {
         name for function in functions for each in functions_reached(function) for name in optional_attributes_in(each)
     }

@@ -12,6 +12,7 @@ import torch
 from torch.compiler import is_dynamo_compiling
 
 from cuops._core import Op
+from cuops._integrations.transformers.deferred import Deferred
 from cuops._integrations.transformers.internals import is_in_a_mode, is_transformed
 
 IN_A_MODE = "a mode of PyTorch's is on, which has to see each operation"
@@ -20,7 +21,7 @@ OTHER_LAYOUT = "its tensors have shapes or strides that the op does not take"
 MIXED_DTYPES = "its tensors differ in dtype"
 NEEDS_GRADIENT = "autograd records it"
 
-_PLAIN = (torch.Tensor, torch.nn.Parameter)
+_PLAIN = (torch.Tensor, torch.nn.Parameter, Deferred)
 _DTYPES = (torch.bfloat16, torch.float16, torch.float32)
 _ARCHS: dict[int, int] = {}
 _OLDEST_ARCH = 75
@@ -70,6 +71,15 @@ def products_take(tensor: torch.Tensor) -> bool:
     return bool(tensor.dtype == torch.bfloat16 and _has_kernels(tensor.get_device(), 80))
 
 
+def linear_refusal(x: Any, *others: Any) -> str | None:
+    """For the values of a `DecodeLinear`."""
+    if reason := refusal(x, *others):
+        return reason
+    if any([each is not None and each.dtype != x.dtype for each in others]):
+        return MIXED_DTYPES
+    return None if products_take(x) else "tensor cores do not take its dtype"
+
+
 def attempt(op: Op, values: tuple[Any, ...], refuse: Callable[..., str | None]) -> Sequence[torch.Tensor] | str:
     """The op's new tensors, or why it cannot take the values. `refuse` says so of all that it is likely to meet.
 
@@ -79,6 +89,8 @@ def attempt(op: Op, values: tuple[Any, ...], refuse: Callable[..., str | None]) 
         return IN_A_MODE
     if not is_dynamo_compiling() and (new := op._run_if_known(values)) is not None:
         return new
+    if deferred := [value for value in values if type(value) is Deferred]:
+        return deferred[0].step.attempt(op, values, refuse)  # type: ignore[no-any-return]
     try:
         return refuse(*values) or op._run(values)
     except ValueError:  # shapes that only broadcast, or rows that do not start on 16 bytes. Nothing has been written

@@ -47,12 +47,3 @@ def gated_activation(out: NDArray[Any], gate: NDArray[Any], up: NDArray[Any], ki
     for piece in pieces(out.shape):
         gates, ups = gate[piece].astype(np.float32), up[piece].astype(np.float32)
         out[piece] = ACTIVATIONS[kind](np.minimum(gates, bound)) * np.clip(ups, -bound, bound)
-
-
-def gated_mlp(out: NDArray[Any], x: NDArray[Any], *weights: NDArray[Any], kind: str, limit: float | None) -> None:
-    gate, up, down = (weight.T.astype(np.float64) for weight in weights)
-    for piece in pieces(x.shape[:-1], max(gate.shape)):
-        rows = x[piece].astype(np.float64)
-        hidden = np.empty((*rows.shape[:-1], gate.shape[1]), x.dtype)
-        gated_activation(hidden, rows @ gate, rows @ up, kind, limit)
-        out[piece] = hidden.astype(np.float64) @ down

@@ -1,0 +1,68 @@
+"""A step as a CUDA graph.
+
+`torch.cuda.CUDAGraph` would do, but it makes other threads' random numbers fail while it captures, does not recover from
+a capture that fails, and leaves new memory reserved each time.
+"""
+
+from __future__ import annotations
+
+import contextlib
+import threading
+from collections import defaultdict
+from collections.abc import Callable, Iterator
+from typing import Any
+
+import torch
+
+from cuops._runtime.graphs import Graph, new_stream
+from cuops._runtime.pdl import releasing_early
+
+_MOST_KEPT_BYTES = 128 * 2**20
+_LOCK = threading.Lock()
+"""PyTorch cannot free a pool while any thread allocates from one."""
+
+
+class _Workplace:
+    """A stream to capture on, and the memory of a graph's own arrays. One graph at a time has it."""
+
+    def __init__(self, device: torch.device) -> None:
+        self.stream = torch.cuda.ExternalStream(new_stream(device.index), device)
+        self.pool, self.size = None, 0
+
+
+_IDLE: dict[torch.device, list[_Workplace]] = defaultdict(list)
+
+
+def _reserved(device: torch.device) -> int:
+    return int(torch.cuda.memory_stats_as_nested_dict(device)["reserved_bytes"]["all"]["current"])
+
+
+@contextlib.contextmanager
+def captured(device: torch.device, record: Callable[[Any], None]) -> Iterator[Callable[[], None]]:
+    """Gives a function that queues all that `record` has launched. `record` is given the `once` of a `Step`."""
+    stream, kept = torch.cuda.current_stream(device), []
+
+    def once(function: Callable[[], Any]) -> Any:
+        with torch.cuda.stream(stream):
+            kept.append(function())
+        return kept[-1]
+
+    with _LOCK:
+        place = _IDLE[device].pop() if _IDLE[device] else _Workplace(device)
+    graph = Graph(device.index)
+    try:
+        with _LOCK, torch.cuda.stream(place.stream):
+            place.pool, before = place.pool or torch.cuda.MemPool(), _reserved(device)
+            try:
+                with torch.cuda.use_mem_pool(place.pool), graph.capturing(place.stream.cuda_stream), releasing_early():
+                    record(once)
+            finally:
+                place.size += max(_reserved(device) - before, 0)
+        yield lambda: graph.launch(stream.cuda_stream)
+    finally:
+        stream.synchronize()
+        graph.close()
+        with _LOCK:
+            if place.size > _MOST_KEPT_BYTES:
+                place.pool, place.size = None, 0
+            _IDLE[device].append(place)

@@ -1,0 +1,200 @@
+"""A linear layer with the steps around it, for the decode steps of `cuops.patch`."""
+
+from __future__ import annotations
+
+import itertools
+import math
+import operator
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+from typing import Any, NamedTuple
+
+import numpy as np
+from numpy.typing import NDArray
+
+from cuops._arrays import Array, Layout
+from cuops._core import Example, Inputs, Job, Op, on_host, read, written
+from cuops._ops import checks
+from cuops._ops.layer.gated_activation import GatedActivation
+from cuops._ops.layer.reference import gated_activation, rms_norm
+from cuops._ops.layer.rms_norm import RmsNorm
+from cuops._ops.layer.rows import as_rows, row_fields, rows_like
+from cuops._ops.pieces import pieces
+from cuops._runtime.fields import Fields, Int
+from cuops._runtime.plan import MAX_INT, Constants, Gpu, Plan, ceil_div, plan_launch
+
+MOST_TOKENS = 16
+"""Beyond that, a matrix library is faster."""
+_PARTS = ("first", "second", "third")
+_THREADS, _STEP, _MOST_STAGES = 256, 64, 6
+
+
+class _Part(NamedTuple):
+    weight: Any
+    bias: Any
+
+
+@dataclass(frozen=True)
+class DecodeLinear(Op):
+    """`norm(x) @ weights.T + biases`, for `x` `[..., N]`. Sums are in float32.
+
+    The results of up to three weights lie side by side, and a residual is added to them. With an activation, two
+    weights give its gate and up instead.
+
+    Args:
+        eps, weight_offset: Those of the `RmsNorm`, which there is if a call has its weight.
+        tokens: 8 or 16. The weights are read once for each so many.
+        weights_are_settled: That no kernel which may still run writes them, so that they can be read before the wait.
+    """
+
+    activation: GatedActivation | None = None
+    eps: float = 1e-6
+    weight_offset: float = 0.0
+    tokens: int = 8
+    weights_are_settled: bool = False
+
+    _ARGUMENTS = (
+        read("x"),
+        read("norm_weight", optional=True),
+        read("residual", optional=True),
+        written("out", optional=True),
+        *[read(f"{part}_{kind}", optional=True) for part in _PARTS for kind in _Part._fields],
+    )
+
+    @staticmethod
+    def values(x: Array, parts: Sequence[Any], norm_weight: Any = None, residual: Any = None, out: Any = None) -> Any:
+        """Those of a call. A part is a weight, and its bias or None."""
+        return x, norm_weight, residual, out, *itertools.chain(*parts), *[None] * 2 * (len(_PARTS) - len(parts))
+
+    def _prepare(
+        self, x: Layout, norm_weight: Layout | None, residual: Layout | None, out: Layout | None, *arrays: Any
+    ) -> Job:
+        rows, width = as_rows(x), x.shape[-1]
+        if width % 8 or not width:
+            raise checks.wrong_shape(x, "a last axis that is a positive multiple of 8")
+        parts = [_checked_part(x, *pair) for pair in zip(arrays[::2], arrays[1::2], strict=True) if pair[0]]
+        if self.activation and (len(parts) != 2 or residual):
+            raise ValueError("activation is given, and needs two weights and no residual")
+        if self.activation:
+            checks.shape(parts[1].weight, *parts[0].weight.shape)
+        if norm_weight:
+            checks.same_dtype(norm_weight, x)
+            checks.shape(norm_weight, width)
+            norm_weight = _aligned(norm_weight)
+        outputs = sum(part.weight.shape[0] for part in parts[: 1 if self.activation else None])
+        shape = *x.shape[:-1], checks.within("the number of outputs", outputs, 1, MAX_INT // 2)
+        result = out or Layout.new("result", x.dtype, shape)
+        residual = residual and rows_like(residual, x, shape)
+        checked: Any = rows_like(result, x, shape), _aligned(rows), norm_weight, residual, *parts
+        return Job(
+            on_host(self._reference, *checked), lambda gpu: [self._launch(gpu, *checked)], () if out else (result,)
+        )
+
+    def _reference(self, out: NDArray[Any], x: NDArray[Any], norm_weight: Any, residual: Any, *parts: _Part) -> None:
+        weights = [part.weight.T.astype(np.float32, copy=False) for part in parts]
+        biases = [np.float32(0) if part.bias is None else part.bias.astype(np.float32) for part in parts]
+        for piece in pieces(x.shape[:-1], max(x.shape[-1], out.shape[-1])):
+            rows = x[piece].copy()
+            if norm_weight is not None:
+                rms_norm(rows, rows, norm_weight, None, self.eps, self.weight_offset)
+            sums = [rows.astype(np.float32) @ weight + bias for weight, bias in zip(weights, biases, strict=True)]
+            if self.activation:
+                gated_activation(out[piece], sums[0], sums[1], self.activation.kind, self.activation.limit)
+            else:
+                out[piece] = np.concatenate(sums, -1) + (0 if residual is None else residual[piece].astype(np.float32))
+
+    def _launch(
+        self, gpu: Gpu, out: Layout, x: Layout, norm_weight: Layout | None, residual: Layout | None, *parts: _Part
+    ) -> Plan:
+        if x.dtype == "float32" or (x.dtype == "bfloat16" and gpu.arch < 80):
+            raise TypeError(f"x has dtype {x.dtype}, but needs 16 bits on a GPU, and before sm_80, float16")
+        checks.row_size(x, x.shape[-1])
+        activation, outputs, warps = self.activation or GatedActivation(), out.shape[-1], _THREADS // 32
+        # With PDL, the next kernel's block has to fit beside this one's. Each takes 1 KiB more than it asks for.
+        room = (gpu.shared_bytes - 1024) // 2 if gpu.arch >= 90 else gpu.shared_bytes
+        stage_bytes, sum_bytes = warps * 16 * _STEP * 2, warps * self.tokens * (2 * 16 + 1) * 4
+        stages = min((room - sum_bytes) // stage_bytes, _MOST_STAGES)
+        constants: Constants = {
+            "Data": x.dtype,
+            **activation._constants(),
+            "AXES": x.ndim - 1,
+            "WIDTH": operator.index(x.shape[-1]),
+            "NORM": norm_weight is not None,
+            "GATED": self.activation is not None,
+            "TOKENS": self.tokens,
+            "STEP": _STEP,
+            "STAGES": stages,
+        }
+        runs = min(gpu.multiprocessors, ceil_div(outputs, 4))
+        fields: Fields = {
+            "x": x,
+            "residual": residual or Layout.null(x.dtype, x.ndim),
+            "out": out,
+            "parts": _part_fields(parts),
+            "norm_weight": norm_weight or Layout.null(x.dtype),
+            **row_fields(x),
+            **{"outputs": Int(outputs), "runs": Int(runs), "weights_are_settled": Int(int(self.weights_are_settled))},
+            **{"eps": self.eps, "weight_offset": self.weight_offset, "limit": activation.limit or 0.0},
+        }
+        return plan_launch(
+            gpu,
+            "layer/decode_linear.cu",
+            "decode_linear",
+            constants,
+            fields,
+            thread_blocks=runs * ceil_div(math.prod(x.shape[:-1]), self.tokens),
+            threads=_THREADS,
+            shared_bytes=stages * stage_bytes + sum_bytes,
+            read_early=("parts",) if self.weights_are_settled else (),
+            least_l1=True,
+        )
+
+    @staticmethod
+    def _examples(inputs: Inputs) -> Iterator[Example]:
+        def gated(x: Array, norm_weight: Array, first_weight: Array, second_weight: Array) -> Array:
+            op = DecodeLinear(GatedActivation())
+            return op._run(op.values(x, [(first_weight, None), (second_weight, None)], norm_weight))[0]
+
+        def added(x: Array, residual: Array, first_weight: Array, first_bias: Array) -> Array:
+            op = DecodeLinear(tokens=16)
+            return op._run(op.values(x, [(first_weight, first_bias)], residual=residual))[0]
+
+        shapes = {"x": (inputs.tokens, 64), "first_weight": (24, 64)}
+        for function, more in (
+            (gated, {"norm_weight": (64,), "second_weight": (24, 64)}),
+            (added, {"residual": (inputs.tokens, 24), "first_bias": (24,)}),
+        ):
+            arrays = {name: inputs.normal(*shape, dtype="float16") for name, shape in (shapes | more).items()}
+            aligned = tuple([name for name in arrays if name == "x" or name.endswith("weight")])
+            yield Example(f"decode_linear_{function.__name__}", function, arrays, aligned=aligned, tolerance=1e-3)
+
+
+def linear_for(tokens: int, norm: RmsNorm | None, activation: GatedActivation | None) -> DecodeLinear:
+    """For a step whose kernels write no weights."""
+    norm = norm or RmsNorm()
+    return DecodeLinear(activation, norm.eps, norm.weight_offset, 8 if tokens <= 8 else 16, True)
+
+
+def _checked_part(x: Layout, weight: Layout, bias: Layout | None) -> _Part:
+    checks.same_dtype(weight, x)
+    checks.shape(weight, "outputs", x.shape[-1])
+    if bias:
+        checks.same_dtype(bias, x)
+        checks.shape(bias, weight.shape[0])
+    return _Part(_aligned(weight), bias and checks.contiguous_rows(bias))
+
+
+def _part_fields(parts: Sequence[_Part]) -> Fields:
+    fields, end, dtype = dict[str, Fields](), 0, parts[0].weight.dtype
+    for name, part in itertools.zip_longest(_PARTS, parts):
+        weight, bias = part or (Layout.null(dtype, 2), None)
+        first, end = end, end + (weight.shape[0] if part else 0)
+        fields[name] = {"weight": weight, "bias": bias or Layout.null(dtype), "first_output": first, "end_output": end}
+    return fields
+
+
+def _aligned(array: Layout) -> Layout:
+    array = checks.contiguous_rows(array)
+    if array.size and array.width * array.itemsize < 16:
+        raise ValueError(f"{array.name} needs each row aligned to 16 bytes, as a contiguous copy has")
+    return array
