@@ -145,6 +145,18 @@ def test_extreme_logits_and_temperatures(backend):
     assert draw(backend, logits, temperature=3e38).max() < 7
 
 
+def test_the_luckiest_and_the_unluckiest_noise(backend):
+    """In float32, 1 - u is 1 for the first, and 0 for the second."""
+    (lucky_seed, lucky), (unlucky_seed, unlucky) = (19728, 809), (44325, 352)
+    seeds = np.array([lucky_seed, lucky_seed, unlucky_seed])
+    words = random_words(seeds, 0 * seeds, SMALL)
+    assert words[0, lucky] < 100 and words[2, unlucky] > 2**32 - 100
+    break_even = np.log(np.log1p(-(words[0, lucky] + 0.5) / 2**32) / np.log1p(-(words[0, 0] + 0.5) / 2**32))
+    logits = np.full((3, SMALL), -np.inf, np.float32)
+    logits[:2, 0], logits[:2, lucky], logits[2, unlucky] = 0, (break_even + 1e-3, break_even - 1e-3), 0
+    assert draw(backend, logits, seeds).tolist() == [lucky, 0, unlucky]
+
+
 def test_min_p_is_exact_where_logits_are_far_apart(backend):
     logits = np.full((4, SMALL), 2.0**24 + 2, np.float32)
     logits[:, 500] += 2
