@@ -12,18 +12,20 @@
 // Compiled in, beside the constants of activation.cuh:
 //   Data           Half or BFloat16
 //   AXES, WIDTH    the axes of x before its last, and the length of that: a multiple of 8
-//   NORM, GATED
+//   NORM, GATED    a norm needs all of x in registers
+//   CONTIGUOUS     whether the weights are, which makes the distances between copies constants
 //   TOKENS         8 or 16. More tokens take further blocks, which read the weights again
 //   STEP, STAGES   the columns that a warp copies at a time, and how many such its ring holds
 #include "include/axes.cuh"
 #include "include/mma/warp.cuh"
 #include "layer/activation.cuh"
 
-// Up to three matrices give the outputs between them, since a model's weights for query, key and value lie apart.
+// Up to three matrices give the outputs between them, since a model's weights for query, key and value lie apart. Each
+// has some of the blocks. The gate and up of a GATED call are the first two, and share all.
 struct Part {
   View<const Data, 1> weight;
   const Data* bias;
-  i64 first_output, end_output;
+  int first_output, outputs, first_block, blocks;
 };
 
 struct Parts { Part first, second, third; };
@@ -35,15 +37,16 @@ struct Params {
   const Data* norm_weight;
   Axes<AXES> axes;
   i64 rows;
-  int outputs, runs, weights_are_settled;
+  int blocks, weights_are_settled;
   float eps, weight_offset, limit;
   Pdl pdl;
 };
 
 constexpr int WARPS = THREADS / 32, TILE_OUTPUTS = GATED ? 8 : 16;
 constexpr int STEPS = ceil_div(WIDTH, WARPS * STEP), PIECES = STEP / 8;  // a piece has 16 bytes
-// A warp holds its columns of x in 64 registers. If there are more, it reads them a segment at a time, for every tile.
-constexpr int SEGMENTS = ceil_div(STEPS * STEP * TOKENS, 4096), SEGMENT_STEPS = ceil_div(STEPS, SEGMENTS);
+// A warp holds its columns of x in registers. If they are too many, it reads them a segment at a time, for every tile.
+constexpr int X_REGISTERS = STEPS * STEP * TOKENS / 64, SEGMENTS = NORM ? 1 : ceil_div(X_REGISTERS, 48);
+constexpr int SEGMENT_STEPS = ceil_div(STEPS, SEGMENTS);
 
 struct Shared {
   Words ring[STAGES][WARPS][16][PIECES];
@@ -57,52 +60,36 @@ __device__ inline bool exists(int column) { return WIDTH % (WARPS * STEP * SEGME
 // Eight lanes read four pieces of two rows at once, which this puts into different banks.
 __device__ inline int swizzled(int row, int piece) { return piece ^ row % 2 * 4; }
 
-// The outputs from `first` on that 16 rows of one part give. A gated tile has 8 rows of the gate's, and then 8 of up's.
-struct Tile {
-  const Parts& parts;
-  int first, end, count = 0;
-
-  __device__ const Part& part(bool is_up = false) const {
-    if (GATED) return is_up ? parts.second : parts.first;
-    return first >= parts.third.first_output ? parts.third : first >= parts.second.first_output ? parts.second : parts.first;
-  }
-
-  __device__ int first_row() const { return GATED ? first : first - int(part().first_output); }
-
-  // Goes on to the next tile, or to the first. After the last, the count is 0.
-  __device__ void advance() {
-    first += count;
-    count = lesser(end - first, GATED ? 8 : lesser(int(part().end_output) - first, 16));
-  }
-
-  __device__ float bias(int row, bool is_up) const { return part(is_up).bias ? widen(part(is_up).bias[first_row() + row]) : 0; }
-};
-
-// Copies a warp's columns of the weights into its ring, in the order in which they are used.
+// Copies a warp's columns of the weights into its ring, in the order in which they are used. A gated tile has 8 rows of
+// the gate's, and then 8 of up's.
 struct Loader {
-  static constexpr int ROWS_AT_ONCE = 32 / PIECES, COPIES = 16 / ROWS_AT_ONCE;
-  Tile tile;
-  int step = 0, stage = 0;
-  const Data* rows[COPIES];
+  static constexpr int ROWS_AT_ONCE = 32 / PIECES;
+  const Data* rows[2];  // this lane's first of each half of a tile
+  i64 strides[2];
+  Words* target;        // of the first, in stage 0
+  int rows_left, stage = 0;
 
-  __device__ void copy_next(Shared& shared) {
-    const int lane = threadIdx.x % 32, piece = lane % PIECES, column = column_of(step, piece);
-    const auto row_of = [&](int i) { return lane / PIECES + i * ROWS_AT_ONCE % TILE_OUTPUTS; };
-    if (step == 0) {
-      tile.advance();
+  __device__ Loader(Shared& shared, const Part& part, const Part& up, int first, int count) {
+    const int row = threadIdx.x % 32 / PIECES, column = column_of(0, threadIdx.x % PIECES);
+    rows[0] = part.weight.row(first + row) + column, strides[0] = CONTIGUOUS ? WIDTH : part.weight.stride[0];
+    rows[1] = up.weight.row(first + row + (GATED ? 0 : 8)) + column, strides[1] = CONTIGUOUS ? WIDTH : up.weight.stride[0];
+    target = &shared.ring[0][threadIdx.x / 32][row][swizzled(row, threadIdx.x % PIECES)], rows_left = count - row;
+  }
+
+  // Rows that a tile lacks stay as they are, since they give only sums that nothing uses. Columns have to be zeros.
+  __device__ void copy(int step) {
+    const int piece = threadIdx.x % PIECES;
+    const bool has_column = exists(column_of(step, piece));
+    const int skip = has_column ? step * WARPS * STEP : -column_of(0, piece);
+    Words* const to = target + stage * (sizeof(Shared::ring[0]) / sizeof(Words));
 #pragma unroll
-      for (int i = 0; i < COPIES; ++i) rows[i] = tile.part(2 * i >= COPIES).weight.row(tile.first_row() + row_of(i));
-    }
-    // Rows that a tile lacks stay as they are, since they give only sums that nothing uses. Columns have to be zeros.
-#pragma unroll
-    for (int i = 0; i < COPIES; ++i) {
-      const int row = lane / PIECES + i * ROWS_AT_ONCE;
-      Words* to = &shared.ring[stage][threadIdx.x / 32][row][swizzled(row, piece)];
-      if (row_of(i) < tile.count) copy_async<16, true>(to, rows[i] + (exists(column) ? column : 0), exists(column));
-    }
+    for (int row = 0; row < 16; row += ROWS_AT_ONCE)
+      if (row % TILE_OUTPUTS < rows_left)
+        copy_async<16, true>(to + row * PIECES, rows[row / 8] + row % 8 * strides[row / 8] + skip, has_column);
     commit_copies();
     stage = stage + 1 == STAGES ? 0 : stage + 1;
-    step = step + 1 == STEPS ? 0 : step + 1;
+    if (step + 1 < STEPS) return;
+    rows[0] += TILE_OUTPUTS * strides[0], rows[1] += TILE_OUTPUTS * strides[1], rows_left -= TILE_OUTPUTS;
   }
 };
 
@@ -110,7 +97,6 @@ struct Loader {
 struct Inputs {
   const Data* tokens[TOKENS / 8];  // null past the last
   Words pieces[SEGMENT_STEPS][PIECES / 4][TOKENS / 8];
-  float scales[TOKENS / 8];
 
   // Calls visit(piece, which eight tokens, column).
   template <class Visit> __device__ void for_each(int segment, Visit visit) {
@@ -129,49 +115,44 @@ struct Inputs {
     });
   }
 
-  // Leaves the last segment read. The sums of squares are the diagonal of x x^T.
-  __device__ void find_scales(float (&of_warp)[WARPS][TOKENS], float eps) {
-    float products[TOKENS / 8][4] = {};
-#pragma unroll 1
-    for (int segment = 0; segment < SEGMENTS; ++segment) {
-      read(segment);
-      for_each(segment, [&](Words& x, int n, int) {
-        for (int j = 0; j < 4; j += 2) multiply_add<Data>(products[n], {x[j], 0, x[j + 1], 0}, x[j], x[j + 1]);
-      });
-    }
-    const int token = threadIdx.x % 32 / 4;
-    for (int n = 0; n < TOKENS / 8; ++n)
-      if (threadIdx.x % 4 == token / 2) of_warp[threadIdx.x / 32][8 * n + token] = token % 2 ? products[n][1] : products[n][0];
-    __syncthreads();
-    for (int n = 0; n < TOKENS / 8; ++n) {
-      float sum = 0;
-      for (int warp = 0; warp < WARPS; ++warp) sum += of_warp[warp][8 * n + token];
-      scales[n] = rsqrtf(sum * (1.0f / WIDTH) + eps);
-    }
-  }
+  __device__ void normalize(const Params& p, float (&of_warp)[WARPS][TOKENS]) {
+    // There are no registers for the norm's weight, so this brings it into the L1 cache while x is on its way.
+    if (16 * threadIdx.x < WIDTH) keep_alive(bit_cast<u32>(load<2>(p.norm_weight + 16 * threadIdx.x)));
 
-  __device__ void normalize(int segment, const Data* weight, float offset) {
-    for_each(segment, [&](Words& piece, int n, int column) {
+    float products[TOKENS / 8][4] = {};  // the sums of squares are the diagonal of x x^T
+    for_each(0, [&](Words& x, int n, int) {
+      for (int j = 0; j < 4; j += 2) multiply_add<Data>(products[n], {x[j], 0, x[j + 1], 0}, x[j], x[j + 1]);
+    });
+    const int token = threadIdx.x % 32 / 4;
+    for (int n = 0; n < TOKENS / 8 && threadIdx.x % 4 == token / 2; ++n)
+      of_warp[threadIdx.x / 32][8 * n + token] = token % 2 ? products[n][1] : products[n][0];
+    __syncthreads();
+
+    float scales[TOKENS / 8] = {};
+    for (int n = 0; n < TOKENS / 8; ++n) {
+      for (int warp = 0; warp < WARPS; ++warp) scales[n] += of_warp[warp][8 * n + token];
+      scales[n] = rsqrtf(scales[n] * (1.0f / WIDTH) + p.eps);
+    }
+    for_each(0, [&](Words& piece, int n, int column) {
       if (!exists(column)) return;
-      const Vec<float, 8> gains = widen<float>(load<8>(weight + column));
+      const Vec<float, 8> gains = widen<float>(load<8>(p.norm_weight + column));
       Vec<float, 8> x = widen<float>(bit_cast<Vec<Data, 8>>(piece));
-      for (int j = 0; j < 8; ++j) x[j] = x[j] * scales[n] * (offset + gains[j]);
+      for (int j = 0; j < 8; ++j) x[j] *= gains[j] * scales[n] + p.weight_offset * scales[n];
       piece = bit_cast<Words>(narrow<Data>(x));
     });
   }
 };
 
 // A warp's part of the sums of a tile. Each stage of the ring is filled again as soon as it has been read.
-template <class Prepare>
-__device__ __forceinline__ void multiply_tile(float (&sums)[TOKENS / 8][4], Shared& shared, Loader& loader, Inputs& x,
-                                              Prepare prepare) {
+__device__ __forceinline__ void multiply_tile(float (&sums)[TOKENS / 8][4], Shared& shared, Loader& loader, Inputs& x) {
   const int row = threadIdx.x % 32 / 4;
 #pragma unroll 1
   for (int segment = 0; segment < SEGMENTS; ++segment) {
-    if (SEGMENTS > 1) prepare(segment);
+    if (SEGMENTS > 1) x.read(segment);
 #pragma unroll
-    for (int step = 0; step < SEGMENT_STEPS; ++step) {
-      if (STEPS % SEGMENTS != 0 && segment * SEGMENT_STEPS + step >= STEPS) break;
+    for (int within = 0; within < SEGMENT_STEPS; ++within) {
+      const int step = segment * SEGMENT_STEPS + within;
+      if (STEPS % SEGMENTS != 0 && step >= STEPS) break;
       wait_for_copies<STAGES - 1>();
       __syncwarp();
       const auto& weights = shared.ring[loader.stage][threadIdx.x / 32];
@@ -181,13 +162,13 @@ __device__ __forceinline__ void multiply_tile(float (&sums)[TOKENS / 8][4], Shar
         const Words upper = load<4>(weights[row][piece].element), lower = load<4>(weights[row + 8][piece].element);
         // mma expects other columns in each lane, but a sum takes its terms in any order that both operands share.
         for (int n = 0; n < TOKENS / 8; ++n) {
-          const Words& b = x.pieces[step][i][n];
+          const Words& b = x.pieces[within][i][n];
           for (int j = 0; j < 4; j += 2)
             multiply_add<Data>(sums[n], {upper[j], lower[j], upper[j + 1], lower[j + 1]}, b[j], b[j + 1]);
         }
       }
       __syncwarp();
-      loader.copy_next(shared);
+      loader.copy(u32(step + STAGES) % STEPS);
     }
   }
 }
@@ -195,58 +176,58 @@ __device__ __forceinline__ void multiply_tile(float (&sums)[TOKENS / 8][4], Shar
 extern "C" __global__ void __launch_bounds__(THREADS, 2) decode_linear(const __grid_constant__ Params p) {
   p.pdl.release_before_wait();
   Shared& shared = as_lane_varying(dynamic_shared<Shared>());
-  const int lane = threadIdx.x % 32, run = u32(block_index()) % p.runs;
-  const i64 first_token = i64(u32(block_index()) / p.runs) * TOKENS;
-  const int each = p.outputs / p.runs, spare = p.outputs % p.runs;
-  const int start = run * each + lesser(run, spare), end = start + each + (run < spare);
+  const Parts& parts = p.parts;
+  const int lane = threadIdx.x % 32, block = u32(block_index()) % p.blocks;
+  const Part& part = block >= parts.third.first_block ? parts.third : block >= parts.second.first_block ? parts.second : parts.first;
+  const Part& up = GATED ? parts.second : part;
+  const int place = block - part.first_block, each = part.outputs / part.blocks, spare = part.outputs % part.blocks;
+  const int first = place * each + lesser(place, spare), count = each + (place < spare);
 
+  if (!p.weights_are_settled) wait_for_previous_kernel();
+  Loader loader(shared, part, up, first, count);
+#pragma unroll 1
+  for (int stage = 0; stage < STAGES; ++stage) {
+    // While earlier kernels run, a whole ring of requests would hold up the few loads that they are waiting for.
+    if (p.weights_are_settled && p.pdl.release == Pdl::BEFORE_WAIT) wait_for_copies<1>();
+    loader.copy(stage % STEPS);
+  }
+
+  const i64 first_token = i64(u32(block_index()) / p.blocks) * TOKENS;
   Inputs x;
   for (int n = 0; n < TOKENS / 8; ++n) {
     const i64 token = first_token + 8 * n + lane / 4;
     x.tokens[n] = token < p.rows ? row_at(p.x, p.axes.index_of(token)) : nullptr;
   }
   // After the products, a thread has one token's result of one row of the tile.
-  const int own_row = threadIdx.x % 16, own_token = threadIdx.x / 16;
-  const bool has_token = own_token < TOKENS && first_token + own_token < p.rows;
-  const Vec<u32, AXES> index = p.axes.index_of(has_token ? first_token + own_token : 0);
-  const Data* residual = p.residual.data ? row_at(p.residual, index) : nullptr;
-  Data* out = row_at(p.out, index);
-
-#pragma unroll
-  for (int line = 0; NORM && line < WIDTH / 64; line += THREADS)
-    if (line + threadIdx.x < WIDTH / 64) prefetch(p.norm_weight + 64 * (line + threadIdx.x));
-  if (!p.weights_are_settled) wait_for_previous_kernel();
-  Tile tile{p.parts, start, end};
-  Loader loader{tile};
-#pragma unroll 1
-  for (int stage = 0; stage < STAGES; ++stage) loader.copy_next(shared);
+  const int own_row = threadIdx.x % 16, own_token = threadIdx.x / 16, own = first + own_row;
+  const bool has_result = own_token < TOKENS && own_row < TILE_OUTPUTS && first_token + own_token < p.rows;
+  const Vec<u32, AXES> index = p.axes.index_of(has_result ? first_token + own_token : 0);
+  Data* out = row_at(p.out, index) + part.first_output + own;
+  // What is added to it, and to up or else to it as well.
+  const Data* terms[] = {part.bias ? part.bias + own : nullptr,
+                         GATED             ? (up.bias ? up.bias + own : nullptr)
+                         : p.residual.data ? row_at(p.residual, index) + part.first_output + own
+                                           : nullptr};
   p.pdl.wait_and_release();
 
-  const auto prepare = [&](int segment) {
-    if (SEGMENTS > 1 || !NORM) x.read(segment);
-    if (NORM) x.normalize(segment, p.norm_weight, p.weight_offset);
-  };
-  if (NORM) x.find_scales(shared.squares, p.eps);
-  if (SEGMENTS == 1) prepare(0);
-
-  for (int turn = 0; tile.advance(), tile.count; turn ^= 1) {
-    const bool stores = has_token && own_row < tile.count;
-    const int output = tile.first + own_row;
-    const float bias = stores ? tile.bias(own_row, false) : 0;
-    const float other = !stores ? 0 : GATED ? tile.bias(own_row, true) : residual ? widen(residual[output]) : 0;
-
+  if (SEGMENTS == 1) x.read(0);
+  if constexpr (NORM) x.normalize(p, shared.squares);
+  for (int done = 0; done < count; done += TILE_OUTPUTS) {
+    const bool stores = has_result && done + own_row < count;
+    const Data bias = stores && terms[0] ? terms[0][done] : Data{}, other = stores && terms[1] ? terms[1][done] : Data{};
     float sums[TOKENS / 8][4] = {};
-    multiply_tile(sums, shared, loader, x, prepare);
-    auto& of_warp = shared.sums[turn];  // two sets, so that one barrier to a tile will do
+    multiply_tile(sums, shared, loader, x);
+
+    auto& of_warp = shared.sums[done / TILE_OUTPUTS % 2];  // two sets, so that one barrier to a tile will do
     for (int n = 0; n < TOKENS / 8; ++n)
       for (int j = 0; j < 4; ++j) of_warp[threadIdx.x / 32][8 * n + lane % 4 * 2 + j % 2][lane / 4 + j / 2 * 8] = sums[n][j];
     __syncthreads();
     if (!stores) continue;
-    float value = 0, up = 0;
+    float value = widen(bias), rest = widen(other);
     for (int warp = 0; warp < WARPS; ++warp) {
       value += of_warp[warp][own_token][own_row];
-      if (GATED) up += of_warp[warp][own_token][own_row + 8];
+      if (GATED) rest += of_warp[warp][own_token][own_row + 8];
     }
-    out[output] = narrow<Data>(GATED ? gated(value + bias, up + other, p.limit) : value + bias + other, 0.0f)[0];
+    out[done] = narrow<Data>(GATED ? gated(value, rest, p.limit) : value + rest, 0.0f)[0];
   }
 }

@@ -17,7 +17,8 @@ GATED = {"activation": cuops.GatedActivation(limit=0.5)}
         ((3, 1), 1184, (21, 9, 7), BFLOAT16, "norm bias", {"weight_offset": 1.0, "weights_are_settled": True}),
         ((11,), 40, (19, 19), np.float16, "norm bias", GATED),
         ((), 512, (50,), np.float16, "residual", {}),
-        ((18,), 2568, (17, 1), np.float16, "norm residual", {"tokens": 16, "eps": 0.5}),  # x takes two segments
+        ((18,), 2568, (17, 1), np.float16, "residual", {"tokens": 16}),  # x takes two segments
+        ((9,), 72, (5,), np.float16, "norm", {"tokens": 16, "eps": 0.5}),
         ((2,), 8200, (9, 9), BFLOAT16, "", GATED),
     ],
 )
@@ -32,7 +33,7 @@ def test_formula(backend, monkeypatch, tokens, width, outputs, dtype, extras, se
     x, gain = normal(*tokens, width), normal(width, extra="norm")
     parts = [(normal(count, width, scale=width**-0.5), normal(count, extra="bias")) for count in outputs]
     residual = normal(*tokens, sum(outputs), extra="residual")
-    values = [None if each is None else backend.put(each, gaps=8) for each in op.values(x, parts, gain, residual)]
+    values = [None if each is None else backend.put(each, gaps=8 * (width < 100)) for each in op.values(x, parts, gain, residual)]
     (result,) = backend.run(op._run, tuple(values))
 
     x = x.astype(float)

@@ -61,6 +61,11 @@ class DecodeLinear(Op):
         *[read(f"{part}_{kind}", optional=True) for part in _PARTS for kind in _Part._fields],
     )
 
+    @property
+    def widest_norm(self) -> int:
+        """The registers of a block hold that much of x."""
+        return 2**15 // self.tokens
+
     @staticmethod
     def values(x: Array, parts: Sequence[Any], norm_weight: Any = None, residual: Any = None, out: Any = None) -> Any:
         """Those of a call. A part is a weight, and its bias or None."""
@@ -79,7 +84,7 @@ class DecodeLinear(Op):
             checks.shape(parts[1].weight, *parts[0].weight.shape)
         if norm_weight:
             checks.same_dtype(norm_weight, x)
-            checks.shape(norm_weight, width)
+            checks.shape(norm_weight, checks.within("the length of norm_weight", width, 8, self.widest_norm))
             norm_weight = _aligned(norm_weight)
         outputs = sum(part.weight.shape[0] for part in parts[: 1 if self.activation else None])
         shape = *x.shape[:-1], checks.within("the number of outputs", outputs, 1, MAX_INT // 2)
@@ -121,19 +126,21 @@ class DecodeLinear(Op):
             "WIDTH": operator.index(x.shape[-1]),
             "NORM": norm_weight is not None,
             "GATED": self.activation is not None,
+            "CONTIGUOUS": all(part.weight.strides[0] == x.shape[-1] for part in parts),
             "TOKENS": self.tokens,
             "STEP": _STEP,
             "STAGES": stages,
         }
-        runs = min(gpu.multiprocessors, ceil_div(outputs, 4))
+        counts = [part.weight.shape[0] for part in parts[: 1 if self.activation else None]]
+        blocks = [max(min(gpu.multiprocessors * count // outputs, count // 4), 1) for count in counts]
         fields: Fields = {
             "x": x,
             "residual": residual or Layout.null(x.dtype, x.ndim),
             "out": out,
-            "parts": _part_fields(parts),
+            "parts": _part_fields(parts, counts, blocks),
             "norm_weight": norm_weight or Layout.null(x.dtype),
             **row_fields(x),
-            **{"outputs": Int(outputs), "runs": Int(runs), "weights_are_settled": Int(int(self.weights_are_settled))},
+            **{"blocks": Int(sum(blocks)), "weights_are_settled": Int(int(self.weights_are_settled))},
             **{"eps": self.eps, "weight_offset": self.weight_offset, "limit": activation.limit or 0.0},
         }
         return plan_launch(
@@ -142,7 +149,7 @@ class DecodeLinear(Op):
             "decode_linear",
             constants,
             fields,
-            thread_blocks=runs * ceil_div(math.prod(x.shape[:-1]), self.tokens),
+            thread_blocks=sum(blocks) * ceil_div(math.prod(x.shape[:-1]), self.tokens),
             threads=_THREADS,
             shared_bytes=stages * stage_bytes + sum_bytes,
             read_early=("parts",) if self.weights_are_settled else (),
@@ -184,12 +191,17 @@ def _checked_part(x: Layout, weight: Layout, bias: Layout | None) -> _Part:
     return _Part(_aligned(weight), bias and checks.contiguous_rows(bias))
 
 
-def _part_fields(parts: Sequence[_Part]) -> Fields:
-    fields, end, dtype = dict[str, Fields](), 0, parts[0].weight.dtype
-    for name, part in itertools.zip_longest(_PARTS, parts):
-        weight, bias = part or (Layout.null(dtype, 2), None)
-        first, end = end, end + (weight.shape[0] if part else 0)
-        fields[name] = {"weight": weight, "bias": bias or Layout.null(dtype), "first_output": first, "end_output": end}
+def _part_fields(parts: Sequence[_Part], counts: Sequence[int], blocks: Sequence[int]) -> Fields:
+    """With the outputs and the blocks of those that have their own."""
+    fields, dtype = dict[str, Fields](), parts[0].weight.dtype
+    for place, name in enumerate(_PARTS):
+        weight, bias = parts[place] if place < len(parts) else (Layout.null(dtype, 2), None)
+        fields[name] = {
+            "weight": weight,
+            "bias": bias or Layout.null(dtype),
+            **{"first_output": Int(sum(counts[:place])), "outputs": Int(sum(counts[place : place + 1]))},
+            **{"first_block": Int(sum(blocks[:place])), "blocks": Int(sum(blocks[place : place + 1]))},
+        }
     return fields
 
 

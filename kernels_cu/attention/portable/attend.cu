@@ -133,7 +133,8 @@ __device__ __forceinline__ u32 attend_to(const Params& p, const WorkTile& tile, 
 extern "C" __global__ void __launch_bounds__(THREADS, BLOCKS) attend(const __grid_constant__ Params p) {
   const u32 warp = uniform_warp(), worker = blockIdx.x * WORKERS + warp / ROW_WARPS;
   prefetch_parameters(p);
-  if (PREFETCH > 0 && p.pdl.may_start_early() && p.schedule.shares) prefetch_keys<PREFETCH>(p, worker);
+  if (PREFETCH > 0 && p.pdl.may_start_early() && p.schedule.shares)
+    prefetch_keys<PREFETCH>(p, worker, p.pdl.release == Pdl::BEFORE_WAIT);
   p.pdl.wait_and_release();  // only now, which combine.cu counts on
 
   Scheduler scheduler(p.schedule, worker);

@@ -17,7 +17,7 @@ from cuops._integrations.transformers.masks import Contents, as_lazy_mask
 from cuops._integrations.transformers.probing import Unsuited
 from cuops._integrations.transformers.visibility import Pattern, Visibility
 
-_SPARE_BYTES, _SPARE_SHARE, _FEWEST_STEPS = 16 * 2**20, 0.3, 16
+_SPARE_BYTES, _SPARE_SHARE, _FEWEST_STEPS = 24 * 2**20, 0.45, 16
 """The room of a round: so many bytes, and this share of what the cache holds."""
 
 

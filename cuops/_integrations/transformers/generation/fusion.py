@@ -127,9 +127,9 @@ def _in_one_kernel(
     if tokens > MOST_TOKENS or width % 8 or x.plain.is_cuda == (out.dtype == torch.float32):
         return False
     norm = _whole(x, Norm)
-    if norm and not (norm.out.shape == x.plain.shape and norm.weight.dtype == out.dtype):
-        norm = None
     op = linear_for(tokens, norm.op if norm else None, activation)
+    if norm and not (norm.out.shape == x.plain.shape and norm.weight.dtype == out.dtype and width <= op.widest_norm):
+        norm = None
     values = op.values((norm.x if norm else x).ready(), parts, norm and norm.weight, residual, out)
     return not isinstance(tensors.attempt(op, values, tensors.linear_refusal), str)
 

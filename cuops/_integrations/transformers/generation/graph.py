@@ -1,7 +1,7 @@
 """A step as a CUDA graph.
 
-`torch.cuda.CUDAGraph` would do, but it makes other threads' random numbers fail while it captures, does not recover from
-a capture that fails, and leaves new memory reserved each time.
+`torch.cuda.CUDAGraph` would do, but it makes other threads' random numbers fail while it captures, does not recover
+from a capture that fails, and leaves new memory reserved each time.
 """
 
 from __future__ import annotations

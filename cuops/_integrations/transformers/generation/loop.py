@@ -19,7 +19,7 @@ _FEWEST_STEPS = 3
 
 
 class Loop:
-    """Between rounds, the cache and the options are as transformers' loop has them. So any step can run as it does there.
+    """Between rounds, the cache and the options are as transformers' loop has them. So any step can run as there.
 
     Attributes:
         reason: Why steps have had to, if any have.
@@ -52,7 +52,7 @@ class Loop:
         choice, text = self._choice, self._text
         internals.advance_options(self._model, outputs, self._options, 1)
         choice.prepare(text.length)
-        choice.choose(outputs.logits[:, -1].to(text.ids.device), torch.full_like(choice.tokens, text.length - 1))
+        choice.choose(outputs.logits[:, -1].to(choice.tokens.device), torch.full_like(choice.tokens, text.length - 1))
         text.add()
         text.read()
 
