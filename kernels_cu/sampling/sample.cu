@@ -100,7 +100,7 @@ __device__ int choose(const Params& p, i64 index, Shared& shared) {
   const Draw draw = {bounds.largest, fmaxf(LOG2_E / settings.temperature, LEAST_NORMAL), {seed, position}};
   const float least_likely = min_p_floor(bounds.largest, settings);
 
-  if (settings.top_k && settings.top_k <= Shortlist::CAPACITY * 5 / 8) {
+  if (settings.top_k && settings.top_k <= Shortlist::LARGEST_K) {
     Shortlist::Candidate own = {};
     if (const int count = shared.shortlist.collect(bounds.floor, row, team, own); count <= Shortlist::CAPACITY)
       return RowTeam::rank() == 0 ? shared.shortlist.winner(count, own, settings, least_likely, draw, block) : 0;

@@ -7,6 +7,7 @@
 // In shared memory. The order of its tokens differs between runs, and no result depends on it.
 struct Shortlist {
   static constexpr int CAPACITY = lesser(THREADS, 256);
+  static constexpr int LARGEST_K = CAPACITY / 2;  // beyond which the tokens above the floor seldom fit
 
   struct alignas(8) Candidate { float logit; int token; };
   struct alignas(16) Rival { float logit; Mass mass; };

@@ -61,6 +61,15 @@ def test_compiles_without_spills_or_warnings(nvrtc_version, name, arch):
     assert_compiles_cleanly(plans_of(name, arch), arch)
 
 
+@pytest.mark.parametrize("arch", ARCHS)
+@pytest.mark.parametrize(("dtype", "vocabulary"), [("float32", 128256), ("bfloat16", 50257)])
+def test_sampler_at_the_sizes_of_models(nvrtc_version, arch, dtype, vocabulary):
+    if arch >= 100 and nvrtc_version < (12, 8):
+        pytest.skip("Blackwell needs NVRTC 12.8")
+    sample = samples.make("sampler").replace(logits=np.zeros((5, vocabulary), dtype))
+    assert_compiles_cleanly(sample.plans(samples.gpu(arch)), arch)
+
+
 MODELS = [(32, 8, 128), (64, 8, 64), (32, 32, 96), (16, 8, 256)]
 SLOW_CACHES = [{"page_size": 1}, {"fp8": True}]
 CACHES = [{"page_size": 0}, {}, *[pytest.param(c, marks=pytest.mark.variant) for c in SLOW_CACHES]]

@@ -21,8 +21,8 @@ from cuops._runtime.plan import MAX_GRID, Constants, Gpu, Plan, ceil_div, plan_l
 _DTYPES = ("float16", "bfloat16", "float32")
 _TOKENS_OF_THREAD = 8
 """Until the team is as large as it can be."""
-_MOST_BLOCKS, _CLUSTERED_THREADS = 8, 512
-"""Of a cluster, and of each of its blocks."""
+_MOST_BLOCKS, _CLUSTERED_THREADS = 8, 256
+"""Of a cluster, and of each of its blocks. On an H100, no other shape is much faster at any batch size."""
 
 
 @dataclass(frozen=True)
