@@ -1,4 +1,4 @@
-"""Patch a pretrained transformers model with one line, and compare its tokens and its speed with those before.
+"""Patch a pretrained transformers model with one line, and stream its text before and after, with the speed.
 
     python examples/patch_model.py [--model NAME_OR_FOLDER] [--prompt TEXT] [--dtype float32]
 
@@ -10,7 +10,7 @@ import sys
 import time
 
 import torch
-from transformers import AutoModelForCausalLM, AutoTokenizer
+from transformers import AutoModelForCausalLM, AutoTokenizer, TextStreamer
 
 import cuops
 
@@ -20,7 +20,7 @@ def main(argv=None):
     parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
     parser.add_argument("--model", default="HuggingFaceTB/SmolLM2-135M-Instruct", help="a hub name or a folder")
     parser.add_argument("--prompt", default="Why is the sky blue?")
-    parser.add_argument("--new-tokens", type=int, default=32)
+    parser.add_argument("--new-tokens", type=int, default=128)
     dtypes = ("float32", "float16", "bfloat16")
     parser.add_argument("--dtype", choices=dtypes, default="float16" if device == "cuda" else "float32")
     options = parser.parse_args(argv)
@@ -37,14 +37,14 @@ def main(argv=None):
         settings = {"attention_mask": torch.ones_like(prompt), "max_new_tokens": options.new_tokens, "do_sample": False}
         if device == "cuda":
             model.generate(prompt, **settings)  # the first call compiles and loads kernels
-        start = time.perf_counter()
-        tokens = model.generate(prompt, **settings)[0, prompt.shape[1] :].tolist()
-        speed = len(tokens) / (time.perf_counter() - start)
-        print(f"{label}, {speed:.0f} tokens per second: {tokenizer.decode(tokens, skip_special_tokens=True)!r}")
+        print(f"\n{label}:")
+        streamer, start = TextStreamer(tokenizer, skip_prompt=True, skip_special_tokens=True), time.perf_counter()
+        tokens = model.generate(prompt, streamer=streamer, **settings)[0, prompt.shape[1] :].tolist()
+        print(f"({len(tokens) / (time.perf_counter() - start):.0f} tokens per second)\n")
         return tokens
 
     before = generate("transformers")
-    print(cuops.patch(model))
+    cuops.patch(model)
     after = generate("with cuops")
     if after == before:
         print(f"The same {len(after)} tokens, on {device}.")
@@ -52,8 +52,7 @@ def main(argv=None):
         sys.exit("The tokens differ.")
     else:
         print(f"The tokens differ, as they may in {options.dtype}. To compare them, pass --dtype float32.")
-    report = cuops.report(model)
-    print(f"{sum(report.ran.values())} calls ran in cuops, and {sum(report.fell_back.values())} fell back.")
+    print(cuops.report(model))
 
 
 if __name__ == "__main__":

@@ -6,13 +6,14 @@ import statistics
 from results import NEW, best_peer, limit, speeds
 
 ROWS = {
+    "A patched model's `generate`, against the compiled loop": ("generate, a token", best_peer),
     "Paged decode": ("PagedAttention, decode", best_peer),
     "Prefill": ("Attention, prefill", best_peer),
     "Attention on random batches": ("Attention, random batches", best_peer),
     "Latent and sparse attention": ("DeepSeek attention", best_peer),
     "`MaskedAttention`": ("MaskedAttention", lambda times: "FlexAttention" if "FlexAttention" in times else None),
     "A patched Llama's prefill": ("A patched model, prefill", best_peer),
-    "Its `generate`, against the compiled loop": ("A patched model, generate", best_peer),
+    "`Sampler`": ("Sampler", best_peer),
     "`FusedRotary`": ("FusedRotary", best_peer),
     "`MergePrefillDecode`": ("MergePrefillDecode", limit),
     "`RmsNorm` with a residual": ("RmsNorm, with residual", limit),
@@ -33,13 +34,11 @@ def speed_table(results):
 
 
 def model_sentence(results):
-    def span(job, other):
-        ratios = [times[other] / times["cuops"] for times in results.times.get(f"A patched model, {job}", {}).values()]
-        return " to ".join(dict.fromkeys(f"{ratio:.2f}x" for ratio in (min(ratios), max(ratios))))
-
+    times = dict(results.times.get("generate, a token", {}))["Llama-3.2-1B, 1 x 1024"]
+    ours, compiled, stock = times["cuops"], times["transformers, compiled"], times["transformers"]
     return (
-        f"{span('prefill', 'transformers')} as fast in prefill, and {span('generate', 'transformers')} in `generate`, "
-        f"which is {span('generate', 'transformers, compiled')} the speed of transformers' compiled loop"
+        f"{1e6 / ours:.0f} tokens per second: {compiled / ours:.1f}x transformers' compiled loop, and "
+        f"{stock / ours:.0f}x its default one"
     )
 
 

@@ -72,7 +72,7 @@ def test_padding(pair):
 
 
 def test_lengths(pair, short_rounds):
-    results = [pair.check(max_new_tokens=count) for count in (1, 2, 3, 4, 20, 30, 40)]
+    results = [pair.check(max_new_tokens=count) for count in (1, 2, 4, 5, 20, 30, 40)]
     assert all(torch.equal(each, results[-1][:, : each.shape[1]]) for each in results)
 
 
@@ -147,7 +147,7 @@ def test_settings(pair):
 def test_sampled_tokens_have_the_distribution_of_the_warpers(pair, options):
     tokens, options = batch(device=pair.device)[0][:1, :2], {"do_sample": True, **options}
     torch.manual_seed(0)
-    drawn = pair.patched.generate(tokens.expand(400, -1), max_new_tokens=4, **options)
+    drawn = pair.patched.generate(tokens.expand(400, -1), max_new_tokens=5, **options)
     for step in (2, 5):  # that of the prefill, and a replayed one
         outputs = {"output_scores": True, "return_dict_in_generate": True, "max_new_tokens": 1}
         chances = pair.stock.generate(drawn[:, :step], **outputs, **options).scores[0].softmax(-1)

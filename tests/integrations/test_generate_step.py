@@ -90,8 +90,8 @@ def test_what_is_fused(family, model_device):
     with counting_ops() as prefill:
         model.generate(tokens, max_new_tokens=1)
     with counting_ops() as counts:
-        model.generate(tokens, max_new_tokens=4)
-    passes = 1 if model_device == "cuda" else 4  # without a graph, a trial and then every step
+        model.generate(tokens, max_new_tokens=5)
+    passes = 1 if model_device == "cuda" else 5  # without a graph, a trial and then every step
     step = {name: count / passes for name, count in (counts - prefill).items() if name != "Sampler"}
     expected = {"DecodeLinear": 4 * LAYERS + 1, "RotaryAppend": LAYERS, "HeadMajorAttention": LAYERS}
     # Those that follow a product. Gemma 2's last norm is on its own too, as its result is still in use at the softcap.

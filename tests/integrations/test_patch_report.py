@@ -13,7 +13,7 @@ A_PASS = {"attention": LAYERS, "rotary": LAYERS, "norm": 2 * LAYERS + 1, "activa
 
 
 def passes(count):
-    return {kind: count * calls for kind, calls in A_PASS.items()}
+    return {kind: count * calls for kind, calls in A_PASS.items()} | {"generate": 0}
 
 
 @torch.no_grad()
@@ -43,7 +43,7 @@ def test_each_reason_has_a_line(monkeypatch):
     monkeypatch.setattr(transformers.models.llama.modeling_llama, "rotate_half", torch.neg)
     run(model)
     report = cuops.report(model)
-    assert report.fell_back == {"attention": 2 * LAYERS, "rotary": LAYERS, "norm": 1, "activation": 0}
+    assert report.fell_back == {"attention": 2 * LAYERS, "rotary": LAYERS, "norm": 1, "activation": 0, "generate": 0}
     assert report.replaced == A_PASS | {"rotary": 0, "norm": 2 * LAYERS}
     for reason in (
         "2 calls: its mask is the caller's own",
@@ -59,7 +59,7 @@ def test_modules_that_never_run():
     model.config.num_hidden_layers = 1
     run(model)
     report = cuops.report(model)
-    assert report.ran == {"attention": 1, "rotary": 1, "norm": 3, "activation": 1}
+    assert report.ran == {"attention": 1, "rotary": 1, "norm": 3, "activation": 1, "generate": 0}
     assert "No eager call has reached the norm of 2 LlamaRMSNorm." in str(report)
 
 
@@ -87,12 +87,12 @@ def test_model_that_is_loaded_with_cuops():
     pytest.importorskip("cuops.transformers")
     model = patched("llama", "cuops")
     run(model)
-    assert cuops.report(model).replaced == cuops.report(model).ran == A_PASS
+    assert (cuops.report(model).replaced, cuops.report(model).ran) == (A_PASS, passes(1))
 
 
 def test_model_that_is_not_patched():
     model = patched("bloom")
-    assert cuops.report(model).replaced == passes(0)
+    assert cuops.report(model).replaced == dict.fromkeys(A_PASS, 0)
     cuops.unpatch(model)
     with pytest.raises(ValueError, match="model is not patched"):
         cuops.report(model)

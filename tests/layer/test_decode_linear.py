@@ -33,7 +33,10 @@ def test_formula(backend, monkeypatch, tokens, width, outputs, dtype, extras, se
     x, gain = normal(*tokens, width), normal(width, extra="norm")
     parts = [(normal(count, width, scale=width**-0.5), normal(count, extra="bias")) for count in outputs]
     residual = normal(*tokens, sum(outputs), extra="residual")
-    values = [None if each is None else backend.put(each, gaps=8 * (width < 100)) for each in op.values(x, parts, gain, residual)]
+    values = [
+        None if each is None else backend.put(each, gaps=8 * (width < 100))
+        for each in op.values(x, parts, gain, residual)
+    ]
     (result,) = backend.run(op._run, tuple(values))
 
     x = x.astype(float)

@@ -12,9 +12,9 @@ def examples_of(page):
     return re.findall(r"```python\n(.*?)```", (ROOT / page).read_text(), re.DOTALL)
 
 
-def run_first_example(page, device):
+def run_first_example(page, device, skip=0):
     """Returns its variables."""
-    code, names = examples_of(page)[0], {}
+    code, names = examples_of(page)[skip], {}
     code = code.replace('"cuda" if torch.cuda.is_available() else "cpu"', repr(device))
     exec(code.replace("import numpy as xp", "import cupy as xp") if device == "cuda" else code, names)
     return names
@@ -35,7 +35,7 @@ def test_examples_that_print(page, printed, device, capsys):
 
 
 def test_readme(device):
-    assert abs(run_first_example("README.md", device)["out"] - 1).max() < 2e-3
+    assert abs(run_first_example("README.md", device, skip=1)["out"] - 1).max() < 2e-3
 
 
 def test_rope_spec():
@@ -61,7 +61,7 @@ def test_switching(torch_device):
     assert (names["out"][:, 0] == names["v"][:, 0]).all()  # the first query sees one key
 
 
-@pytest.mark.parametrize("page", ["README.md", "docs/transformers.md"])
+@pytest.mark.parametrize("page", ["README.md", "docs/transformers.md", "docs/generation.md"])
 def test_the_pages_patch_a_model(page, torch_device, random_model, capsys):
     code = next(code for code in examples_of(page) if "cuops.patch" in code)
     exec(code.replace(PRETRAINED, random_model).replace('"cuda"', repr(torch_device)), {})

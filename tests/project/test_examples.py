@@ -205,7 +205,8 @@ def test_patch_of_a_pretrained_model(pretrained_model, capsys):
     load("patch_model").main(["--model", pretrained_model, "--prompt", prompt, "--dtype", "float32"])
     output = capsys.readouterr().out
     assert "replaced 30 attention, 30 rotary, 61 norm, 30 activation" in output
-    assert re.search(r"with cuops, .*Paris.*\nThe same \d+ tokens", output)
+    assert re.search(r"with cuops:\n.*Paris.*\n\(\d+ tokens per second\)\n+The same \d+ tokens", output)
+    assert "1 generate." in output and "fell back" not in output
 
 
 def test_continuous_batching_of_a_pretrained_model(pretrained_model, capsys):

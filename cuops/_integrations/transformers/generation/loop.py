@@ -14,7 +14,7 @@ from cuops._integrations.transformers.generation.rounds import Round
 from cuops._integrations.transformers.generation.text import Text
 from cuops._integrations.transformers.probing import Unsuited
 
-_FEWEST_STEPS = 3
+_FEWEST_STEPS = 4
 """That repay a capture."""
 
 
