@@ -1,9 +1,11 @@
 """The loop of a patched `generate` gives the tokens of transformers' own, whatever has happened before."""
 
+import contextlib
 import copy
 import gc
 import pickle
 import threading
+import warnings
 import weakref
 from concurrent.futures import ThreadPoolExecutor
 
@@ -197,6 +199,7 @@ def test_stop_strings_and_other_criteria(pair):
     lengths = []
     pair.check(stopping_criteria=[lambda ids, scores: lengths.append(ids.shape[1]) or ids.shape[1] == 15])
     assert lengths[-6:] == list(range(10, 16)) and max(lengths) == 15
+    assert pair.check(stopping_criteria=[lambda ids, scores: (ids[:, -1] * 0 + ids.shape[1] > 14).long()]).shape[1] == 6
 
 
 @pytest.mark.parametrize("family", ["llama", "gemma3_text"])
@@ -214,6 +217,7 @@ def test_cache_that_is_returned_and_given_again(model_device, family, short_roun
     )
     for own, ours in zip(*[result[CACHE].layers for result in results], strict=True):
         assert type(own) is type(ours) and own.get_seq_length() == ours.get_seq_length()
+        assert ours.keys.is_contiguous() and ours.keys.untyped_storage().nbytes() == ours.keys.nbytes
         assert_close(ours.keys, own.keys)
         assert_close(ours.values, own.values)
 
@@ -223,6 +227,44 @@ def test_embeddings_as_the_prompt_in_inference_mode(pair):
     with torch.inference_mode():
         assert torch.equal(*[model.generate(inputs_embeds=x, max_new_tokens=8) for model in pair])
     assert cuops.report(pair.patched).ran["generate"] == 1
+
+
+def test_penalty_that_spares_new_tokens(pair):
+    penalty = transformers.RepetitionPenaltyLogitsProcessor(3.0, prompt_ignore_length=16)
+    pair.check(logits_processor=[penalty], reason="with settings")
+
+
+@pytest.mark.parametrize("value", [float("inf"), float("nan")])
+def test_logits_that_are_not_finite(pair, value):
+    for model in pair:
+        model.lm_head.bias = torch.nn.Parameter(torch.zeros(VOCABULARY, device=pair.device))
+        model.lm_head.bias.data[7] = value
+    assert (pair.check() == 7).all()
+    cuops.synchronize()
+    with pytest.raises(IndexError, match="logits"), warnings.catch_warnings():
+        warnings.simplefilter("ignore")
+        pair.patched.generate(batch(device=pair.device)[0], max_new_tokens=6, do_sample=True)
+    with contextlib.suppress(IndexError):
+        cuops.synchronize()
+
+
+def test_no_two_steps_share_their_random_numbers(short_rounds, monkeypatch):
+    from cuops._integrations.transformers.generation import choice
+
+    model, own, positions = Pair("cpu").patched, choice._SAMPLER, []
+    monkeypatch.setattr(
+        choice, "_SAMPLER", lambda *given, **more: positions.append(int(given[2])) or own(*given, **more)
+    )
+    model.generate(inputs_embeds=torch.randn(1, 9, 64), max_new_tokens=20, do_sample=True)
+    assert positions == list(range(20))
+
+
+@pytest.mark.parametrize(("family", "changes"), [("opt", {"layerdrop": 1e-9}), ("llama", {"attention_dropout": 1e-9})])
+def test_model_that_draws_random_numbers(model_device, family, changes):
+    pair = Pair(model_device, family, "eager", **changes, dropout=0.0, ffn_dim=32, word_embed_proj_dim=64)
+    for model in pair:
+        model.train()
+    pair.check(reason="fell back")
 
 
 def test_threads(pair, short_rounds):
@@ -271,6 +313,21 @@ def test_call_within_a_call(pair):
     tokens = batch(device=pair.device)[0]
     actual = pair.patched.generate(tokens, max_new_tokens=12, streamer=Streamer(meanwhile))
     assert torch.equal(actual, pair.stock.generate(tokens, max_new_tokens=12))
+
+
+def test_other_thread_that_frees_memory_during_a_capture(pair, monkeypatch):
+    from cuops._integrations.transformers.generation.fusion import Step
+
+    def activate(*arguments):
+        with ThreadPoolExecutor(1) as thread:
+            thread.submit(
+                lambda: (torch.rand(2**20, device=pair.device).sum().item(), torch.cuda.empty_cache())
+            ).result()
+        return own(*arguments)
+
+    own = Step.activate
+    monkeypatch.setattr(Step, "activate", activate)
+    pair.check(max_new_tokens=5)
 
 
 def test_step_that_waits_for_the_gpu(model_device):
@@ -332,7 +389,7 @@ def test_call_keeps_nothing_alive(model_device):
     gc.disable()
     try:
         result = model.generate(batch(device=model_device)[0], max_new_tokens=6, return_dict_in_generate=True)
-        held = [weakref.ref(each) for each in (model.lm_head.weight, result[CACHE].layers[0].keys._base)]
+        held = [weakref.ref(each) for each in (model.lm_head.weight, result[CACHE].layers[0].keys)]
         del model, result
         assert [each() for each in held] == [None, None]
     finally:

@@ -75,10 +75,17 @@ def test_any_batch_size(family, attention, copies, model_device, monkeypatch):
     check_against_float32(build(family, attention).to(model_device, dtype), monkeypatch, copies)
 
 
-@pytest.mark.parametrize("family", ["granite", "cohere", "gpt2", "gpt_neox", "smollm3", "starcoder2", "glm4"])
+@pytest.mark.parametrize(
+    "family", ["granite", "cohere", "gpt2", "gpt_neox", "smollm3", "starcoder2", "glm4", "qwen2_moe"]
+)
 def test_layers_of_other_kinds(family, monkeypatch):
     """Multipliers, parallel branches, LayerNorms, learned positions, layers without a rotation, and other pairings."""
-    changes = {"granite": {"residual_multiplier": 0.3}, "smollm3": {"no_rope_layer_interval": 2}}.get(family, {})
+    experts = {"num_experts": 4, "moe_intermediate_size": 32, "shared_expert_intermediate_size": 32}
+    changes = {
+        "qwen2_moe": experts,
+        "granite": {"residual_multiplier": 0.3},
+        "smollm3": {"no_rope_layer_interval": 2},
+    }.get(family, {})
     check_against_float32(build(family, **changes), monkeypatch)
 
 

@@ -123,6 +123,11 @@ def parameters_of(module: Any) -> dict[str, Any]:
     return module._parameters  # type: ignore[no-any-return]
 
 
+def tensors_of(module: Any) -> list[Any]:
+    """Its own parameters and buffers."""
+    return [each for each in (*module._parameters.values(), *module._buffers.values()) if each is not None]
+
+
 def members_of(module: Any) -> dict[str, Any]:
     """Its parameters, buffers and children, with those that are None."""
     return module._parameters | module._buffers | module._modules  # type: ignore[no-any-return]

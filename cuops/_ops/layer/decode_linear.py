@@ -23,8 +23,6 @@ from cuops._ops.pieces import pieces
 from cuops._runtime.fields import Fields, Int
 from cuops._runtime.plan import MAX_INT, Constants, Gpu, Plan, ceil_div, plan_launch
 
-MOST_TOKENS = 16
-"""Beyond that, a matrix library is faster."""
 _PARTS = ("first", "second", "third")
 _THREADS, _STEP, _MOST_STAGES = 256, 64, 6
 
@@ -174,6 +172,11 @@ class DecodeLinear(Op):
             arrays = {name: inputs.normal(*shape, dtype="float16") for name, shape in (shapes | more).items()}
             aligned = tuple([name for name in arrays if name == "x" or name.endswith("weight")])
             yield Example(f"decode_linear_{function.__name__}", function, arrays, aligned=aligned, tolerance=1e-3)
+
+
+def beats_matrix_library(tokens: int, width: int, outputs: int) -> bool:
+    """With 16 tokens, a block that has to read x again for each of its tiles reads as much of it as of the weights."""
+    return tokens <= 8 or (tokens <= 16 and min(width, outputs) <= 2048)
 
 
 def linear_for(tokens: int, norm: RmsNorm | None, activation: GatedActivation | None) -> DecodeLinear:

@@ -45,48 +45,72 @@ def steps_with_room(cache: Any) -> int:
     return max(int(spare // sum(array.nbytes // array.shape[2] for array in arrays)), _FEWEST_STEPS)
 
 
+def compact(cache: Any) -> None:
+    """Leaves it arrays of its own, in place of views of larger ones. The caller may keep it, or save it."""
+    for layer in cache.layers:
+        layer.keys = layer.keys.clone(memory_format=torch.contiguous_format)
+        layer.values = layer.values.clone(memory_format=torch.contiguous_format)
+
+
+class Counters:
+    """Numbers for each sequence that go up by 1 in every step. They share one array, and so one kernel."""
+
+    def __init__(self, starts: dict[Any, Any], batch: int, device: torch.device) -> None:
+        self._all = torch.stack([torch.as_tensor(each, device="cpu").expand(batch) for each in starts.values()]).to(
+            device
+        )
+        self._rows = dict(zip(starts, self._all, strict=True))
+
+    def __getitem__(self, name: Any) -> torch.Tensor:
+        return self._rows[name]
+
+    def advance(self) -> None:
+        self._all.add_(1)
+
+
 @dataclass
 class _Span:
-    """Where the keys lie, in all layers of one window. Its tensors are `[B]`."""
+    """Where the keys lie, in all layers of one window."""
 
     window: int
     held: int
     """At the start of the round."""
     capacity: int
-    lengths: torch.Tensor
-    slots: torch.Tensor
     left_pads: torch.Tensor | None
     has_mask: bool = False
+
+
+class _UnknownMask(torch.Tensor):  # type: ignore[misc]
+    """Some models make masks that no layer uses."""
+
+    @classmethod
+    def __torch_function__(cls, *arguments: Any, **options: Any) -> Any:
+        raise Unsuited("its mask is neither causal nor a sliding window")
 
 
 class RoundCache:
     """
     Args:
-        counters: `[n, B]` on the host. The cache adds its own below them, and each step has to add 1 to all.
         left_pads: `[B]` on the host.
+        starts: Those of the round's own counters, to which the cache adds its.
     """
 
-    def __init__(self, cache: Any, steps: int, counters: torch.Tensor, left_pads: torch.Tensor) -> None:
+    def __init__(self, cache: Any, steps: int, left_pads: torch.Tensor, starts: dict[Any, Any]) -> None:
         self._layers, self.length, device = cache.layers, cache.get_seq_length(), cache.layers[0].keys.device
-        held = {_window_of(layer): layer.keys.shape[2] for layer in self._layers}
         if any(layer.keys.shape[2] != min(self.length, _window_of(layer) - 1) for layer in self._layers):
             raise Unsuited("the layers of its cache differ in length")
-        # No two are equal, so the size that a mask is made for tells its span.
-        capacities = [held[window] + steps + place for place, window in enumerate(sorted(held))]
-        rows, sequences = (
-            [*counters, torch.full_like(left_pads, self.length)],
-            torch.arange(len(left_pads), device="cpu"),
-        )
-        for window, capacity in zip(sorted(held), capacities, strict=True):
-            rows += [torch.full_like(left_pads, held[window] + 1), sequences * capacity + held[window]]
-        self.counters = torch.stack(rows).to(device)
-        self.lengths, *own = self.counters[len(counters) :]
-        self._spans = {}
-        for window, capacity, lengths, slots in zip(sorted(held), capacities, own[::2], own[1::2], strict=True):
-            pads = (left_pads - (self.length - held[window])).clamp(min=0)
-            self._spans[window] = _Span(
-                window, held[window], capacity, lengths, slots, pads.to(device) if pads.any() else None
-            )
+        self._spans, starts = dict[int, _Span](), {**starts, "cached": self.length}
+        for window in dict.fromkeys(map(_window_of, self._layers)):
+            held = min(self.length, window - 1)
+            # A mask function is not told its layer, only the number of keys. So no two spans have the same.
+            capacity = held + steps
+            while any(span.capacity == capacity for span in self._spans.values()):
+                capacity += 1
+            pads = (left_pads - (self.length - held)).clamp(min=0)
+            self._spans[window] = _Span(window, held, capacity, pads.to(device) if pads.any() else None)
+            starts["keys", window] = held + 1
+            starts["slot", window] = torch.arange(len(left_pads), device="cpu") * capacity + held
+        self.counters = Counters(starts, len(left_pads), device)
         self._arrays = [self._move(layer) for layer in self._layers]
 
     def _move(self, layer: Any) -> list[torch.Tensor]:
@@ -117,9 +141,10 @@ class RoundCache:
         rule = None if options.get("use_vmap") else read_rule(mask_function)
         span = next((span for span in self._spans.values() if span.capacity == kv_length), None)
         if span is None or rule is None or rule.chunks is not None or rule.documents is not None:
-            raise Unsuited("its mask is neither causal nor a sliding window")
-        span.has_mask, device, shape = True, span.lengths.device, (len(span.lengths), 1, kv_length)
-        seen = Visibility(shape, (min(rule.left, span.window - 1), 0), span.lengths, span.left_pads)
+            return torch.empty(0).as_subclass(_UnknownMask)
+        lengths = self.counters["keys", span.window]
+        span.has_mask, device, shape = True, lengths.device, (len(lengths), 1, kv_length)
+        seen = Visibility(shape, (min(rule.left, span.window - 1), 0), lengths, span.left_pads)
         contents = Contents(Pattern(rule, shape, 0, None, None, device), seen, dtype, device)
         return as_lazy_mask(torch.empty((), dtype=dtype, device=device), contents)
 
@@ -137,16 +162,18 @@ class _Layer(DynamicLayer):  # type: ignore[misc]
 
     def update(self, key: Any, value: Any, *arguments: Any, **options: Any) -> tuple[torch.Tensor, torch.Tensor]:
         if not self._span.has_mask:
-            raise Unsuited("it does not make its masks through transformers' AttentionMaskInterface")
+            raise Unsuited("its mask is neither causal nor a sliding window, or not one of transformers'")
         if self.is_updated or key.shape[2] != 1:
             raise Unsuited("it adds more than one token to a layer's cache in a step")
         self.is_updated = True
         keys, values = self._arrays
-        self._step.append(key, value, keys.flatten(0, 1), values.flatten(0, 1), self._span.slots)
+        self._step.append(
+            key, value, keys.flatten(0, 1), values.flatten(0, 1), self._cache.counters["slot", self._span.window]
+        )
         return self.keys, self.values
 
     def get_seq_length(self) -> Any:
-        return self._step.wrap(self._cache.lengths[0])
+        return self._step.wrap(self._cache.counters["cached"][0])
 
     def get_mask_sizes(self, query_length: int) -> tuple[int, int]:
         return self._span.capacity, self._cache.length - self._span.held

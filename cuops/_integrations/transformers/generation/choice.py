@@ -21,18 +21,25 @@ _ORDER = (_PENALTY, *_BANS, *_WARPERS)
 _SAMPLER = Sampler()
 
 
-def processors_refusal(processors: Any) -> str | None:
+def processors_refusal(processors: Any, prompt_length: int) -> str | None:
     """They may be any of those in `_ORDER`, each once and in that order."""
     rest = iter(_ORDER)
     for each in processors:
-        keeps_more = (
-            getattr(each, "min_tokens_to_keep", 1) != 1 or getattr(each, "filter_value", -torch.inf) != -torch.inf
-        )
-        if type(each) not in rest or keeps_more or getattr(each, "top_p", 1) <= 0:
-            return f"it has a {type(each).__name__}" + " with settings or in a place that cuops lacks" * (
-                type(each) in _ORDER
-            )
+        if type(each) not in _ORDER:
+            return f"it has a {type(each).__name__}"
+        if type(each) not in rest or not _has_usual_settings(each, prompt_length):
+            return f"it has a {type(each).__name__} with settings or in a place that cuops lacks"
     return None
+
+
+def _has_usual_settings(processor: Any, prompt_length: int) -> bool:
+    settings = vars(processor)
+    if settings.get("min_tokens_to_keep", 1) != 1 or settings.get("filter_value", -torch.inf) != -torch.inf:
+        return False
+    unpenalised = settings.get("prompt_ignore_length")
+    if unpenalised is not None and torch.as_tensor(unpenalised).max() > prompt_length:
+        return False
+    return bool(1e-30 < settings.get("temperature", 1) < 1e30 and settings.get("top_k", 1) < 2**31)
 
 
 class Choice:
@@ -50,7 +57,7 @@ class Choice:
         self._is_end = torch.isin(torch.arange(vocabulary, device=device), torch.cat(ends).to(device)) if ends else None
 
         self._options = {_WARPERS[type(p)]: getattr(p, _WARPERS[type(p)]) for p in processors if type(p) in _WARPERS}
-        self._options = self._options if samples else {"temperature": 0.0}
+        self._samples, self._options = samples, self._options if samples else {"temperature": 0.0}
         self._seeds = torch.randint(2**62, (batch,), device=device) if samples else self.state.new_zeros(batch)
 
         self._bans: dict[int, list[Any]] = {}
@@ -81,7 +88,7 @@ class Choice:
             self._ban_the_rest()
 
     def choose(self, logits: torch.Tensor, lengths: torch.Tensor) -> None:
-        """`logits`, `[B, V]`, may be overwritten. `lengths`, `[B]`, are different in each step."""
+        """`logits`, `[B, V]`, may be overwritten. `lengths`, `[B]`, pick the random numbers."""
         if self._seen is not None or logits.dtype == torch.float64:
             logits = logits.float()
         if self._seen is not None:
@@ -90,6 +97,8 @@ class Choice:
             )
         if self._bans:
             logits.masked_fill_(self._banned, -torch.inf)
+        if not self._samples:  # as for `argmax`, NaN counts as the largest, and no logit is an error
+            logits.nan_to_num_(torch.finfo(logits.dtype).max)
         _SAMPLER(logits, self._seeds, lengths, **self._options, out=self.tokens)
         if self._seen is not None:
             self._seen.scatter_(1, self.tokens[:, None], True)

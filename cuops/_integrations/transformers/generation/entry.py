@@ -14,7 +14,6 @@ from transformers.generation.utils import GenerateDecoderOnlyOutput
 from cuops._integrations.transformers import internals
 from cuops._integrations.transformers.bindings import is_stock
 from cuops._integrations.transformers.classes import Part
-from cuops._integrations.transformers.generation.angles import is_rotary_embedding
 from cuops._integrations.transformers.generation.cache import cache_refusal
 from cuops._integrations.transformers.generation.choice import processors_refusal
 from cuops._integrations.transformers.generation.loop import Loop
@@ -98,15 +97,14 @@ def _in_cuops(
     config, cache_name = generation_config, next((name for name in options if isinstance(options[name], Cache)), "")
     if synced_gpus:
         raise Unsuited("it keeps in step with other GPUs")
-    refusal = _call_refusal(model, input_ids, config) or processors_refusal(logits_processor)
+    refusal = _call_refusal(model, input_ids, config) or processors_refusal(logits_processor, input_ids.shape[1])
     if reason := refusal or cache_refusal(options.get(cache_name)):
         raise Unsuited(reason)
     modules = dict(model.named_modules())
     vet(model, list(modules.values()))
-    embeddings = {name: module for name, module in modules.items() if is_rotary_embedding(module)}
 
     def run() -> Any:
-        loop = Loop(model, embeddings, cache_name, options)
+        loop = Loop(model, modules, cache_name, options)
         try:
             sequences = loop.run(input_ids, config, logits_processor, stopping_criteria, streamer)
         finally:

@@ -21,7 +21,7 @@ from cuops._core import Op
 from cuops._integrations.transformers import tensors
 from cuops._integrations.transformers.deferred import Deferred, Pending, Value
 from cuops._ops.cache.rotary_append import RotaryAppend
-from cuops._ops.layer.decode_linear import MOST_TOKENS, linear_for
+from cuops._ops.layer.decode_linear import beats_matrix_library, linear_for
 from cuops._ops.layer.gated_activation import GatedActivation
 from cuops._ops.layer.rms_norm import RmsNorm
 from cuops._ops.rotary.by_token import RotaryByToken
@@ -124,7 +124,8 @@ def _in_one_kernel(
 ) -> bool:
     """Whether it has run. On the CPU it is for float32, since NumPy would widen other weights in every step."""
     tokens, width = x.plain.shape[0], x.plain.shape[-1]
-    if tokens > MOST_TOKENS or width % 8 or x.plain.is_cuda == (out.dtype == torch.float32):
+    has_kernel = width % 8 == 0 and x.plain.is_cuda != (out.dtype == torch.float32)
+    if not (has_kernel and beats_matrix_library(tokens, width, out.shape[-1])):
         return False
     norm = _whole(x, Norm)
     op = linear_for(tokens, norm.op if norm else None, activation)

@@ -9,6 +9,7 @@ import torch
 import transformers
 
 from cuops._integrations.transformers import internals
+from cuops._integrations.transformers.generation.cache import compact
 from cuops._integrations.transformers.generation.choice import Choice
 from cuops._integrations.transformers.generation.rounds import Round
 from cuops._integrations.transformers.generation.text import Text
@@ -25,8 +26,9 @@ class Loop:
         reason: Why steps have had to, if any have.
     """
 
-    def __init__(self, model: Any, embeddings: dict[str, Any], cache_name: str, options: dict[str, Any]) -> None:
-        self._model, self._embeddings, self._cache_name, self._options = model, embeddings, cache_name, options
+    def __init__(self, model: Any, modules: dict[str, Any], cache_name: str, options: dict[str, Any]) -> None:
+        self._model, self._modules, self._cache_name, self._options = model, modules, cache_name, options
+        self._has_had_a_round = False
         self.reason: str | None = None
 
     def run(self, prompts: torch.Tensor, config: Any, processors: Any, criteria: Any, streamer: Any) -> torch.Tensor:
@@ -43,6 +45,8 @@ class Loop:
                 inputs = model.prepare_inputs_for_generation(text.ids, next_sequence_length=1, **options)
                 if self.reason or not self._run_round(inputs):
                     self._finish_step(model(**inputs, return_dict=True))
+        if self._has_had_a_round:
+            compact(options[self._cache_name])
         if streamer is not None:
             streamer.end()
         return text.ids[:, : text.length].contiguous()
@@ -52,7 +56,7 @@ class Loop:
         choice, text = self._choice, self._text
         internals.advance_options(self._model, outputs, self._options, 1)
         choice.prepare(text.length)
-        choice.choose(outputs.logits[:, -1].to(choice.tokens.device), torch.full_like(choice.tokens, text.length - 1))
+        choice.choose(outputs.logits[:, -1].to(choice.tokens.device), torch.full_like(choice.tokens, text.length))
         text.add()
         text.read()
 
@@ -64,10 +68,10 @@ class Loop:
         with contextlib.ExitStack() as stack:
             try:
                 cache = self._options[self._cache_name]
-                round_ = Round(self._model, self._embeddings, inputs, cache, text.max_length - start)
+                round_ = Round(self._model, self._modules, inputs, cache, text.max_length - start)
                 if round_.steps < _FEWEST_STEPS:
                     return False
-                step = stack.enter_context(round_.running(choice, lambda: text.length - start))
+                step = stack.enter_context(round_.running(choice, start, lambda: text.length - start))
             except Exception as error:  # a model's code may do anything, such as wait for the GPU
                 self.reason = str(error) if isinstance(error, Unsuited) else _failure(error)
                 return False
@@ -80,6 +84,7 @@ class Loop:
                     break
             text.read()
         internals.advance_options(self._model, {}, self._options, text.length - start)
+        self._has_had_a_round = True
         return True
 
 

@@ -8,6 +8,7 @@ from typing import Any
 
 import torch
 
+from cuops._integrations.transformers import internals
 from cuops._integrations.transformers.deferred import Deferred
 from cuops._integrations.transformers.generation import angles
 from cuops._integrations.transformers.generation.cache import RoundCache, steps_with_room
@@ -26,8 +27,9 @@ class Round:
         steps: The most that it can have, up to those that are `wanted`.
     """
 
-    def __init__(self, model: Any, embeddings: dict[str, Any], inputs: dict[str, Any], cache: Any, wanted: int) -> None:
-        self._model, self._embeddings, self._cache, self._options = model, embeddings, cache, dict(inputs)
+    def __init__(self, model: Any, modules: dict[str, Any], inputs: dict[str, Any], cache: Any, wanted: int) -> None:
+        self._model, self._modules, self._cache, self._options = model, modules.values(), cache, dict(inputs)
+        self._embeddings = {name: module for name, module in modules.items() if angles.is_rotary_embedding(module)}
         self._cache_name = next((name for name, value in inputs.items() if value is cache), "")
         if not self._cache_name:  # Phi-3 starts anew where its rotary frequencies change
             self.steps = 0
@@ -46,30 +48,35 @@ class Round:
             _left_pads(mask, batch, length + 1),
         )
         restart = getattr(model.config, "original_max_position_embeddings", None) or 0
-        limits = [angles.steps_with_one_table(each, int(self._positions.max())) for each in embeddings.values()]
+        limits = [angles.steps_with_one_table(each, int(self._positions.max())) for each in self._embeddings.values()]
         self.steps = int(min(wanted, steps_with_room(cache), *limits, restart - length if length < restart else wanted))
 
     @contextlib.contextmanager
-    def running(self, choice: Choice, steps_done: Callable[[], int]) -> Iterator[Callable[[], None]]:
+    def running(self, choice: Choice, length: int, steps_done: Callable[[], int]) -> Iterator[Callable[[], None]]:
         """Gives a function that queues a step. At the end, the dynamic cache has those that count as done."""
         batch, device = len(self._positions), choice.tokens.device
-        counters = torch.stack([self._positions, torch.arange(batch, device="cpu") * self.steps])
-        cache = RoundCache(self._cache, self.steps, counters, self._left_pads)
-        positions, rows = cache.counters[0, :, None], cache.counters[1]
+        starts = {"position": self._positions, "row": torch.arange(batch, device="cpu") * self.steps, "text": length}
+        cache = RoundCache(self._cache, self.steps, self._left_pads, starts)
+        positions, rows = cache.counters["position"][:, None], cache.counters["row"]
+        # The graph has their addresses, and a streamer or another thread may replace them.
+        weights = [each.detach() for module in self._modules for each in internals.tensors_of(module)]
+        is_training = any(module.training for module in self._modules)
         model = angles.with_tables(self._model, self._embeddings, positions, rows, self.steps)
 
         def forward(once: Any) -> torch.Tensor:
             step = Step(batch, cache.mask, once)
             inputs = {"input_ids": step.wrap(choice.tokens[:, None]), "position_ids": step.wrap(positions)}
-            own_cache = cache.for_step(step)
+            own_cache, state = cache.for_step(step), is_training and torch.get_rng_state()
             logits = model(**inputs, **{self._cache_name: own_cache}, **self._options, return_dict=True).logits
             if type(logits) is not Deferred or not all(layer.is_updated for layer in own_cache.layers):
                 raise Unsuited("its step does not add to every layer of its cache")
+            if is_training and not torch.equal(state, torch.get_rng_state()):
+                raise Unsuited("it draws random numbers, since it is in training mode")
             return logits.value.ready()[:, -1]
 
         def whole_step(once: Any = lambda function: function()) -> None:
-            choice.choose(forward(once), cache.lengths)
-            cache.counters.add_(1)
+            choice.choose(forward(once), cache.counters["text"])
+            cache.counters.advance()
 
         try:
             if device.type == "cuda":
@@ -80,6 +87,7 @@ class Round:
                 yield whole_step
         finally:
             cache.commit(steps_done())
+            weights.clear()
 
 
 def _left_pads(mask: Any, batch: int, length: int) -> torch.Tensor:

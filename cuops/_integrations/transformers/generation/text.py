@@ -46,7 +46,7 @@ class Text:
         self._pieces.append(state[0, :, None])
         if self._criteria:
             for criterion in self._criteria:
-                choice.finished |= criterion(self.ids, None)
+                choice.finished |= (criterion(self.ids, None) & 1) != 0  # transformers goes by that bit of an integer
             state[1] = choice.finished
         self._unread.append((state, self._reader and torch.cuda.current_stream(state.device).record_event()))
 
