@@ -11,14 +11,14 @@ MODELS = {
 }
 
 
-def build(name, **changes):
+def build(name, device="cuda", **changes):
     family, is_tied, *sizes = MODELS[name]
     settings = {"num_key_value_heads": 8, "tie_word_embeddings": is_tied, "pad_token_id": 0, "eos_token_id": None}
     config = transformers.AutoConfig.for_model(
         family, **{**dict(zip(_SIZES, sizes, strict=True)), **settings, **changes}
     )
     torch.manual_seed(0)
-    with torch.device("cuda"):
+    with torch.device(device):
         return transformers.AutoModelForCausalLM.from_config(config, dtype=torch.bfloat16).eval()
 
 

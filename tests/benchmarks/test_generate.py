@@ -28,6 +28,15 @@ OPTIONS = {
 }
 
 
+@pytest.fixture(autouse=True)
+def _best_for_transformers(request):
+    """cuDNN's attention makes a plan for each new number of keys, which slows the loop that is not compiled."""
+    is_enabled = torch.backends.cuda.cudnn_sdp_enabled()
+    torch.backends.cuda.enable_cudnn_sdp(is_enabled and COMPILED in request.node.name)
+    yield
+    torch.backends.cuda.enable_cudnn_sdp(is_enabled)
+
+
 def contender(model_name, name):
     model = build(model_name)
     if name.startswith("cuops"):
@@ -78,7 +87,7 @@ def test_token(record, model_name, count, name):
         CLOCK.now += (watch.times[LAST] - watch.times[FIRST]) / (LAST - FIRST)
 
     torch.compiler.reset()
-    model = contender(model_name, name)
+    model = build(model_name, "meta") if name == "read" else contender(model_name, name)
     traffic = bytes_of_a_step(model, count)
     if name == "read":
         make, read = read_of(traffic)
