@@ -60,6 +60,8 @@ class Device:
         self._modules: dict[Module, Any] = {}
         self._module_locks: dict[Module, threading.Lock] = {}
         self._attributes_lock = threading.Lock()
+        self.capture_lock = threading.RLock()
+        """Held while cuops captures a graph, during which CUDA refuses to wait for the whole GPU."""
 
         self._pdl_attribute = cuda.CUlaunchAttribute()
         self._pdl_attribute.id = cuda.CUlaunchAttributeID.CU_LAUNCH_ATTRIBUTE_PROGRAMMATIC_STREAM_SERIALIZATION
@@ -158,7 +160,7 @@ class Device:
             self._held.add(owner, stream)
 
     def synchronize(self) -> None:
-        with self.context.entered():
+        with self.capture_lock, self.context.entered():
             driver.call("cuCtxSynchronize")
             self._held.release_finished()
 

@@ -24,16 +24,17 @@ class Graph:
     def capturing(self, stream: int) -> Iterator[None]:
         """Kernels may be compiled and memory allocated meanwhile, in any thread."""
         cuda, context = driver.bindings(), self._device.context
-        try:
-            with context.entered():
-                driver.call("cuStreamBeginCapture", stream, cuda.CUstreamCaptureMode.CU_STREAM_CAPTURE_MODE_RELAXED)
-            yield
-        except BaseException:
-            with contextlib.suppress(RuntimeError), self._ended(stream):
-                pass
-            raise
-        with self._ended(stream) as graph:
-            self._executable = driver.call("cuGraphInstantiate", graph, 0)
+        with self._device.capture_lock:
+            try:
+                with context.entered():
+                    driver.call("cuStreamBeginCapture", stream, cuda.CUstreamCaptureMode.CU_STREAM_CAPTURE_MODE_RELAXED)
+                yield
+            except BaseException:
+                with contextlib.suppress(RuntimeError), self._ended(stream):
+                    pass
+                raise
+            with self._ended(stream) as graph:
+                self._executable = driver.call("cuGraphInstantiate", graph, 0)
 
     @contextlib.contextmanager
     def _ended(self, stream: int) -> Iterator[Any]:

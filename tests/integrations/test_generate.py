@@ -274,7 +274,9 @@ def test_threads(pair, short_rounds):
     def in_thread(length):
         barrier.wait()
         torch.rand(1, device=pair.device)
-        return generate(pair.patched, length)
+        result = generate(pair.patched, length)
+        cuops.synchronize()
+        return result
 
     barrier, lengths = threading.Barrier(2), range(8, 14)
     with ThreadPoolExecutor(2) as threads:
