@@ -33,6 +33,13 @@ class AttentionOp(Op):
         """That of a row without keys."""
         return float("inf" if self._flash_version == 2 else "-inf")
 
+    def _lse_shape(self, query: Layout) -> tuple[int, ...]:
+        *batch, tokens, heads, _ = query.shape
+        return (*batch, heads, tokens) if self._lse_by_head else (*batch, tokens, heads)
+
+    def _lse_by_token(self, lse: Layout) -> Layout:
+        return lse.permute(*range(lse.ndim - 2), lse.ndim - 1, lse.ndim - 2) if self._lse_by_head else lse
+
     def _attend(self, *values: Any) -> Any:
         """Runs a call whose last values are `out` and `return_lse`, and returns what that asks for."""
         new = self._run(values)
@@ -52,9 +59,8 @@ class AttentionOp(Op):
         checks.shape(result, *tokens, heads, value_size)
         new, lse = [] if out else [result], None
         if return_lse:
-            shape = (*tokens[:-1], heads, tokens[-1]) if self._lse_by_head else (*tokens, heads)
-            new.append(lse := Layout.new("lse", "float32", shape))
-            lse = lse.permute(*range(lse.ndim - 2), lse.ndim - 1, lse.ndim - 2) if self._lse_by_head else lse
+            new.append(Layout.new("lse", "float32", self._lse_shape(query)))
+            lse = self._lse_by_token(new[-1])
         return check_rows(result), lse, tuple(new)
 
 

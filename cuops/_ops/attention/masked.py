@@ -11,13 +11,32 @@ import numpy as np
 from cuops._arrays import Array, Layout
 from cuops._core import Example, Inputs, Job, index, read
 from cuops._ops import checks
+from cuops._ops.attention.backward.base import AttentionBackwardBase, Differentiable, backward_arguments
 from cuops._ops.attention.base import RESULT_ARGUMENTS, AttentionBase
 from cuops._ops.attention.flash import refuse_unsupported
 from cuops._ops.attention.packed import equal_sequences
+from cuops._ops.attention.problem import Batch
+
+
+def _checked_batch(
+    op: AttentionBase, query: Layout, key: Layout, value: Layout, mask: Layout
+) -> tuple[Batch, Layout, Layout]:
+    if op._flash_version:
+        refuse_unsupported(query, key, value)
+    checks.dtype(query, checks.FLOATS)
+    if query.ndim not in (3, 4):
+        raise checks.wrong_shape(query, "[T, H, D] or [B, S, H, D]")
+    batch, key, value = equal_sequences(query, key, value)
+    checks.dtype(mask, checks.INTEGERS)
+    sizes = (1, batch.sequences), (1, key.shape[2], query.shape[-2]), (batch.keys,), (2, 1 if op.causal else 4)
+    if mask.ndim != 4 or any(size not in allowed for size, allowed in zip(mask.shape, sizes, strict=True)):
+        needed = ", ".join(" or ".join(dict.fromkeys(map(str, sorted(allowed)))) for allowed in sizes)
+        raise checks.wrong_shape(mask, f"[{needed}]: sequences, heads, keys, and columns for causal={op.causal}")
+    return batch, key, value
 
 
 @dataclass(frozen=True, kw_only=True)
-class MaskedAttention(AttentionBase):
+class MaskedAttention(Differentiable):
     """Attention under a FlashMask, such as `AttnMaskQ`'s. Tiles that the mask hides are skipped.
 
     The mask has a row for each key, which names the queries that do not see it:
@@ -62,18 +81,25 @@ class MaskedAttention(AttentionBase):
         """
         return self._attend(query, key, value, startend_row_indices, sinks, out, return_lse)
 
+    def backward(
+        self,
+        d_out: Array,
+        query: Array,
+        key: Array,
+        value: Array,
+        out: Array,
+        lse: Array,
+        startend_row_indices: Array,
+        *,
+        sinks: Array | None = None,
+        d_lse: Array | None = None,
+    ) -> tuple[Array, ...]:
+        """Returns the gradients of query, key and value, and with sinks of those too, as `Attention.backward` does."""
+        backward = MaskedAttentionBackward.of(self)
+        return backward(d_out, query, key, value, out, lse, startend_row_indices, sinks=sinks, d_lse=d_lse)
+
     def _prepare(self, query: Layout, key: Layout, value: Layout, mask: Layout, *results: Any) -> Job:
-        if self._flash_version:
-            refuse_unsupported(query, key, value)
-        checks.dtype(query, checks.FLOATS)
-        if query.ndim not in (3, 4):
-            raise checks.wrong_shape(query, "[T, H, D] or [B, S, H, D]")
-        batch, key, value = equal_sequences(query, key, value)
-        checks.dtype(mask, checks.INTEGERS)
-        sizes = (1, batch.sequences), (1, key.shape[2], query.shape[-2]), (batch.keys,), (2, 1 if self.causal else 4)
-        if mask.ndim != 4 or any(size not in allowed for size, allowed in zip(mask.shape, sizes, strict=True)):
-            needed = ", ".join(" or ".join(dict.fromkeys(map(str, sorted(allowed)))) for allowed in sizes)
-            raise checks.wrong_shape(mask, f"[{needed}]: sequences, heads, keys, and columns for causal={self.causal}")
+        batch, key, value = _checked_batch(self, query, key, value, mask)
         return self._job(batch, query, key, value, *results, flashmask=mask)
 
     @staticmethod
@@ -83,3 +109,32 @@ class MaskedAttention(AttentionBase):
         key = np.arange(tokens, dtype=np.int32)
         arguments = {**heads, "startend_row_indices": np.stack([key // 200 * 200 + 200, key], 1)[None, None]}
         yield Example("masked_attention", MaskedAttention(), arguments, aligned=tuple(heads), tolerance=2e-3)
+
+
+@dataclass(frozen=True, kw_only=True)
+class MaskedAttentionBackward(AttentionBackwardBase):
+    """Behind `MaskedAttention.backward`."""
+
+    _ARGUMENTS = backward_arguments(index("startend_row_indices"))
+
+    def __call__(
+        self,
+        d_out: Array,
+        query: Array,
+        key: Array,
+        value: Array,
+        out: Array,
+        lse: Array,
+        startend_row_indices: Array,
+        *,
+        sinks: Array | None = None,
+        d_lse: Array | None = None,
+    ) -> tuple[Array, ...]:
+        return tuple(self._run((d_out, query, key, value, out, lse, startend_row_indices, sinks, d_lse)))
+
+    def _prepare(
+        self, d_out: Layout, query: Layout, key: Layout, value: Layout, out: Layout, lse: Layout, *rest: Any
+    ) -> Job:
+        mask, sinks, d_lse = rest
+        batch, key, value = _checked_batch(self, query, key, value, mask)
+        return self._backward_job(batch, (query, key, value), d_out, out, lse, sinks, d_lse, flashmask=mask)

@@ -11,9 +11,12 @@ import numpy as np
 from cuops._arrays import Array, Layout
 from cuops._core import Example, Inputs, Job, index, read
 from cuops._ops import checks
+from cuops._ops.attention.backward.base import AttentionBackwardBase, Differentiable, backward_arguments
 from cuops._ops.attention.base import RESULT_ARGUMENTS, AttentionBase
 from cuops._ops.attention.flash import refuse_unsupported
 from cuops._ops.attention.problem import BAD_KEY_OFFSET, BAD_SHARED_OFFSET, LIMIT, Batch, check_heads, check_rows
+
+_OFFSETS = index("cu_seqlens_q", optional=True), index("cu_seqlens_k", optional=True)
 
 
 def equal_sequences(query: Layout, key: Layout, value: Layout) -> tuple[Batch, Layout, Layout]:
@@ -29,8 +32,32 @@ def equal_sequences(query: Layout, key: Layout, value: Layout) -> tuple[Batch, L
     return Batch(key.shape[0], key.shape[0], queries, keys), key, value
 
 
+def _checked_batch(
+    op: AttentionBase, query: Layout, key: Layout, value: Layout, cu_q: Layout | None, cu_k: Layout | None
+) -> tuple[Batch, Layout, Layout]:
+    if op._flash_version:
+        refuse_unsupported(query, key, value)
+    checks.dtype(query, checks.FLOATS)
+    if cu_k and not cu_q:
+        raise ValueError("cu_seqlens_k is given, but needs cu_seqlens_q as well")
+    if query.ndim != 3 and (cu_q or query.ndim != 4):
+        raise checks.wrong_shape(query, "[T, H, D]" if cu_q else "[T, H, D] or [B, S, H, D]")
+    batch, key, value = equal_sequences(query, key, value)
+    if cu_q is None:
+        return batch, key, value
+
+    checks.index_vector(cu_q, "B + 1")
+    if cu_q.size == 0:
+        raise checks.wrong_shape(cu_q, "[B + 1], with a first entry of 0")
+    batch = Batch(cu_q.size - 1, cu_q.size, batch.queries, batch.keys, cu_q, cu_q, bad_key_offset=BAD_SHARED_OFFSET)
+    if cu_k:
+        checks.index_vector(cu_k, cu_q.size)
+        batch = batch._replace(key_offsets=cu_k, bad_key_offset=BAD_KEY_OFFSET)
+    return batch, key, value
+
+
 @dataclass(frozen=True, kw_only=True)
-class Attention(AttentionBase):
+class Attention(Differentiable):
     """Attention over packed sequences, one sequence, or a batch of equal ones.
 
     Query i of a sequence with nq queries and nk keys stands at position p = nk - nq + i.
@@ -43,6 +70,7 @@ class Attention(AttentionBase):
         softcap: c turns each score s into `c * tanh(s / c)`.
         batch_invariant: A sequence's bits do not depend on the other sequences. Long, few sequences get slower.
         portable: Runs the kernel that every other GPU gets on Hopper too.
+        deterministic: `backward` gives the same bits on every run. Without it, blocks add in any order, and sooner.
 
     Example:
         >>> import numpy as np
@@ -53,14 +81,7 @@ class Attention(AttentionBase):
 
     causal: bool = field()
 
-    _ARGUMENTS = (
-        read("query"),
-        read("key"),
-        read("value"),
-        index("cu_seqlens_q", optional=True),
-        index("cu_seqlens_k", optional=True),
-        *RESULT_ARGUMENTS,
-    )
+    _ARGUMENTS = (read("query"), read("key"), read("value"), *_OFFSETS, *RESULT_ARGUMENTS)
 
     def __call__(
         self,
@@ -88,27 +109,45 @@ class Attention(AttentionBase):
         """
         return self._attend(query, key, value, cu_seqlens_q, cu_seqlens_k, sinks, out, return_lse)
 
+    def backward(
+        self,
+        d_out: Array,
+        query: Array,
+        key: Array,
+        value: Array,
+        out: Array,
+        lse: Array,
+        cu_seqlens_q: Array | None = None,
+        cu_seqlens_k: Array | None = None,
+        *,
+        sinks: Array | None = None,
+        d_lse: Array | None = None,
+    ) -> tuple[Array, ...]:
+        """Returns the gradients of query, key and value, and with sinks of those too, each like its array.
+
+        Padding rows, queries that see no key and keys that no query sees get 0. The other arguments are the call's.
+
+        Args:
+            d_out: The gradient of `out`, with any strides.
+            out: What the call returned, or the merged result over more keys of which these are a part.
+            lse: The log-sum-exp that goes with `out`.
+            d_lse: The gradient of `lse`, if that was used.
+
+        Example:
+            >>> import numpy as np
+            >>> attention, query, value = Attention(causal=True), np.zeros((2, 1, 8)), np.ones((2, 1, 8))
+            >>> out, lse = attention(query, query, value, return_lse=True)
+            >>> d_query, d_key, d_value = attention.backward(np.ones_like(out), query, query, value, out, lse)
+            >>> d_value[:, 0, 0].round(6).tolist()
+            [1.5, 0.5]
+        """
+        backward = AttentionBackward.of(self)
+        return backward(d_out, query, key, value, out, lse, cu_seqlens_q, cu_seqlens_k, sinks=sinks, d_lse=d_lse)
+
     def _prepare(
         self, query: Layout, key: Layout, value: Layout, cu_q: Layout | None, cu_k: Layout | None, *results: Any
     ) -> Job:
-        if self._flash_version:
-            refuse_unsupported(query, key, value)
-        checks.dtype(query, checks.FLOATS)
-        if cu_k and not cu_q:
-            raise ValueError("cu_seqlens_k is given, but needs cu_seqlens_q as well")
-        if query.ndim != 3 and (cu_q or query.ndim != 4):
-            raise checks.wrong_shape(query, "[T, H, D]" if cu_q else "[T, H, D] or [B, S, H, D]")
-        batch, key, value = equal_sequences(query, key, value)
-        if cu_q is None:
-            return self._job(batch, query, key, value, *results)
-
-        checks.index_vector(cu_q, "B + 1")
-        if cu_q.size == 0:
-            raise checks.wrong_shape(cu_q, "[B + 1], with a first entry of 0")
-        batch = Batch(cu_q.size - 1, cu_q.size, batch.queries, batch.keys, cu_q, cu_q, bad_key_offset=BAD_SHARED_OFFSET)
-        if cu_k:
-            checks.index_vector(cu_k, cu_q.size)
-            batch = batch._replace(key_offsets=cu_k, bad_key_offset=BAD_KEY_OFFSET)
+        batch, key, value = _checked_batch(self, query, key, value, cu_q, cu_k)
         return self._job(batch, query, key, value, *results)
 
     @staticmethod
@@ -124,3 +163,33 @@ class Attention(AttentionBase):
         yield Example(
             "attention", Attention(causal=True, window=300), arguments, aligned=tuple(heads), bad=bad, tolerance=2e-3
         )
+
+
+@dataclass(frozen=True, kw_only=True)
+class AttentionBackward(AttentionBackwardBase):
+    """Behind `Attention.backward`."""
+
+    _ARGUMENTS = backward_arguments(*_OFFSETS)
+
+    def __call__(
+        self,
+        d_out: Array,
+        query: Array,
+        key: Array,
+        value: Array,
+        out: Array,
+        lse: Array,
+        cu_seqlens_q: Array | None = None,
+        cu_seqlens_k: Array | None = None,
+        *,
+        sinks: Array | None = None,
+        d_lse: Array | None = None,
+    ) -> tuple[Array, ...]:
+        return tuple(self._run((d_out, query, key, value, out, lse, cu_seqlens_q, cu_seqlens_k, sinks, d_lse)))
+
+    def _prepare(
+        self, d_out: Layout, query: Layout, key: Layout, value: Layout, out: Layout, lse: Layout, *rest: Any
+    ) -> Job:
+        cu_q, cu_k, sinks, d_lse = rest
+        batch, key, value = _checked_batch(self, query, key, value, cu_q, cu_k)
+        return self._backward_job(batch, (query, key, value), d_out, out, lse, sinks, d_lse)

@@ -206,6 +206,18 @@ class Problem(NamedTuple):
         return self.flashmask is not None and bool(self.flashmask.shape[3] == (2 if self.scoring.right == 0 else 4))
 
 
+class Gradients(NamedTuple):
+    """Of a `Problem`'s arrays, with their axes. A backward pass reads the first two, and writes the others."""
+
+    out: Any
+    """With any strides."""
+    lse: Any
+    query: Any
+    key: Any
+    value: Any
+    sinks: Any
+
+
 def check_rows(array: Layout, most_elements: int = MAX_HEAD_SIZE) -> Layout:
     """An array `[..., H, D]` whose rows a kernel can copy in whole vectors."""
     head_size = array.shape[-1]

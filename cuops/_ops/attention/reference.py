@@ -19,7 +19,9 @@ _KEYS = 256
 """Of a block."""
 
 
-class _Sequence(NamedTuple):
+class Extent(NamedTuple):
+    """Where a sequence lies."""
+
     number: int
     entry: int
     """On the first axis of the queries."""
@@ -79,10 +81,14 @@ def attention(problem: Problem) -> None:
         if isinstance(scale, np.ndarray):
             check_scale_values(rule, scale)
 
-    for sequence in _sequences(batch, extents):
-        elements = PIECE if problem.listed else problem.query.shape[2] * _KEYS // 2  # with lists, a query at a time
-        for (rows,) in pieces([sequence.queries], elements):
-            _attend(problem, sequence, rows.start, rows.stop)
+    for sequence in sequences_of(batch, extents):
+        for top, bottom in query_blocks(problem, sequence):
+            _attend(problem, sequence, top, bottom)
+
+
+def query_blocks(problem: Problem, sequence: Extent) -> Iterator[tuple[int, int]]:
+    elements = PIECE if problem.listed else problem.query.shape[2] * _KEYS // 2  # with lists, a query at a time
+    return ((rows.start, rows.stop) for (rows,) in pieces([sequence.queries], elements))
 
 
 def _lists(problem: Problem) -> Iterator[tuple[KeyList, NDArray[Any]]]:
@@ -101,22 +107,22 @@ def _check_slots(listed: KeyList, lengths: NDArray[Any]) -> None:
             raise listed.bad_slot.error(rows.start * queries * width + int(bad.argmax()), int(slots.flat[bad.argmax()]))
 
 
-def _sequences(batch: Batch, extents: tuple[NDArray[np.int64], ...]) -> Iterator[_Sequence]:
+def sequences_of(batch: Batch, extents: tuple[NDArray[np.int64], ...]) -> Iterator[Extent]:
     """Padding rows come last, as sequences without keys."""
     packed = batch.query_offsets is not None
     for number, sizes in enumerate(zip(*extents, strict=True)):
-        yield _Sequence(number, 0 if packed else number, *map(int, sizes))
+        yield Extent(number, 0 if packed else number, *map(int, sizes))
     end = int(batch.query_offsets[-1]) if packed else 0
     for entry in range(batch.sequences, batch.entries):
-        yield _Sequence(entry, 0 if packed else entry, end, batch.queries - end, 0, 0)
+        yield Extent(entry, 0 if packed else entry, end, batch.queries - end, 0, 0)
 
 
-def _blocks(problem: Problem, sequence: _Sequence, top: int, bottom: int) -> Iterator[tuple[Any, Any, Any]]:
+def _blocks(problem: Problem, sequence: Extent, top: int, bottom: int) -> Iterator[tuple[Any, Any, Any]]:
     """For each block of keys that these queries may see: the keys, the values, and which query sees which."""
     if problem.listed:
         places = _listed_places(problem, sequence.entry, top)
     else:
-        places = ((problem.key, *block) for block in _places(problem, sequence, top, bottom))
+        places = ((problem.key, *block) for block in key_places(problem, sequence, top, bottom))
     for source, place, visible in places:
         if problem.value is None:
             keys = _scaled(source.read(place), problem.key_scale)
@@ -137,7 +143,7 @@ def _listed_places(problem: Problem, entry: int, query: int) -> Iterator[tuple[A
                 yield listed.cache, np.divmod(slots, listed.cache.shape[1]), True
 
 
-def _places(problem: Problem, sequence: _Sequence, top: int, bottom: int) -> Iterator[tuple[Any, NDArray[np.bool_]]]:
+def key_places(problem: Problem, sequence: Extent, top: int, bottom: int) -> Iterator[tuple[Any, NDArray[np.bool_]]]:
     """Indices into the keys, each with which query sees which of them."""
     batch, scoring, past = problem.batch, problem.scoring, sequence.keys - sequence.queries
     has_tree = problem.tree is not None and sequence.queries <= problem.tree.shape[2]
@@ -181,7 +187,7 @@ def _hidden(problem: Problem, entry: int, first: Any, last: Any, key: NDArray[An
     return (columns[0] <= first) | (last < columns[1:]).any(axis=0)  # type: ignore[no-any-return]
 
 
-def _attend(problem: Problem, sequence: _Sequence, top: int, bottom: int) -> None:
+def _attend(problem: Problem, sequence: Extent, top: int, bottom: int) -> None:
     """Queries [top, bottom) of a sequence. Arrays are `[key head, head of its group, query, ...]` here."""
     real = np.float64 if problem.query.dtype == np.float64 else np.float32
     rows = sequence.entry, slice(sequence.first_query + top, sequence.first_query + bottom)
@@ -202,7 +208,7 @@ def _attend(problem: Problem, sequence: _Sequence, top: int, bottom: int) -> Non
         old_max, row_max = row_max, np.fmax(row_max, np.fmax.reduce(scores, axis=3, keepdims=True))
         kept, weights = _relative(old_max, row_max), np.exp(scores - np.where(row_max == -np.inf, 0, row_max))
         row_sum = row_sum * kept + weights.sum(axis=3, keepdims=True)
-        sums = sums * kept + _weighted(weights, by_key_head(values), visible)
+        sums = sums * kept + weighted(weights, by_key_head(values), visible)
 
     sink = (
         np.full(1, -np.inf, real) if problem.sinks is None else problem.sinks.astype(real).reshape(key_heads, -1, 1, 1)
@@ -220,8 +226,8 @@ def _attend(problem: Problem, sequence: _Sequence, top: int, bottom: int) -> Non
         problem.max_logits[rows] = row_max.reshape(-1, bottom - top).T
 
 
-def _weighted(weights: NDArray[Any], values: NDArray[Any], visible: Any) -> NDArray[Any]:
-    """`weights @ values`, in which a value that is not finite reaches only the queries that see it."""
+def weighted(weights: NDArray[Any], values: NDArray[Any], visible: Any) -> NDArray[Any]:
+    """`weights @ values`, in which a value that is not finite reaches only the rows that see it."""
     finite = np.isfinite(values)
     sums = weights @ np.where(finite, values, 0)
     for special in () if finite.all() else (np.nan, np.inf, -np.inf):

@@ -3,16 +3,41 @@
 from __future__ import annotations
 
 from dataclasses import dataclass
+from typing import Any
 
 from cuops._arrays import Array, Layout
-from cuops._core import Job, index, read
+from cuops._core import Job, index, number, read
 from cuops._ops import checks
-from cuops._ops.attention.base import AttentionBase
+from cuops._ops.attention.backward.base import AttentionBackwardBase, Differentiable, backward_arguments
 from cuops._ops.attention.packed import equal_sequences
+from cuops._ops.attention.problem import Batch
+
+_VISIBILITY = tuple([index(name, optional=True) for name in ("lengths", "left_pads", "ranges")])
+
+
+def _swapped(array: Layout) -> Layout:
+    return array.permute(0, 2, 1, 3)
+
+
+def _checked_batch(
+    query: Layout, key: Layout, value: Layout, lengths: Layout | None, left_pads: Layout | None, ranges: Layout | None
+) -> tuple[Batch, Layout, Layout, Layout]:
+    """The query, keys and values come back as `[B, S, H, D]`."""
+    checks.dtype(query, checks.FLOATS)
+    for array in (query, key, value):
+        checks.shape(array, "B", "H", "S", "D")
+    query = _swapped(query)
+    batch, key, value = equal_sequences(query, _swapped(key), _swapped(value))
+    for vector in filter(None, (lengths, left_pads)):
+        checks.index_vector(vector, batch.sequences)
+    if ranges:
+        checks.dtype(ranges, checks.INTEGERS)
+        checks.shape(ranges, 1 if ranges.shape[:1] == (1,) else batch.sequences, 1, batch.keys, 2)
+    return batch._replace(lengths=lengths, left_pads=left_pads), query, key, value
 
 
 @dataclass(frozen=True, kw_only=True)
-class HeadMajorAttention(AttentionBase):
+class HeadMajorAttention(Differentiable):
     """Takes `[B, H, S, D]`, and returns `[B, S, H, Dv]`.
 
     A sequence's keys are those from its entry of `left_pads` up to its entry of `lengths`. Or else `ranges`, a
@@ -20,37 +45,37 @@ class HeadMajorAttention(AttentionBase):
     """
 
     _ARGUMENTS = (
-        read("query"),
-        read("key"),
-        read("value"),
-        index("lengths", optional=True),
-        index("left_pads", optional=True),
-        index("ranges", optional=True),
-        read("sinks", optional=True),
+        *(read("query"), read("key"), read("value"), *_VISIBILITY),
+        *(read("sinks", optional=True), number("return_lse", bool, optional=True)),
     )
 
-    def __call__(self, *arrays: Array) -> Array:
-        return self._run(arrays)[0]
+    def __call__(self, *arrays: Array, return_lse: bool = False) -> Any:
+        new = self._run((*arrays, return_lse))
+        return tuple(new) if return_lse else new[0]
+
+    def backward(self, *arrays: Array, sinks: Array | None = None, d_lse: Array | None = None) -> tuple[Array, ...]:
+        """Takes `d_out`, the query, keys and values, `out`, the LSE, and the three arrays of indices."""
+        return HeadMajorAttentionBackward.of(self)(*arrays, sinks, d_lse)
+
+    def _prepare(self, query: Layout, key: Layout, value: Layout, *rest: Any) -> Job:
+        lengths, left_pads, ranges, sinks, return_lse = rest
+        batch, query, key, value = _checked_batch(query, key, value, lengths, left_pads, ranges)
+        return self._job(batch, query, key, value, sinks, None, bool(return_lse), flashmask=ranges)
+
+
+@dataclass(frozen=True, kw_only=True)
+class HeadMajorAttentionBackward(AttentionBackwardBase):
+    """Its results are `[B, H, S, D]`, and lie in memory as `[B, S, H, D]`, as a model's projections need them."""
+
+    _ARGUMENTS = backward_arguments(*_VISIBILITY)
+
+    def __call__(self, *arrays: Array | None) -> tuple[Array, ...]:
+        return tuple(self._run(arrays))
 
     def _prepare(
-        self,
-        query: Layout,
-        key: Layout,
-        value: Layout,
-        lengths: Layout | None,
-        left_pads: Layout | None,
-        ranges: Layout | None,
-        sinks: Layout | None,
+        self, d_out: Layout, query: Layout, key: Layout, value: Layout, out: Layout, lse: Layout, *rest: Any
     ) -> Job:
-        checks.dtype(query, checks.FLOATS)
-        for array in (query, key, value):
-            checks.shape(array, "B", "H", "S", "D")
-        query = query.permute(0, 2, 1, 3)
-        batch, key, value = equal_sequences(query, key.permute(0, 2, 1, 3), value.permute(0, 2, 1, 3))
-        for vector in filter(None, (lengths, left_pads)):
-            checks.index_vector(vector, batch.sequences)
-        if ranges:
-            checks.dtype(ranges, checks.INTEGERS)
-            checks.shape(ranges, 1 if ranges.shape[:1] == (1,) else batch.sequences, 1, batch.keys, 2)
-        batch = batch._replace(lengths=lengths, left_pads=left_pads)
-        return self._job(batch, query, key, value, sinks, None, False, flashmask=ranges)
+        lengths, left_pads, ranges, sinks, d_lse = rest
+        batch, *inputs = _checked_batch(query, key, value, lengths, left_pads, ranges)
+        job = self._backward_job(batch, inputs, d_out, out, lse, sinks, d_lse, flashmask=ranges)
+        return job._replace(new=(*map(_swapped, job.new[:3]), *job.new[3:]))

@@ -1,0 +1,1 @@
+"""Attention's backward pass: the counterpart of kernels_cu/attention/backward/."""

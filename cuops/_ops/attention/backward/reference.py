@@ -1,0 +1,64 @@
+"""Attention's gradients, a block of queries and keys at a time."""
+
+from __future__ import annotations
+
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from cuops._ops.attention.problem import Gradients, Problem
+from cuops._ops.attention.reference import Extent, extents_of, key_places, query_blocks, sequences_of, weighted
+
+
+def attention_backward(problem: Problem, gradients: Gradients) -> None:
+    real = np.float64 if problem.query.dtype == np.float64 else np.float32
+    sequences = sequences_of(problem.batch, extents_of(problem.batch)) if problem.query.size else ()
+    sums = gradients._replace(
+        key=np.zeros(problem.key.shape, real),
+        value=np.zeros(problem.value.shape, real),
+        sinks=np.zeros(problem.query.shape[2], np.float64),
+    )
+    gradients.query[...] = 0
+    for sequence in sequences:
+        for top, bottom in query_blocks(problem, sequence) if sequence.number < problem.batch.sequences else ():
+            _add_gradients(problem, sums, sequence, top, bottom)
+    gradients.key[...], gradients.value[...] = sums.key, sums.value
+    if gradients.sinks is not None:
+        gradients.sinks[...] = sums.sinks
+
+
+def _add_gradients(problem: Problem, sums: Gradients, sequence: Extent, top: int, bottom: int) -> None:
+    """Of the queries [top, bottom) of a sequence. Arrays are `[key head, head of its group, token, ...]` here."""
+    real, key_heads, softcap = sums.key.dtype.type, problem.key.shape[2], problem.scoring.softcap
+    rows, scale = (
+        (sequence.entry, slice(sequence.first_query + top, sequence.first_query + bottom)),
+        problem.scoring.scale,
+    )
+
+    def by_head(array: NDArray[Any]) -> NDArray[Any]:
+        return array.astype(real).swapaxes(0, 1).reshape(key_heads, -1, len(array), array.shape[2])
+
+    query, d_out, lse = by_head(problem.query[rows]), by_head(sums.out[rows]), by_head(problem.lse[rows][..., None])
+    delta = (d_out * by_head(problem.out[rows])).sum(axis=3, keepdims=True)
+    if sums.lse is not None:
+        delta -= by_head(sums.lse[rows][..., None])
+    has_weights = ~np.isinf(lse)
+    if problem.sinks is not None:
+        sunk = np.exp(problem.sinks.astype(real).reshape(key_heads, -1, 1, 1) - lse) * delta
+        sums.sinks[...] -= np.where(has_weights, sunk, 0).sum(axis=2, dtype=np.float64).ravel()
+
+    d_query = np.zeros_like(query)
+    for place, visible in key_places(problem, sequence, top, bottom):
+        keys, values = by_head(problem.key[place]), by_head(problem.value[place])
+        scores, slopes = query @ keys.swapaxes(2, 3) * real(scale), real(scale)
+        if softcap is not None:
+            scores = np.tanh(scores / real(softcap))
+            scores, slopes = real(softcap) * scores, slopes * (1 - scores * scores)
+        visible = np.broadcast_to(visible & has_weights, scores.shape)
+        weights = np.where(visible, np.exp(scores - lse), 0)
+        d_scores = np.where(visible, weights * (d_out @ values.swapaxes(2, 3) - delta) * slopes, 0)
+        d_query += weighted(d_scores, keys, visible)
+        for total, left, right in ((sums.key, d_scores, query), (sums.value, weights, d_out)):
+            total[place] += weighted(left.swapaxes(2, 3), right, visible.swapaxes(2, 3)).sum(axis=1).swapaxes(0, 1)
+    sums.query[rows] = d_query.reshape(-1, *d_query.shape[2:]).swapaxes(0, 1)
