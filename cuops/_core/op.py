@@ -17,6 +17,7 @@ from cuops._core import guests
 from cuops._core.arguments import Argument
 from cuops._core.call import Call
 from cuops._core.example import Example, Inputs
+from cuops._core.gradient import Backward, Gradient
 from cuops._core.intake import adopt, describe_all, last_value
 from cuops._core.job import Job
 from cuops._core.specialise import Specialisations
@@ -29,6 +30,8 @@ OPS: dict[str, type[Op]] = {}
 
 _P = ParamSpec("_P")
 _O = TypeVar("_O", bound="Op")
+_DERIVED = ("_specialisations", "_kept_backward_op")
+"""What an instance holds besides its settings."""
 
 
 def pytorch() -> Any:
@@ -54,13 +57,12 @@ def concerns_pytorch(values: Sequence[Any]) -> bool:
     """Whether PyTorch has to see a call that Dynamo is not tracing: for a mode, a fake tensor or a gradient."""
     if (torch := sys.modules.get("torch")) is None:
         return False
+    tensors = [value for value in values if isinstance(value, torch.Tensor)]
+    if torch.is_grad_enabled() and any([tensor.requires_grad for tensor in tensors]):
+        return True
     from cuops._arrays.torch_arrays import holds_own_data, is_watched
 
-    tensors = [value for value in values if isinstance(value, torch.Tensor)]
-    recording = torch.is_grad_enabled()
-    return any((t.requires_grad and recording) or not holds_own_data(type(t)) for t in tensors) or (
-        bool(tensors) and is_watched()
-    )
+    return bool(tensors) and (is_watched() or not all([holds_own_data(type(tensor)) for tensor in tensors]))
 
 
 class _Called(Protocol[_P]):
@@ -126,6 +128,9 @@ class Op(Plannable):
 
     A private setting is a field with a leading underscore and `init=False, repr=False`. It switches the op to another
     library's convention, for `cuops.compat`.
+
+    An op with a gradient declares its `_GRADIENT`, and has `_new_backward_op` and `_backward`. It may have
+    `_for_autograd` and `_saved` too. torch.compile traces all of these.
     """
 
     _ARGUMENTS: ClassVar[tuple[Argument, ...]]
@@ -135,6 +140,7 @@ class Op(Plannable):
     """Whether a call that writes may also return a new array, and then just one."""
     _own_results: ClassVar[bool] = False
     """Whether a guest gets new arrays of its own library. `cuops.compat` sets it on its instances."""
+    _GRADIENT: ClassVar[Gradient | None] = None
 
     @staticmethod
     def _examples(inputs: Inputs) -> Iterator[Example]:
@@ -159,7 +165,7 @@ class Op(Plannable):
         return hash(tuple([getattr(self, field.name, None) for field in dataclasses.fields(self)]))
 
     def __getstate__(self) -> dict[str, Any]:
-        return {name: value for name, value in vars(self).items() if name != "_specialisations"}
+        return {name: value for name, value in vars(self).copy().items() if name not in _DERIVED}
 
     @property
     def _op(self) -> Op:  # type: ignore[override]
@@ -169,7 +175,7 @@ class Op(Plannable):
     def _specialisations(self) -> Specialisations:
         if OPS.get(type(self).__name__) is not type(self):  # a user's subclass may have fields that cannot be hashed
             return Specialisations()
-        settings = [(name, float if type(value) is float else value) for name, value in vars(self).items()]
+        settings = [(name, float if type(value) is float else value) for name, value in Op.__getstate__(self).items()]
         return _shared_by_alikes(type(self).__name__, *settings)
 
     def _set(self, **fields: object) -> None:
@@ -180,6 +186,29 @@ class Op(Plannable):
     def _written(self, values: Sequence[Any]) -> Sequence[int]:
         """The places of the arguments that this call writes, if they are given."""
         return [slot for slot, argument in enumerate(self._ARGUMENTS) if argument.role == "written"]
+
+    def _for_autograd(self, values: tuple[Any, ...]) -> tuple[Any, ...]:
+        """The call to make while autograd records. It may ask for further new arrays, after those of the caller's."""
+        return values
+
+    def _saved(self, values: tuple[Any, ...], new: tuple[Array, ...]) -> tuple[tuple[Any, ...], tuple[Array, ...]]:
+        """Both, with None for each array that the backward pass does not read."""
+        return values, new
+
+    def _backward(self, given: Backward) -> Sequence[Array]:
+        """A gradient for each of `_GRADIENT.of`. One that is not needed may be None, or at the end, left out."""
+        raise NotImplementedError
+
+    def _new_backward_op(self) -> Op:
+        raise NotImplementedError
+
+    def _backward_op(self) -> Op:
+        """Made only once, outside a graph."""
+        return self._new_backward_op() if is_traced() else self._kept_backward_op
+
+    @functools.cached_property
+    def _kept_backward_op(self) -> Op:
+        return self._new_backward_op()
 
     @not_converted
     def _run(self, values: tuple[Any, ...]) -> Sequence[Array]:

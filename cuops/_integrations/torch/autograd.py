@@ -1,73 +1,150 @@
-"""The gradient of FusedRotary.
-
-A pair is multiplied by [[cos, -sin], [sin, cos]]. The transpose of that is the same matrix with the sine negated,
-whatever gain the table carries, so the backward pass is the inverse op. That has a gradient in turn, to any order.
-"""
+"""Records a call for autograd, by the gradient that its op declares."""
 
 from __future__ import annotations
 
 import copy
-import dataclasses
-from collections.abc import Sequence
-from typing import Any
+from collections.abc import Callable, Sequence
+from typing import Any, TypeAlias
 
 import torch
+from torch import Tensor
+from torch.compiler import is_dynamo_compiling
 
 from cuops._arrays import Array
+from cuops._arrays.layout import WIDEST_ACCESS
 from cuops._arrays.library import NoGradientError
-from cuops._core import Op
-from cuops._ops.rotary.fused import FusedRotary
+from cuops._core import Backward, Op
+
+Formula: TypeAlias = Callable[..., Array]
+"""An op's first result in PyTorch's own operations, from the values that the op saves."""
 
 
 def is_recording(values: Sequence[Any]) -> bool:
-    return torch.is_grad_enabled() and any([isinstance(v, torch.Tensor) and v.requires_grad for v in values])
+    return torch.is_grad_enabled() and any([isinstance(v, Tensor) and v.requires_grad for v in values])
 
 
-def run(op: Op, values: tuple[Any, ...]) -> Sequence[Array]:
-    """`op._run`, recorded by autograd."""
-    name = next(iter([a.name for a, value in zip(op._ARGUMENTS, values, strict=True) if is_recording([value])]))
+def run(op: Op, values: tuple[Any, ...], formula: Formula | None = None) -> Sequence[Array]:
+    """`op._run`, recorded by autograd. With a formula, the gradient can be differentiated in turn."""
+    recorded = [slot for slot, value in enumerate(values) if isinstance(value, Tensor) and value.requires_grad]
+    _refuse_without_gradient(op, values, recorded)
+    needed = tuple([slot in recorded for slot in _differentiable(op)])
+    values = op._for_autograd(values)
+    if is_dynamo_compiling():  # which takes no tensor twice
+        values = tuple([_apart(value, values[:slot]) for slot, value in enumerate(values)])
+    return _Recorded.apply(op, needed, formula, *values)  # type: ignore[no-any-return]
+
+
+def _differentiable(op: Op) -> list[int]:
+    """The places of the arguments that have a gradient."""
+    names = op._GRADIENT.of if op._GRADIENT else ()
+    return [slot for slot, argument in enumerate(op._ARGUMENTS) if argument.name in names]
+
+
+def _apart(value: Any, others: Sequence[Any]) -> Any:
+    return value.view_as(value) if isinstance(value, Tensor) and any([value is other for other in others]) else value
+
+
+def _refuse_without_gradient(op: Op, values: tuple[Any, ...], recorded: list[int]) -> None:
+    if op._GRADIENT is None:
+        raise _no_gradient(op, recorded[0], "this call has none:")
+    for slot in op._written(values):
+        if values[slot] is not None:
+            name = _name(op, slot)
+            advice = "leave out away" if name == "out" else "pass inplace=False"
+            raise _no_gradient(op, recorded[0], f"a call that writes to {name} has none: {advice},")
+    for slot in recorded:
+        if op._ARGUMENTS[slot].name not in op._GRADIENT.of:
+            raise _no_gradient(op, slot, f"this call has one only for {', '.join(op._GRADIENT.of)}:")
+    first = values[0]  # whose library the results have
+    if not isinstance(first, Tensor) and hasattr(first, "__dlpack__"):
+        raise TypeError(f"{_name(op, 0)} is of another library, but needs to be a PyTorch tensor when autograd records")
+
+
+def _name(op: Op, slot: int) -> str:
+    return op._ARGUMENTS[slot].name.partition("[")[0]
+
+
+def _no_gradient(op: Op, slot: int, reason: str) -> NoGradientError:
     advice = "detach it, or call under torch.no_grad()"
-    if not isinstance(op, FusedRotary):
-        raise NoGradientError(f"{name} requires a gradient, but this call has none: {advice}")
-    *arrays, inplace = values
-    if op._ARGUMENTS[-1].as_number(inplace):
-        raise NoGradientError(f"{name} requires a gradient, but a call in place has none: pass inplace=False, {advice}")
-    if is_recording(arrays[2:]):
-        raise NoGradientError("cos_sin_cache requires a gradient, but only query and key have one: detach it")
-    for name, heads in (("query", arrays[0]), ("key", arrays[1])):
-        if heads is not None and not isinstance(heads, torch.Tensor):
-            raise TypeError(f"{name} is of another library, but needs to be a PyTorch tensor when autograd records")
-    return _Rotate.apply(op, *arrays)  # type: ignore[no-any-return]
+    return NoGradientError(f"{_name(op, slot)} requires a gradient, but {reason} {advice}")
 
 
-def _with_contiguous_rows(gradient: Array) -> Array:
+def _with_plain_rows(gradient: Array) -> Array:
     """The gradient of a sum, for one, is a single broadcast element. A graph does not know the strides yet."""
-    return gradient.contiguous() if torch.compiler.is_dynamo_compiling() or gradient.stride(-1) != 1 else gradient
+    if is_dynamo_compiling() or type(gradient) is not Tensor:
+        return gradient.contiguous()
+    if gradient.data_ptr() % WIDEST_ACCESS:
+        return gradient.clone(memory_format=torch.contiguous_format)
+    *outer, last = gradient.stride()
+    width = WIDEST_ACCESS // gradient.itemsize
+    return gradient if last == 1 and not any([stride % width for stride in outer]) else gradient.contiguous()
 
 
-class _Rotate(torch.autograd.Function):  # type: ignore[misc]
+class _Recorded(torch.autograd.Function):  # type: ignore[misc]
     @staticmethod
-    def forward(
-        ctx: Any, op: FusedRotary, query: Array, key: Array, positions: Array, table: Array, sines: Array
-    ) -> tuple[Array, ...]:
-        angles = (positions, table, sines)
-        ctx.op = op
+    def forward(ctx: Any, op: Op, needed: tuple[bool, ...], formula: Formula | None, *values: Any) -> tuple[Array, ...]:
+        new = tuple(op._run(values))
+        kept_values, kept_new = op._saved(values, new)
         # Autograd notices if a saved tensor is overwritten before the backward pass. Other arrays have to be copied.
-        ctx.save_for_backward(*[array if isinstance(array, torch.Tensor) else None for array in angles])
-        ctx.foreign = [
-            None if array is None or isinstance(array, torch.Tensor) else copy.deepcopy(array) for array in angles
-        ]
-        new = op._run((query, key, *angles, False))
-        if key is not None and query.requires_grad != key.requires_grad:
-            ctx.mark_non_differentiable(new[1] if query.requires_grad else new[0])
-        return tuple(new)
+        ctx.save_for_backward(*[value if isinstance(value, Tensor) else None for value in kept_values], *kept_new)
+        ctx.others = [None if isinstance(value, Tensor) else _copied(value) for value in kept_values]
+        ctx.op, ctx.needed, ctx.formula = op, needed, formula
+        if not is_dynamo_compiling():
+            ctx.set_materialize_grads(False)
+            ctx.first = new[0].shape, new[0].dtype, new[0].device
+        if _is_linear(op) and not all(needed[: len(new)]):
+            ctx.mark_non_differentiable(*[result for result, wanted in zip(new, needed, strict=False) if not wanted])
+        return new
 
     @staticmethod
-    def backward(ctx: Any, query: Array, key: Array = None) -> tuple[Array, ...]:
-        opposite = dataclasses.replace(ctx.op, inverse=not ctx.op.inverse)
-        angles = [
-            other if saved is None else saved for saved, other in zip(ctx.saved_tensors, ctx.foreign, strict=True)
-        ]
-        heads = [None if gradient is None else _with_contiguous_rows(gradient) for gradient in (query, key)]
-        new = opposite._run((*heads, *angles, False))
-        return None, new[0], None if key is None else new[1], None, None, None
+    def backward(ctx: Any, first: Array, *further: Array) -> tuple[Array, ...]:
+        op, saved, count = ctx.op, ctx.saved_tensors, len(ctx.others)
+        values = tuple([other if tensor is None else tensor for tensor, other in zip(saved, ctx.others, strict=False)])
+        if first is None:
+            shape, dtype, device = ctx.first
+            first = torch.zeros(shape, dtype=dtype, device=device)
+        incoming = tuple([None if each is None else _with_plain_rows(each) for each in (first, *further)])
+        given = Backward(values, tuple(saved[count:]), incoming, ctx.needed)
+        if is_dynamo_compiling() or not torch.is_grad_enabled() or _is_linear(op):
+            gradients = op._backward(given)
+        else:  # create_graph=True
+            gradients = _by_formula(op, given, ctx.formula) if ctx.formula else _only_once(op, given)
+        results = [None] * (3 + count)
+        for slot, gradient, wanted in zip(_differentiable(op), gradients, ctx.needed, strict=False):
+            results[3 + slot] = gradient if wanted else None
+        return tuple(results)
+
+
+def _is_linear(op: Op) -> bool:
+    return op._GRADIENT is not None and op._GRADIENT.linear
+
+
+def _copied(value: Any) -> Any:
+    return value if value is None or isinstance(value, (int, float, torch.SymInt)) else copy.deepcopy(value)
+
+
+def _by_formula(op: Op, given: Backward, formula: Formula) -> Sequence[Array]:
+    # Views, so that the gradient of one argument does not count the way through another that follows from it.
+    values = [value.view_as(value) if isinstance(value, Tensor) else value for value in given.values]
+    inputs = [values[slot] for slot, wanted in zip(_differentiable(op), given.needed, strict=True) if wanted]
+    found = iter(torch.autograd.grad(formula(*values), inputs, given.gradients[0], create_graph=True))
+    return [next(found) if wanted else None for wanted in given.needed]
+
+
+def _only_once(op: Op, given: Backward) -> Sequence[Array]:
+    """Gradients that raise if they are differentiated, and would otherwise pass for constants."""
+    with torch.no_grad():
+        gradients = op._backward(given)
+    sources = [each for each in (*given.values, *given.new, *given.gradients) if isinstance(each, Tensor)]
+    return [None if each is None else _Final.apply(type(op).__name__, [each], *sources) for each in gradients]
+
+
+class _Final(torch.autograd.Function):  # type: ignore[misc]
+    @staticmethod
+    def forward(ctx: Any, name: str, held: list[Array], *sources: Array) -> Array:
+        ctx.op_name = name
+        return held[0].detach()
+
+    @staticmethod
+    def backward(ctx: Any, gradient: Array) -> None:
+        raise NotImplementedError(f"a second derivative is asked of {ctx.op_name}, but cuops has only its first")

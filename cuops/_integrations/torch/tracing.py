@@ -15,7 +15,7 @@ from torch.fx.experimental.symbolic_shapes import guard_scalar
 from torch.utils._python_dispatch import _disable_current_modes
 
 from cuops._arrays import Array
-from cuops._arrays.torch_arrays import holds_own_data, is_recording_a_graph
+from cuops._arrays.torch_arrays import holds_own_data, is_recording_a_graph, is_watched
 from cuops._core import OPS, Argument, Op
 from cuops._core.intake import LISTS, last_value
 from cuops._integrations.torch import autograd, operators
@@ -28,9 +28,10 @@ _read_outside_graph = torch.compiler.disable(last_value)
 def run(op: Op, values: tuple[Any, ...]) -> Sequence[Array]:
     """`Op._run` under a tracer or a mode, or while autograd records."""
     compiling = torch.compiler.is_dynamo_compiling()
-    if not compiling:
+    recording = autograd.is_recording(values)
+    if not compiling and (not recording or is_watched()):  # the recorded call comes here again if it has to
         _refuse_untraceable(op._ARGUMENTS, values)
-    if autograd.is_recording(values):
+    if recording:
         return autograd.run(op, (_for_operator(op._ARGUMENTS, values) if compiling else None) or values)
     if not (compiling or _is_dispatched(values)):
         with torch._C._DisableFuncTorch():  # none of the values is of a transform, and so no result has to be

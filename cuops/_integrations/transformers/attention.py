@@ -36,11 +36,12 @@ def attend_in_cuops(query: Any, key: Any, value: Any, seen: Visibility, scale: A
     if torch.is_autocast_enabled(device) and query.dtype != torch.get_autocast_dtype(device):
         return "autocast would change its dtype"
     op = (_new_op if torch.compiler.is_dynamo_compiling() else _known_op)(scale, softcap, seen.window)
-    new = attempt(op, (query, key, value, seen.lengths, seen.left_pads, seen.ranges, sinks), _refusal)
+    new = attempt(op, (query, key, value, seen.lengths, seen.left_pads, seen.ranges, sinks, None), _refusal)
     return new if isinstance(new, str) else new[0]
 
 
-def _refusal(query: Any, key: Any, value: Any, lengths: Any, left_pads: Any, ranges: Any, sinks: Any) -> str | None:
+def _refusal(query: Any, key: Any, value: Any, *others: Any) -> str | None:
+    *_, sinks, _ = others
     if reason := refusal(query, key, value, sinks):
         return reason
     if not query.dtype == key.dtype == value.dtype:

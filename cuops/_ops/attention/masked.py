@@ -11,7 +11,8 @@ import numpy as np
 from cuops._arrays import Array, Layout
 from cuops._core import Example, Inputs, Job, index, read
 from cuops._ops import checks
-from cuops._ops.attention.backward.base import AttentionBackwardBase, Differentiable, backward_arguments
+from cuops._ops.attention.backward.base import AttentionBackwardBase, backward_arguments
+from cuops._ops.attention.backward.declaration import WithGradient
 from cuops._ops.attention.base import RESULT_ARGUMENTS, AttentionBase
 from cuops._ops.attention.flash import refuse_unsupported
 from cuops._ops.attention.packed import equal_sequences
@@ -36,7 +37,7 @@ def _checked_batch(
 
 
 @dataclass(frozen=True, kw_only=True)
-class MaskedAttention(Differentiable):
+class MaskedAttention(WithGradient):
     """Attention under a FlashMask, such as `AttnMaskQ`'s. Tiles that the mask hides are skipped.
 
     The mask has a row for each key, which names the queries that do not see it:
@@ -97,6 +98,9 @@ class MaskedAttention(Differentiable):
         """Returns the gradients of query, key and value, and with sinks of those too, as `Attention.backward` does."""
         backward = MaskedAttentionBackward.of(self)
         return backward(d_out, query, key, value, out, lse, startend_row_indices, sinks=sinks, d_lse=d_lse)
+
+    def _new_backward_op(self) -> MaskedAttentionBackward:
+        return MaskedAttentionBackward.of(self)
 
     def _prepare(self, query: Layout, key: Layout, value: Layout, mask: Layout, *results: Any) -> Job:
         batch, key, value = _checked_batch(self, query, key, value, mask)

@@ -11,7 +11,8 @@ import numpy as np
 from cuops._arrays import Array, Layout
 from cuops._core import Example, Inputs, Job, index, read
 from cuops._ops import checks
-from cuops._ops.attention.backward.base import AttentionBackwardBase, Differentiable, backward_arguments
+from cuops._ops.attention.backward.base import AttentionBackwardBase, backward_arguments
+from cuops._ops.attention.backward.declaration import WithGradient
 from cuops._ops.attention.base import RESULT_ARGUMENTS, AttentionBase
 from cuops._ops.attention.flash import refuse_unsupported
 from cuops._ops.attention.problem import BAD_KEY_OFFSET, BAD_SHARED_OFFSET, LIMIT, Batch, check_heads, check_rows
@@ -57,7 +58,7 @@ def _checked_batch(
 
 
 @dataclass(frozen=True, kw_only=True)
-class Attention(Differentiable):
+class Attention(WithGradient):
     """Attention over packed sequences, one sequence, or a batch of equal ones.
 
     Query i of a sequence with nq queries and nk keys stands at position p = nk - nq + i.
@@ -143,6 +144,9 @@ class Attention(Differentiable):
         """
         backward = AttentionBackward.of(self)
         return backward(d_out, query, key, value, out, lse, cu_seqlens_q, cu_seqlens_k, sinks=sinks, d_lse=d_lse)
+
+    def _new_backward_op(self) -> AttentionBackward:
+        return AttentionBackward.of(self)
 
     def _prepare(
         self, query: Layout, key: Layout, value: Layout, cu_q: Layout | None, cu_k: Layout | None, *results: Any

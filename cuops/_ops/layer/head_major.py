@@ -8,7 +8,8 @@ from typing import Any
 from cuops._arrays import Array, Layout
 from cuops._core import Job, index, number, read
 from cuops._ops import checks
-from cuops._ops.attention.backward.base import AttentionBackwardBase, Differentiable, backward_arguments
+from cuops._ops.attention.backward.base import AttentionBackwardBase, backward_arguments
+from cuops._ops.attention.backward.declaration import WithGradient
 from cuops._ops.attention.packed import equal_sequences
 from cuops._ops.attention.problem import Batch
 
@@ -37,7 +38,7 @@ def _checked_batch(
 
 
 @dataclass(frozen=True, kw_only=True)
-class HeadMajorAttention(Differentiable):
+class HeadMajorAttention(WithGradient):
     """Takes `[B, H, S, D]`, and returns `[B, S, H, Dv]`.
 
     A sequence's keys are those from its entry of `left_pads` up to its entry of `lengths`. Or else `ranges`, a
@@ -56,6 +57,9 @@ class HeadMajorAttention(Differentiable):
     def backward(self, *arrays: Array, sinks: Array | None = None, d_lse: Array | None = None) -> tuple[Array, ...]:
         """Takes `d_out`, the query, keys and values, `out`, the LSE, and the three arrays of indices."""
         return HeadMajorAttentionBackward.of(self)(*arrays, sinks, d_lse)
+
+    def _new_backward_op(self) -> HeadMajorAttentionBackward:
+        return HeadMajorAttentionBackward.of(self)
 
     def _prepare(self, query: Layout, key: Layout, value: Layout, *rest: Any) -> Job:
         lengths, left_pads, ranges, sinks, return_lse = rest
