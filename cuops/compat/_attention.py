@@ -56,7 +56,7 @@ def _latent_op(kind: type[_Op], value_size: int, **settings: Any) -> _Op:
 
 
 def _without_gradient(function: Callable[..., Any], *arguments: Any, **options: Any) -> Any:
-    """Calls an op in place of a function that has a gradient, and says that this one lacks it if that is asked for."""
+    """Calls an op in place of a function that has a gradient. One that this call lacks is not implemented."""
     try:
         return function(*arguments, **options)
     except ValueError as error:

@@ -2,14 +2,14 @@
 //
 //   value = sum(exp(lse[i]) * value[i]) / sum(exp(lse[i]))        lse = log(sum(exp(lse[i])))
 //
-// Compiled in:
+// Compiled in, beside the constants of lse.cuh:
 //   Data, HEADS, HEAD_SIZE
 //   Out, OutLse   the types of the result: Data, or Fp8 for one that is divided by a scale
-//   BASE_2        whether exp and log are to base 2
 //   VEC, LANES    elements per access, and threads per head: a power of two, at most 32
 //   THREADS
 #pragma once
 #include "fp8/static_scale.cuh"
+#include "merge/lse.cuh"
 
 using Real = Arithmetic<Data>::Type;
 
@@ -19,9 +19,6 @@ struct Result {
   const float* scale;
   Fault bad_scale;
 };
-
-__device__ inline float power(float x) { return BASE_2 ? exp2f(x) : expf(x); }
-__device__ inline double power(double x) { return BASE_2 ? exp2(x) : exp(x); }
 
 __device__ inline double multiply_subnormal(double a, double b) { return a * b; }
 __device__ inline double fma_subnormal(double a, double b, double c) { return a * b + c; }

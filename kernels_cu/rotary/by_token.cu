@@ -5,10 +5,12 @@
 //
 // Models differ in where the two members of a pair lie: in the input, in the result, and in the cosines and sines. Most
 // hold each angle twice. Both copies are read, so that the result is the model's whatever they hold.
+// The backward pass is the transpose, in which each sine is negated and takes the other's place.
 //
 // Compiled in:
 //   Data, Table              element types
 //   SOURCE, TARGET, ANGLES   a Pairing each
+//   TRANSPOSED
 //   QUERY_HEADS, KEY_HEADS, HEAD_SIZE
 //   PAIRS                    of a head. The elements after them are copied
 //   VEC, TABLE_VEC           elements per access. A thread takes VEC pairs
@@ -70,8 +72,8 @@ extern "C" __global__ void __launch_bounds__(THREADS, ONE_BLOCK) rotary_by_token
   Pairs out;
 #pragma unroll
   for (int i = 0; i < VEC; ++i) {
-    out.x[i] = multiply(in.x[i], cos.x[i]) - multiply(in.y[i], sin.x[i]);
-    out.y[i] = multiply(in.y[i], cos.y[i]) + multiply(in.x[i], sin.y[i]);
+    out.x[i] = multiply(in.x[i], cos.x[i]) - multiply(in.y[i], TRANSPOSED ? -sin.y[i] : sin.x[i]);
+    out.y[i] = multiply(in.y[i], cos.y[i]) + multiply(in.x[i], TRANSPOSED ? -sin.x[i] : sin.y[i]);
   }
   store_pairs(to, first, out);
   for (int i = 2 * PAIRS + first; i < HEAD_SIZE; i += PAIRS) store(to + i, load<VEC>(from + i));

@@ -5,11 +5,12 @@ import inspect
 import ml_dtypes
 import numpy as np
 import pytest
-from backends import BFLOAT16, FP8, TorchCpu
+from backends import BFLOAT16, FP8
 from compat_calls import calls
 from paddle_arrays import to_paddle
 
 from cuops.compat._attention import _without_gradient
+from cuops.compat.flash_attn import flash_attn_varlen_func
 from cuops.compat.flash_attn.layers.rotary import apply_rotary_emb
 
 PAGED, Q_V = "vllm.flash_attn_varlen_func", "vllm.flash_attn_varlen_func q_v"
@@ -70,13 +71,11 @@ def test_options_and_arrays(name, change, message):
     assert call.map(np.ndarray.tobytes) == before
 
 
-@pytest.mark.parametrize("name", [FLASH, "flash_attn.flash_attn_varlen_qkvpacked_func", "paddle.flashmask_attention"])
-def test_gradients_in_pytorch(name):
-    pytest.importorskip("torch")
-    call = calls()[name].map(TorchCpu().put)
-    call.arguments[0].requires_grad_()
+def test_gradient_of_attention_over_pages():
+    torch = pytest.importorskip("torch")
+    query, pages, offsets = torch.ones(1, 1, 8, requires_grad=True), torch.ones(1, 4, 1, 8), torch.arange(2)
     with pytest.raises(NotImplementedError, match="gradient"):
-        call()
+        flash_attn_varlen_func(query, pages, pages, offsets, offsets, 1, 1, block_table=offsets[None, :1])
 
 
 def test_rotation_of_a_last_axis_with_a_stride():

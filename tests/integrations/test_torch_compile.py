@@ -8,7 +8,7 @@ import samples
 from backends import Torch, TorchCpu
 
 import cuops
-from cuops._core import Op
+from cuops._core import OPS, Op
 from cuops.compat import deep_gemm, fastdeploy, flashinfer, vllm
 
 torch = pytest.importorskip("torch")
@@ -45,9 +45,7 @@ def as_function(sample, *, construct=False):
         return {name: getattr(arguments, name) for name in names}
 
     if construct and isinstance(op, Op):
-        return eval(
-            f"lambda arguments: run({op!r}, named(arguments))", {**vars(cuops), "run": example.run, "named": named}
-        )
+        return eval(f"lambda arguments: run({op!r}, named(arguments))", {**OPS, "run": example.run, "named": named})
     return lambda arguments: example.run(example.build(named(arguments)) if construct else op, named(arguments))
 
 

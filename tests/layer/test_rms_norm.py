@@ -46,6 +46,18 @@ def test_formula(backend, shape, dtype, weight_dtype, adds):
     assert_is_norm(backend.get(placed), x, 1 + weight.astype(float) if weight_dtype else 1, 0.25)
 
 
+@pytest.mark.parametrize("shape", [(3, 640), (2, 2051)])
+def test_sum_in_a_new_array(backend, shape):
+    x, earlier, weight = normal(shape, np.float32), normal(shape, np.float32, 1), normal(shape[1], np.float32, 2)
+    arrays, residual = (backend.put(x), backend.put(weight)), backend.put(earlier)
+    for out in (None, arrays[0]):
+        normed, total = backend.run(cuops.RmsNorm(), *arrays, residual=residual, out=out, inplace=False)
+        assert out is None or normed is out
+        assert_same_bits(backend.get(residual), earlier)
+        assert_same_bits(backend.get(total), x + earlier)
+        assert_is_norm(backend.get(normed), x + earlier, weight, 1e-6)
+
+
 def test_rows_at_the_ends_of_the_range_do_not_reach_each_other(backend):
     x = np.float16([[60000] * 24, [0] * 24, [np.nan] + [1] * 23, [-1e-3] * 24]).reshape(1, 1, 4, 24)
     result = backend.get(backend.run(cuops.RmsNorm(eps=1e-12), backend.put(x), backend.put(np.ones(24, np.float32))))

@@ -35,6 +35,20 @@ def test_pairings(backend, op, dtype, table_dtype, table_shape, shift):
         assert_same_bits(backend.get(result), expected)
 
 
+@pytest.mark.parametrize("op", [RotaryByToken(), RotaryByToken("neighbours", "halves", "neighbours", 2, True)])
+def test_backward_op_is_the_transpose(backend, op):
+    """Small integers, so that the products are exact. The two copies of an angle differ."""
+    rng = np.random.default_rng(0)
+    (*heads, d_query, d_key), tables = rng.integers(-9, 9, (4, 2, 3, 3, 40)), rng.integers(-9, 9, (2, 2, 3, 32))
+
+    def run(op, *arrays):
+        return [backend.get(each) for each in backend.run(op, *[backend.put(np.float32(each)) for each in arrays])]
+
+    rotated, gradients = run(op, *heads, *tables), run(op._backward_op(), d_query, d_key, *tables)
+    for before, after, incoming, gradient in zip(heads, rotated, (d_query, d_key), gradients, strict=True):
+        np.testing.assert_array_equal((after * incoming).sum(-1), (before * gradient).sum(-1))
+
+
 @pytest.mark.parametrize("shape", [(3, 4, 8), (2, 5, 8), (2, 4, 10), (2, 4, 7), (2, 4, 0), (4, 8)])
 def test_angles_that_do_not_fit(shape):
     heads, table = np.zeros((2, 1, 4, 8), np.float32), np.zeros(shape, np.float32)

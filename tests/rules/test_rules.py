@@ -13,6 +13,7 @@ import samples
 from backends import CuPy, Emulator, NumPy, Torch, TorchCpu, assert_same_bits, run_python
 
 import cuops
+from cuops._core import OPS
 
 every_op = pytest.mark.parametrize("name", samples.NAMES)
 ops_that_write = pytest.mark.parametrize("name", samples.names_with("written"))
@@ -100,7 +101,7 @@ def test_zero_tokens(backend, name):
     placed = samples.make(name, 0).on(backend)
     result = backend.run(placed)
     assert [tuple(array.shape) for array in placed.outputs(result)] == [array.shape for array in placed.expected()]
-    assert all(0 in array.shape for array in placed.new_arrays(result))
+    assert not any(backend.get(array).any() for array in placed.new_arrays(result))  # a weight's gradient is 0
     assert_unchanged(placed, backend.get)
 
 
@@ -263,6 +264,7 @@ def test_written_array_may_not_start_where_another_does(name):
 def test_wrong_kind_of_object(name, thing):
     sample = samples.make(name)
     optional = ("out", "attn_mask_kv", "k_scale", "q_norm_weight", "k_norm_weight", "sinks", "lengths")
+    optional += ("d_sum", "d_lse")
     optional += ("cu_seqlens_q", "tree_mask") * name.startswith(("attention", "paged"))
     optional += ("weight", "residual", "up") * name.startswith(("rms_norm", "gated"))
     for key in sample.arrays:
@@ -359,7 +361,7 @@ def test_repr_is_the_constructor_call(name):
     text = repr(sample.op)
     assert re.fullmatch(rf"{type(sample.op).__name__}\(.{{1,300}}\)", text)
     if not sample.held:
-        assert eval(text, vars(cuops).copy()) == sample.op
+        assert eval(text, {**OPS, **vars(cuops)}) == sample.op
 
 
 @every_op

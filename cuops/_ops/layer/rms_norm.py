@@ -2,25 +2,21 @@
 
 from __future__ import annotations
 
-import math
-import operator
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
+from typing import Any
 
 import numpy as np
 
 from cuops._arrays import Array, Layout
-from cuops._core import Example, Inputs, Job, Op, on_host, read, written
+from cuops._core import Backward, Example, Gradient, Inputs, Job, Op, number, on_host, read, written
 from cuops._ops import checks
 from cuops._ops.layer.reference import rms_norm
-from cuops._ops.layer.rows import DTYPES, as_rows, row_fields, rows_like
+from cuops._ops.layer.rms_norm_backward import RmsNormBackward
+from cuops._ops.layer.rows import as_rows, as_weight, row_fields, rows_like
+from cuops._ops.layer.team import Team
 from cuops._runtime.fields import Fields
-from cuops._runtime.plan import Constants, Gpu, Plan, ceil_div, plan_launch, power_of_two_above
-
-_HELD, _MOST_HELD = 2, 4
-"""The vectors of a thread: enough loads in flight to fill the bandwidth, and as many as its registers have room for."""
-_THREADS, _MOST_THREADS = 128, 512
-"""Of a block of several rows, and of one that has a row to itself."""
+from cuops._runtime.plan import Gpu, Plan, plan_launch
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -46,7 +42,9 @@ class RmsNorm(Op):
         read("weight", optional=True),
         written("residual", optional=True),
         written("out", optional=True, may_be=("x",)),
+        number("inplace", bool, optional=True),  # None is True, as in programs that were saved without it
     )
+    _GRADIENT = Gradient(("x", "weight", "residual"))
     _WRITES_AND_RETURNS = True
 
     def __post_init__(self) -> None:
@@ -56,64 +54,75 @@ class RmsNorm(Op):
         )
 
     def __call__(
-        self, x: Array, weight: Array | None, *, residual: Array | None = None, out: Array | None = None
-    ) -> Array:
-        """Returns an array like `x`.
+        self,
+        x: Array,
+        weight: Array | None,
+        *,
+        residual: Array | None = None,
+        out: Array | None = None,
+        inplace: bool = True,
+    ) -> Any:
+        """Returns an array like `x`, or with a residual and `inplace=False`, that and the sum.
 
         Args:
             x: `[..., N]` in float16, bfloat16 or float32.
             weight: `[N]` in any of those dtypes, or None for no factor at all.
             residual: Like x. The call first does `residual += x` in place, and normalises that rounded sum.
             out: The array to fill and return, which may be `x`.
+            inplace: False leaves `residual` alone, and puts the sum in a new array.
         """
-        new = self._run((x, weight, residual, out))
-        return new[0] if out is None else out
+        new = self._run((x, weight, residual, out, checks.flag("inplace", inplace)))
+        normed = new[0] if out is None else out
+        return normed if inplace or residual is None else (normed, new[-1])
 
-    def _prepare(self, x: Layout, weight: Layout | None, residual: Layout | None, out: Layout | None) -> Job:
-        rows = as_rows(x)
-        if weight:
-            checks.dtype(weight, DTYPES)
-            checks.shape(weight, x.shape[-1])
-            weight = checks.contiguous_rows(weight)
-        residual = residual and rows_like(residual, x, x.shape)
+    def _written(self, values: Sequence[Any]) -> Sequence[int]:
+        return (3,) if values[4] is False else (2, 3)
+
+    def _saved(self, values: tuple[Any, ...], new: tuple[Array, ...]) -> tuple[tuple[Any, ...], tuple[Array, ...]]:
+        return (None if new[1:] else values[0], values[1], None, None, None), new[1:]
+
+    def _new_backward_op(self) -> Op:
+        return RmsNormBackward(eps=self.eps, weight_offset=self.weight_offset)
+
+    def _backward(self, given: Backward) -> Sequence[Array]:
+        (d_out, d_sum), (x, weight), with_d_weight = (*given.gradients, None)[:2], given.values[:2], given.needed[1]
+        new = self._backward_op()._run((d_out, given.new[0] if given.new else x, weight, d_sum, with_d_weight))
+        return new[0], new[1] if with_d_weight else None, new[0]
+
+    def _prepare(
+        self, x: Layout, weight: Layout | None, residual: Layout | None, out: Layout | None, inplace: bool | None
+    ) -> Job:
+        rows, weight = as_rows(x), weight and as_weight(weight, x)
+        total = residual = residual and rows_like(residual, x, x.shape)
         result = out or Layout.new("result", x.dtype, x.shape)
-        arrays = rows_like(result, x, x.shape), rows, weight, residual
+        new = [] if out else [result]
+        if residual and inplace is False:
+            new.append(Layout.new("sum", x.dtype, x.shape))
+            total = as_rows(new[-1])
+        arrays = rows_like(result, x, x.shape), total, rows, weight, residual
         return Job(
             on_host(rms_norm, *arrays, self.eps, self.weight_offset),
             lambda gpu: [self._launch(gpu, *arrays)],
-            () if out else (result,),
+            tuple(new),
         )
 
-    def _launch(self, gpu: Gpu, out: Layout, x: Layout, weight: Layout | None, residual: Layout | None) -> Plan:
-        checks.row_size(x, x.shape[-1])
-        width = operator.index(x.shape[-1])
-        vec = math.gcd(width, x.width, out.width, (residual or x).width)
-        team, held = _team(max(width // vec, 1))
-        threads = team if team > 32 else _THREADS
-        constants: Constants = {
-            "Data": x.dtype,
-            "Weight": (weight or x).dtype,
-            "ADDS": residual is not None,
-            "WEIGHTED": weight is not None,
-            "AXES": x.ndim - 1,
-            "WIDTH": width,
-            "VEC": vec,
-            "WEIGHT_VEC": weight.width if weight else 1,
-            "TEAM": team,
-            "HELD": held,
-        }
+    def _launch(
+        self, gpu: Gpu, out: Layout, total: Layout | None, x: Layout, weight: Layout | None, residual: Layout | None
+    ) -> Plan:
+        team, absent = Team.of(x, out, residual or x), Layout.null(x.dtype, x.ndim)
+        constants = {**team.constants(x, weight), "ADDS": residual is not None}
         fields: Fields = {
             "x": x,
-            "residual": residual or Layout.null(x.dtype, x.ndim),
+            "residual": residual or absent,
+            "sum": total or absent,
             "out": out,
             "weight": weight or Layout.null(x.dtype),
             **row_fields(x),
             "eps": self.eps,
             "weight_offset": self.weight_offset,
         }
-        count = ceil_div(math.prod(x.shape[:-1]), threads // team) if width else 0
         return plan_launch(
-            gpu, "layer/rms_norm.cu", "rms_norm", constants, fields, thread_blocks=count, threads=threads
+            gpu, "layer/rms_norm.cu", "rms_norm", constants, fields, thread_blocks=team.blocks(x), threads=team.block
         )
 
     @staticmethod
@@ -124,10 +133,3 @@ class RmsNorm(Op):
         weight = inputs.normal(640, dtype="float16")
         arguments = {"x": x, "weight": weight, "residual": residual, "out": np.ones_like(x)}
         yield Example("rms_norm_residual", RmsNorm(), arguments, written=("residual", "out"), tolerance=3e-4)
-
-
-def _team(vectors: int) -> tuple[int, int]:
-    """The threads that share a row of so many vectors, and the vectors that each holds at once."""
-    wanted = ceil_div(vectors, _HELD)
-    team = power_of_two_above(wanted) if wanted <= 32 else min(ceil_div(wanted, 32) * 32, _MOST_THREADS)
-    return team, min(ceil_div(vectors, team), _MOST_HELD)

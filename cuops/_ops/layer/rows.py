@@ -28,6 +28,13 @@ def rows_like(array: Layout, first: Layout, shape: tuple[int, ...]) -> Layout:
     return as_rows(array)
 
 
+def as_weight(weight: Layout, x: Layout) -> Layout:
+    """Checks a factor for each column."""
+    checks.dtype(weight, DTYPES)
+    checks.shape(weight, x.shape[-1])
+    return checks.contiguous_rows(weight)
+
+
 def row_fields(rows: Layout) -> Fields:
     """What a kernel needs to find a row by its flat number."""
     return {"axes": {"length": rows.shape[:-1]}, "rows": math.prod(rows.shape[:-1])}

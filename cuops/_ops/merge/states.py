@@ -2,23 +2,19 @@
 
 from __future__ import annotations
 
-import math
-from collections.abc import Iterator
-from dataclasses import dataclass, field
-from typing import Any, Literal, NamedTuple
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+from typing import Any, NamedTuple
 
 from cuops._arrays import Array, Layout
-from cuops._core import Example, Inputs, Job, Op, number, on_host, read, written
+from cuops._core import Backward, Example, Gradient, Inputs, Job, Op, number, on_host, read, written
 from cuops._ops import checks
 from cuops._ops.fp8 import formats
+from cuops._ops.merge.backward import MergeBackward
+from cuops._ops.merge.base import THREADS, Merge, State, checked_values, spread_heads
 from cuops._ops.merge.states_reference import BAD_SCALE, merge_many, merge_two
 from cuops._runtime.fields import Fields
-from cuops._runtime.plan import Gpu, Plan, ceil_div, plan_launch, power_of_two_above
-
-_THREADS = 128
-
-_State = tuple[Layout, Layout]
-"""Values `[..., T, H, D]` and their LSE `[..., T, H]`."""
+from cuops._runtime.plan import Gpu, Plan, plan_launch
 
 
 class Options(NamedTuple):
@@ -45,33 +41,22 @@ class Options(NamedTuple):
 
 
 @dataclass(frozen=True, kw_only=True)
-class Merge(Op):
+class ForwardMerge(Merge):
     """What the merge of two states and that of a stack share."""
 
-    lse_layout: Literal["HT", "TH"]
-    lse_base: Literal["e", "2"]
-    _any_lse_dtype: bool = field(default=False, init=False, repr=False)
-    """An LSE may also be float16 or bfloat16, as in FlashInfer."""
+    def _saved(self, values: tuple[Any, ...], new: tuple[Array, ...]) -> tuple[tuple[Any, ...], tuple[Array, ...]]:
+        return values, ()
 
-    def _lse_shape(self, *shape: int) -> tuple[int, ...]:
-        """For values of `shape`."""
-        *sides, tokens, heads, _ = shape
-        return (*sides, heads, tokens) if self.lse_layout == "HT" else (*sides, tokens, heads)
+    def _new_backward_op(self) -> Op:
+        public = {"lse_layout": self.lse_layout, "lse_base": self.lse_base}
+        private = {"_any_lse_dtype": self._any_lse_dtype, "_by_token": self._by_token}
+        return MergeBackward._from_settings({**public, **private})
 
-    def _lse(self, lse: Layout, shape: tuple[int, ...]) -> Layout:
-        """As `[..., T, H]`, for values of `shape`."""
-        checks.dtype(lse, ("float32", "float16", "bfloat16") if self._any_lse_dtype else ("float32",))
-        checks.shape(lse, *self._lse_shape(*shape))
-        *sides, heads, tokens = range(lse.ndim)
-        return lse.permute(*sides, tokens, heads) if self.lse_layout == "HT" else lse
+    def _backward(self, given: Backward) -> Sequence[Array]:
+        """A stack's third and fourth values are its `out`, and so are None."""
+        return self._backward_op()._run((*given.gradients, *given.values[:4]))
 
-    def _state(self, value: Layout, lse: Layout, like: Layout) -> _State:
-        lse = self._lse(lse, like.shape)
-        checks.dtype(value, checks.FLOATS)
-        checks.same_dtype(value, like)
-        return _values(value, like.shape), lse
-
-    def _job(self, states: list[_State], out: Layout | None, out_lse: Layout | None, options: Options) -> Job:
+    def _job(self, states: list[State], out: Layout | None, out_lse: Layout | None, options: Options) -> Job:
         first = states[0][0]
         shape = first.shape[-3:]
         checks.token_count(first, shape[0])
@@ -84,7 +69,7 @@ class Merge(Op):
         lse = self._lse(out_lse, shape) if out_lse else None
         if options.scale is None:
             checks.same_dtype(out, first)
-        value, base_2 = _values(out, shape), self.lse_base == "2"
+        value, base_2 = checked_values(out, shape), self.lse_base == "2"
         if len(states) == 2:
             reference = on_host(merge_two, value, lse, *states[0], *states[1], *options, base_2=base_2)
         else:
@@ -93,7 +78,7 @@ class Merge(Op):
 
 
 @dataclass(frozen=True, kw_only=True)
-class MergeStates(Merge):
+class MergeStates(ForwardMerge):
     """Combines attention over disjoint sets of keys, by each set's log-sum-exp (LSE).
 
     A side whose LSE is infinite is empty, and its value is ignored. If all are, the result is 0 with an LSE of -inf.
@@ -122,6 +107,7 @@ class MergeStates(Merge):
         number("prefill_tokens_with_context", int, optional=True),
         read("output_scale", optional=True),
     )
+    _GRADIENT = Gradient(("value_a", "lse_a", "value_b", "lse_b"))
 
     def __post_init__(self) -> None:
         checks.one_of("lse_layout", self.lse_layout, ("HT", "TH"))
@@ -141,8 +127,7 @@ class MergeStates(Merge):
 
     def _prepare(self, value_a: Layout, lse_a: Layout, value_b: Layout, lse_b: Layout, *others: Any) -> Job:
         out, out_lse, *options = others
-        checks.shape(value_a, "T", "H", "D")
-        states = [self._state(value_a, lse_a, value_a), self._state(value_b, lse_b, value_a)]
+        states = self._two_states(value_a, lse_a, value_b, lse_b)
         return self._job(states, out, out_lse, Options(*options).checked(value_a.shape[0], out))
 
     @staticmethod
@@ -178,25 +163,17 @@ class MergeStates(Merge):
 
 
 @dataclass(frozen=True, kw_only=True)
-class MergeStack(Merge):
-    _by_token: bool = field(default=False, init=False, repr=False)
-    """The sides are the second axis, as in FlashInfer."""
-
+class MergeStack(ForwardMerge):
     _ARGUMENTS = (
         read("values"),
         read("lses"),
         written("out[0]", optional=True, may_be=("values",)),
         written("out[1]", optional=True, may_be=("lses",)),
     )
+    _GRADIENT = Gradient(("values", "lses"))
 
     def _prepare(self, values: Layout, lses: Layout, out: Layout | None, out_lse: Layout | None) -> Job:
-        if self._by_token:
-            checks.shape(values, "T", "sides", "H", "D")
-            checks.shape(lses, *values.shape[:3])
-            values, lses = values.permute(1, 0, 2, 3), lses.permute(1, 0, 2)
-        checks.shape(values, "sides", "T", "H", "D")
-        checks.within("the number of sides in values", values.shape[0], 0)
-        return self._job([self._state(values, lses, values)], out, out_lse, Options())
+        return self._job([self._stack(values, lses)], out, out_lse, Options())
 
 
 _STACK_MERGES = {
@@ -208,29 +185,11 @@ def _out_arrays(out: object) -> tuple[Array, Array]:
     return (None, None) if out is None else checks.array_pair("out", out, "value, lse")
 
 
-def _values(value: Layout, shape: tuple[int, ...]) -> Layout:
-    checks.shape(value, *shape)
-    if shape[-1] == 0:
-        raise checks.wrong_shape(value, "heads of at least one element")
-    return checks.contiguous_rows(value)
-
-
-def _launch(gpu: Gpu, states: list[_State], value: Layout, lse: Layout | None, base_2: bool, options: Options) -> Plan:
-    tokens, heads, head_size = value.shape
-    checks.row_size(states[0][0], heads, head_size)
-    vec = math.gcd(head_size, value.width, *[values.width for values, _ in states])
-    lanes = min(power_of_two_above(head_size // vec), 32)
+def _launch(gpu: Gpu, states: list[State], value: Layout, lse: Layout | None, base_2: bool, options: Options) -> Plan:
+    shared, count = spread_heads(*[values for values, _ in states], value)
     lse = lse or Layout.null("float32", 2)
-    constants: dict[str, int | str] = {
-        "Data": states[0][0].dtype,
-        "Out": formats.FP8 if options.scale else value.dtype,
-        "OutLse": lse.dtype,
-        "HEADS": heads,
-        "HEAD_SIZE": head_size,
-        "BASE_2": base_2,
-        "VEC": vec,
-        "LANES": lanes,
-    }
+    out_dtype = formats.FP8 if options.scale else value.dtype
+    constants = {**shared, "Out": out_dtype, "OutLse": lse.dtype, "BASE_2": base_2}
     inputs: Fields
     if len(states) == 2:
         a, b = ({"value": values, "lse": lses.elements()} for values, lses in states)
@@ -245,7 +204,7 @@ def _launch(gpu: Gpu, states: list[_State], value: Layout, lse: Layout | None, b
         constants["Lse"] = lses.dtype
     scale = options.scale or Layout.null("float32")
     out: Fields = {"value": value, "lse": lse.elements(), "scale": scale, "bad_scale": BAD_SCALE}
-    fields, count = {**inputs, "out": out, "tokens": tokens}, ceil_div(tokens * heads * lanes, _THREADS)
+    fields = {**inputs, "out": out, "tokens": value.shape[0]}
     return plan_launch(
-        gpu, f"merge/{name}.cu", f"merge_{name}", constants, fields, thread_blocks=count, threads=_THREADS
+        gpu, f"merge/{name}.cu", f"merge_{name}", constants, fields, thread_blocks=count, threads=THREADS
     )

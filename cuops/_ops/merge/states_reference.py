@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import itertools
+import math
 from typing import Any
 
 import numpy as np
@@ -13,14 +15,18 @@ from cuops._ops.pieces import pieces
 BAD_SCALE = scale_rule("output_scale")
 
 
-def _merge(values: NDArray[Any], lses: NDArray[Any], base_2: bool) -> tuple[NDArray[Any], NDArray[Any]]:
+def _powers(values: NDArray[Any], lses: NDArray[Any], base_2: bool) -> tuple[Any, Any, Any]:
+    """Which sides are empty, the largest LSE, and each side's power of its distance from that."""
     real = np.float64 if values.dtype == np.float64 else np.float32
-    power, log = (np.exp2, np.log2) if base_2 else (np.exp, np.log)
     empty = np.isinf(lses)
     lses = np.where(empty, -np.inf, lses.astype(real))
     peak = lses.max(axis=0, initial=-np.inf)
-    weights = np.where(empty, real(0), power(lses - peak))
-    mass = weights.sum(axis=0)
+    return empty, peak, np.where(empty, real(0), (np.exp2 if base_2 else np.exp)(lses - peak))
+
+
+def _merge(values: NDArray[Any], lses: NDArray[Any], base_2: bool) -> tuple[NDArray[Any], NDArray[Any]]:
+    empty, peak, weights = _powers(values, lses, base_2)
+    real, log, mass = weights.dtype.type, np.log2 if base_2 else np.log, weights.sum(axis=0)
     gain = real(2.0 ** -(len(values) - 1).bit_length())  # exact, and keeps the sum of finite values finite
     total = np.where(empty[..., None], real(0), (weights * gain)[..., None] * values.astype(real)).sum(axis=0)
     return total / np.where(mass == 0, real(1), mass * gain)[..., None], peak + log(mass)
@@ -62,3 +68,20 @@ def merge_many(
     for piece in pieces(lse_out.shape, max(len(values), 1) * values.shape[3]):
         sides = (slice(None), *piece)
         value_out[piece], lse_out[piece] = _merge(values[sides], lses[sides], base_2)
+
+
+def merge_backward(d_value: NDArray[Any], d_lse: NDArray[Any] | None, *stacks: Any, base_2: bool) -> None:
+    """Each stack has `values` `[sides, T, H, D]`, `lses` `[sides, T, H]`, and `d_values` and `d_lses` to fill."""
+    counts = [len(stack.values) for stack in stacks]
+    for piece in pieces(d_value.shape[:2], max(sum(counts), 1) * d_value.shape[2]):
+        sides = (slice(None), *piece)
+        values = np.concatenate([stack.values[sides] for stack in stacks])
+        lses = np.concatenate([stack.lses[sides].astype(np.float32) for stack in stacks])
+        empty, _, powers = _powers(values, lses, base_2)
+        weights, gradient = np.where(empty, 0, powers / powers.sum(axis=0)), d_value[piece].astype(powers.dtype)
+        dots = np.where(empty, 0, (gradient * values.astype(powers.dtype)).sum(-1)) * (math.log(2) if base_2 else 1)
+        d_lses = weights * (dots - (weights * dots).sum(axis=0) + (0 if d_lse is None else d_lse[piece]))
+        d_values, d_lses = np.where(empty[..., None], 0, weights[..., None] * gradient), np.where(empty, 0, d_lses)
+        for stack, end in zip(stacks, itertools.accumulate(counts), strict=True):
+            own = slice(end - len(stack.values), end)
+            stack.d_values[sides], stack.d_lses[sides] = d_values[own], d_lses[own]

@@ -4,15 +4,15 @@ from __future__ import annotations
 
 import math
 import operator
-from collections.abc import Iterator
-from dataclasses import dataclass
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass, replace
 from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
 
 from cuops._arrays import Array, Layout
-from cuops._core import Example, Inputs, Job, Op, on_host, read
+from cuops._core import Backward, Example, Gradient, Inputs, Job, Op, on_host, read
 from cuops._ops import checks
 from cuops._ops.layer.rows import DTYPES
 from cuops._ops.pieces import pieces
@@ -32,6 +32,7 @@ class RotaryByToken(Op):
         source, target, angles: The pairing of the input, of the result, and of the cosines and sines.
         columns_per_pair: Of the cosines and sines, whose width so gives the number of pairs.
         token_major: Whether query and key are `[B, S, H, D]`, and not `[B, H, S, D]`.
+        transposed: Applies the transpose of each pair's matrix, as the backward pass does.
     """
 
     source: str = "halves"
@@ -39,12 +40,24 @@ class RotaryByToken(Op):
     angles: str = "halves"
     columns_per_pair: int = 2
     token_major: bool = False
+    transposed: bool = False
 
     _ARGUMENTS = (read("query"), read("key", optional=True), read("cos"), read("sin"))
+    _GRADIENT = Gradient(("query", "key"), linear=True)
 
     def __call__(self, query: Array, key: Array | None, cos: Array, sin: Array) -> tuple[Array, ...]:
         """Returns a new query, and a new key if there is one. `cos` and `sin` are `[B or 1, S, columns]`."""
         return tuple(self._run((query, key, cos, sin)))
+
+    def _saved(self, values: tuple[Any, ...], new: tuple[Array, ...]) -> tuple[tuple[Any, ...], tuple[Array, ...]]:
+        return (None, None, *values[2:]), ()
+
+    def _new_backward_op(self) -> Op:
+        return replace(self, source=self.target, target=self.source, transposed=not self.transposed)
+
+    def _backward(self, given: Backward) -> Sequence[Array]:
+        query, key = (*given.gradients, None)[:2]
+        return self._backward_op()._run((query, key, *given.values[2:]))
 
     def _prepare(self, query: Layout, key: Layout | None, cos: Layout, sin: Layout) -> Job:
         checks.dtype(query, DTYPES)
@@ -65,7 +78,9 @@ class RotaryByToken(Op):
 
         sources = [checks.contiguous_rows(heads).permute(*order) for heads in (query, key) if heads]
         targets = [Layout.new("new query", query.dtype, sources[0].shape)]
-        if key:  # it is contiguous in the caller's order of axes, which a cache copies fastest
+        if key and self.transposed:  # a gradient is by token, as the projection before it needs
+            targets.append(Layout.new("new key", key.dtype, sources[1].shape))
+        elif key:  # it is contiguous in the caller's order of axes, which a cache copies fastest
             targets.append(Layout.new("new key", key.dtype, key.shape).permute(*order))
         tables = [checks.contiguous_rows(table) for table in (cos, sin)]
         if cos.shape[0] == 1:
@@ -93,6 +108,8 @@ class RotaryByToken(Op):
                 x, y = members(heads[piece].astype(np.float32), self.source)
                 cos_x, cos_y = members(cos[piece][:, :, None].astype(np.float32), self.angles)
                 sin_x, sin_y = members(sin[piece][:, :, None].astype(np.float32), self.angles)
+                if self.transposed:
+                    sin_x, sin_y = -sin_y, -sin_x
                 new_x, new_y = members(out[piece], self.target)
                 new_x[...], new_y[...] = x * cos_x - y * sin_x, y * cos_y + x * sin_y
 
@@ -108,6 +125,7 @@ class RotaryByToken(Op):
             "SOURCE": PAIRINGS.index(self.source),
             "TARGET": PAIRINGS.index(self.target),
             "ANGLES": PAIRINGS.index(self.angles),
+            "TRANSPOSED": self.transposed,
             "QUERY_HEADS": query_heads,
             "KEY_HEADS": key.shape[2],
             "HEAD_SIZE": head_size,

@@ -1,4 +1,4 @@
-"""FlashAttention 2.8, without gradients. `cuops.compat.provide("flash_attn")` gives it that package's name."""
+"""FlashAttention 2.8. `cuops.compat.provide("flash_attn")` gives it that package's name."""
 
 from cuops.compat.flash_attn import bert_padding as bert_padding
 from cuops.compat.flash_attn import layers as layers

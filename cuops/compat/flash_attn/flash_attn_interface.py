@@ -1,4 +1,4 @@
-"""FlashAttention's functions. `deterministic`, `num_splits` and the longest lengths change no result."""
+"""FlashAttention's functions. `num_splits` and the longest lengths change no result."""
 
 from __future__ import annotations
 
@@ -21,6 +21,8 @@ def _unpacked(name: str, array: Array, count: int, ndim: int) -> list[Array]:
     if len(array.shape) != ndim or array.shape[-3] != count:
         needed = f"[{'B, S' if ndim == 5 else 'T'}, {count}, H, D]"
         raise ValueError(f"{name} has shape {list(array.shape)}, but needs {needed}")
+    if getattr(array, "requires_grad", False):  # the gradient of each index would be a whole array of its own
+        return list(array.unbind(-3))
     return [array[..., i, :, :] for i in range(count)]
 
 
@@ -39,7 +41,9 @@ def flash_attn_func(
 ) -> Any:
     """`Attention` on `[B, S, H, D]`. With `return_attn_probs`, also the LSE `[B, H, S]` and an empty array."""
     _refuse_dropout_and_alibi(dropout_p, alibi_slopes)
-    op = _flash_op(Attention, 2, softmax_scale, causal, _window(window_size), softcap)
+    op = _flash_op(
+        Attention, 2, softmax_scale, causal, _window(window_size), softcap, deterministic=bool(deterministic)
+    )
     return _with_probabilities(_without_gradient(op, q, k, v, return_lse=return_attn_probs), return_attn_probs)
 
 
@@ -100,7 +104,7 @@ def flash_attn_varlen_func(
     _refuse_dropout_and_alibi(dropout_p, alibi_slopes)
     settings = softmax_scale, causal, _window(window_size), softcap
     if block_table is None:
-        op = _flash_op(Attention, 2, *settings)
+        op = _flash_op(Attention, 2, *settings, deterministic=bool(deterministic))
         result = _without_gradient(op, q, k, v, cu_seqlens_q, cu_seqlens_k, return_lse=return_attn_probs)
     else:
         if not hasattr(cu_seqlens_k, "shape"):
