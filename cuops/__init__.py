@@ -1,4 +1,4 @@
-"""CUDA kernels for attention, and the steps around it, in LLM inference.
+"""CUDA kernels for attention, and the steps around it, in LLM inference and training.
 
 Every op is a class whose constructor takes what a model fixes. Calling it runs a kernel on GPU arrays (CuPy, PyTorch
 or DLPack), and the same maths in NumPy on arrays in host memory.

@@ -1,5 +1,8 @@
 """Context-parallel attention: each rank holds a part of the keys, and MergeStates puts the results together.
 
+The backward pass needs no merge: with the merged result and its LSE, each rank gets the gradients of its own keys, and
+its share of the query's.
+
     torchrun --standalone --nproc-per-node 2 examples/context_parallel.py
 
 With a GPU for each rank it uses NCCL. With fewer, or none, it uses gloo. Ranks may share one kernel cache.
@@ -14,6 +17,7 @@ import torch.distributed as dist
 import cuops
 
 TOKENS, HEADS, HEAD_SIZE = 512, 8, 128
+RESULTS = ("out", "d_query", "d_key", "d_value")
 
 
 def gather(tensor):
@@ -22,6 +26,14 @@ def gather(tensor):
     stacked = sent.new_empty(dist.get_world_size(), *sent.shape)
     dist.all_gather(list(stacked), sent)
     return stacked.to(tensor.device)
+
+
+def in_one_process(query, key, value, d_out):
+    """The result and its three gradients, by PyTorch in float64."""
+    inputs = [x.double().requires_grad_() for x in (query, key, value)]
+    heads_first = [x.transpose(0, 1) for x in inputs]
+    out = torch.nn.functional.scaled_dot_product_attention(*heads_first, is_causal=True).transpose(0, 1)
+    return out.detach(), *torch.autograd.grad(out, inputs, d_out.double())
 
 
 def main():
@@ -35,27 +47,36 @@ def main():
     rank, ranks, backend = dist.get_rank(), dist.get_world_size(), dist.get_backend()
 
     # Every rank draws the same sequence, and moves only its own keys and values to its device.
-    query, key, value = torch.randn(3, TOKENS, HEADS, HEAD_SIZE, generator=torch.Generator().manual_seed(0)).half()
+    generator = torch.Generator().manual_seed(0)
+    query, key, value, d_out = torch.randn(4, TOKENS, HEADS, HEAD_SIZE, generator=generator).half()
     mine = torch.arange(TOKENS).tensor_split(ranks)[rank]
 
     # Causal attention takes the last query to stand at the last key. Here it stands `later` keys further on, so each
     # query sees that many more. One that comes before them all gets an LSE of -inf: an empty side of the merge.
     later = TOKENS - 1 - int(mine[-1])
     attend = cuops.Attention(causal=False, window=(-1, later))
-    partial, lse = attend(*(x.to(device) for x in (query, key[mine], value[mine])), return_lse=True)
+    inputs = [x.to(device) for x in (query, key[mine], value[mine])]
+    partial, lse = attend(*inputs, return_lse=True)
 
     merge = cuops.MergeStates(lse_layout="TH", lse_base="e")
-    merged, _ = merge.many(gather(partial), gather(lse))
+    merged, merged_lse = merge.many(gather(partial), gather(lse))
+
+    d_query, d_key, d_value = attend.backward(d_out.to(device), *inputs, merged, merged_lse)
+    d_query = gather(d_query).float().sum(0)
     cuops.synchronize()
 
-    heads_first = [x.transpose(0, 1).double() for x in (query, key, value)]
-    whole = torch.nn.functional.scaled_dot_product_attention(*heads_first, is_causal=True).transpose(0, 1)
-    errors = gather((merged - whole.to(device)).abs().max()[None]).cpu()
+    whole, *gradients = in_one_process(query, key, value, d_out)
+    pairs = zip(
+        (merged, d_query, d_key, d_value), (whole, gradients[0], *[x[mine] for x in gradients[1:]]), strict=True
+    )
+    errors = torch.stack([(ours - exact.to(device)).abs().max() / exact.abs().max() for ours, exact in pairs])
+    errors = gather(errors).amax(0).tolist()
     dist.destroy_process_group()
-    if not (errors < 5e-3).all():
-        sys.exit(f"The merged result differs from that of one process: {errors.flatten().tolist()}")
+    listed = ", ".join(f"{name} {error:.1e}" for name, error in zip(RESULTS, errors, strict=True))
+    if not all(error < 3e-3 for error in errors):
+        sys.exit(f"The results differ from those of one process: {listed}")
     if rank == 0:
-        print(f"{ranks} ranks on {device.type} with {backend} match one process, within {errors.max():.1e}.")
+        print(f"{ranks} ranks on {device.type} with {backend} match one process, within: {listed}.")
 
 
 if __name__ == "__main__":

@@ -50,8 +50,8 @@ def patch(model: Any) -> Report:
     """Makes one transformers model use cuops for its attention, rotary embedding, norms and gated activations.
 
     A module is replaced only if its own forward gives the same result, up to rounding. The weights, the config and
-    other instances do not change. While autograd records, and wherever else cuops cannot be sure of giving that result,
-    the model's own code runs.
+    other instances do not change. The model trains in cuops too. Wherever cuops cannot be sure of giving that result,
+    or its gradient, the model's own code runs.
 
     Args:
         model: A `PreTrainedModel`, a pipeline, or a module that holds a model, such as a PEFT model or a compiled one.

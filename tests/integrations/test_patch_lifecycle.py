@@ -226,22 +226,6 @@ def test_moves_between_devices_and_dtypes(model_device):
     assert_close(logits, run(stock.to("cpu", torch.float64))[0])
 
 
-@pytest.mark.parametrize("padding", [None, "right"])
-@pytest.mark.parametrize(("family", "attention"), [("llama", "sdpa"), ("mistral", "sdpa"), ("gpt_oss", "eager")])
-def test_training_is_the_models_own_bit_for_bit(family, attention, padding):
-    def gradients(model):
-        model.train().gradient_checkpointing_enable()
-        torch.manual_seed(0)
-        tokens, kept = batch(padding)
-        model(tokens, attention_mask=kept, labels=tokens).loss.backward()
-        return [weight.grad for weight in model.parameters()]
-
-    stock, model = build(family, attention, attention_dropout=0.2), patched(family, attention, attention_dropout=0.2)
-    with counting_ops() as counts:
-        assert all(map(torch.equal, gradients(model), gradients(stock)))
-    assert not counts
-
-
 @pytest.mark.parametrize("trained", ["layers.1.mlp.up_proj", "layers.1.self_attn.sinks", "layers.1.input_layernorm"])
 def test_one_trained_weight_among_frozen_ones(trained):
     def gradient(model):
@@ -252,9 +236,8 @@ def test_one_trained_weight_among_frozen_ones(trained):
 
     family = "gpt_oss" if "sinks" in trained else "llama"
     expected, model = gradient(build(family)), patched(family)
-    with counting_ops() as counts:
-        assert_close(gradient(model), expected)
-    assert counts["HeadMajorAttention"]  # in the frozen layer below
+    assert_close(gradient(model), expected)
+    assert cuops.report(model).ran["attention"] == 2
 
 
 def test_autocast():

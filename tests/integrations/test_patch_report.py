@@ -26,12 +26,13 @@ def test_counts_since_the_patch():
     first = cuops.patch(model)
     with counting_ops() as counts:
         run(model)
-        run(model)
         model(batch()[0])  # with gradients
+    with torch.overrides.BaseTorchFunctionMode():
+        run(model)
     report = cuops.report(model)
     assert (report.replaced, report.ran, report.fell_back) == (A_PASS, passes(2), passes(1))
     assert counts.total() == sum(report.ran.values())
-    assert "The norm of LlamaRMSNorm fell back in 5 calls: autograd records it." in str(report)
+    assert "The norm of LlamaRMSNorm fell back in 5 calls: a mode of PyTorch's is on" in str(report)
     assert first.ran == first.fell_back == cuops.patch(model).ran == passes(0)
 
 

@@ -206,6 +206,31 @@ def test_continuous_batching_of_a_pretrained_model(pretrained_model, capsys):
     assert re.search(r"The same \d+ tokens", output)
 
 
+def test_finetune_of_a_random_model(torch_device, random_model, monkeypatch, capsys):
+    if torch_device == "cpu":
+        monkeypatch.setattr("torch.cuda.is_available", lambda: False)
+    load("finetune").main(["--model", random_model, "--steps", "3", "--tokens", "300"])
+    output = capsys.readouterr().out
+    assert re.search(rf"(?s)with cuops, [1-9]\d* tokens per second.*The same losses.*on {torch_device}\.", output)
+    assert "ran in cuops: 6 attention" in output
+    assert "fell back" not in output
+
+
+def test_finetune_notices_a_wrong_result(random_model, monkeypatch):
+    plant_wrong_patch(monkeypatch)
+    monkeypatch.setattr(cuops, "report", repr)
+    with pytest.raises(SystemExit, match="losses differ"):
+        load("finetune").main(["--model", random_model, "--steps", "1"])
+
+
+def test_loss_of_a_pretrained_model_follows_the_unpatched_models(pretrained_model, capsys):
+    load("finetune").main(["--model", pretrained_model, "--steps", "3", "--tokens", "48"])
+    output = capsys.readouterr().out
+    first, *_, last = map(float, re.search(r"with cuops.*Loss: (.*)", output)[1].split())
+    assert last < first - 0.2
+    assert "ran in cuops: 90 attention, 90 rotary, 183 norm, 90 activation" in output
+
+
 # Context parallelism
 
 
@@ -224,7 +249,8 @@ def test_context_parallel_ranks_share_an_empty_kernel_cache(torch_device, tmp_pa
     import torch
 
     backend = "nccl" if torch_device == "cuda" and torch.cuda.device_count() >= 3 else "gloo"
-    assert f"3 ranks on {torch_device} with {backend} match" in torchrun(3, torch_device, tmp_path / "cache")
+    output = torchrun(3, torch_device, tmp_path / "cache")
+    assert re.search(f"3 ranks on {torch_device} with {backend} match .*d_query.*d_key.*d_value", output)
     assert any((tmp_path / "cache").glob("*")) == (torch_device == "cuda")
 
 

@@ -16,7 +16,7 @@ from cuops._arrays.library import NoGradientError
 from cuops._core import Backward, Op
 
 Formula: TypeAlias = Callable[..., Array]
-"""An op's first result in PyTorch's own operations, from the values that the op saves."""
+"""An op's first result in PyTorch's own operations, from the op and the values that it saves."""
 
 
 def is_recording(values: Sequence[Any]) -> bool:
@@ -127,7 +127,7 @@ def _by_formula(op: Op, given: Backward, formula: Formula) -> Sequence[Array]:
     # Views, so that the gradient of one argument does not count the way through another that follows from it.
     values = [value.view_as(value) if isinstance(value, Tensor) else value for value in given.values]
     inputs = [values[slot] for slot, wanted in zip(_differentiable(op), given.needed, strict=True) if wanted]
-    found = iter(torch.autograd.grad(formula(*values), inputs, given.gradients[0], create_graph=True))
+    found = iter(torch.autograd.grad(formula(op, *values), inputs, given.gradients[0], create_graph=True))
     return [next(found) if wanted else None for wanted in given.needed]
 
 

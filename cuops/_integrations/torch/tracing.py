@@ -129,7 +129,7 @@ def _call_operator(op: Op, values: tuple[Any, ...]) -> Sequence[Array]:
         is_tensor = isinstance(value, torch.Tensor)
         if argument.role != "number":
             tensors.append(value if is_tensor else None)
-        if value is not None and argument.number_type is int:
+        if value is not None and argument.number_type is int and not is_tensor:
             integers.append(value)
             numbers.append((argument.name, operators.IN_INTEGERS))
         elif value is not None and not is_tensor:

@@ -9,6 +9,7 @@ from typing import Any
 
 import torch
 
+from cuops._integrations.transformers import formulas
 from cuops._integrations.transformers.functions import globals_of
 from cuops._integrations.transformers.masks import Contents
 from cuops._integrations.transformers.tensors import MIXED_DTYPES, OTHER_LAYOUT, attempt, products_take, refusal
@@ -33,10 +34,12 @@ def attend_in_cuops(query: Any, key: Any, value: Any, seen: Visibility, scale: A
     if isinstance(scale, torch.Tensor) or isinstance(softcap, torch.Tensor) or (softcap is not None and softcap <= 0):
         return "its scale or its softcap is no number that the op takes"
     device = "cuda" if query.is_cuda else "cpu"
-    if torch.is_autocast_enabled(device) and query.dtype != torch.get_autocast_dtype(device):
-        return "autocast would change its dtype"
+    if torch.is_autocast_enabled(device):  # as for SDPA, or the products of eager attention
+        dtype = torch.get_autocast_dtype(device)
+        query, key, value = [each if each.dtype == torch.float64 else each.to(dtype) for each in (query, key, value)]
     op = (_new_op if torch.compiler.is_dynamo_compiling() else _known_op)(scale, softcap, seen.window)
-    new = attempt(op, (query, key, value, seen.lengths, seen.left_pads, seen.ranges, sinks, None), _refusal)
+    values = query, key, value, seen.lengths, seen.left_pads, seen.ranges, sinks, None
+    new = attempt(op, values, _refusal, formulas.attention)
     return new if isinstance(new, str) else new[0]
 
 

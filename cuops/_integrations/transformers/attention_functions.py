@@ -13,6 +13,7 @@ from typing import Any
 import torch
 from torch.compiler import is_dynamo_compiling
 
+from cuops._integrations.torch.autograd import is_recording
 from cuops._integrations.transformers import attention, internals, probing
 from cuops._integrations.transformers.bindings import functions_reached
 from cuops._integrations.transformers.callers import Caller
@@ -20,6 +21,7 @@ from cuops._integrations.transformers.classes import runs_class_forward
 from cuops._integrations.transformers.functions import attributes_in, strings_in, variables_in
 from cuops._integrations.transformers.mask_rules import UNLIMITED
 from cuops._integrations.transformers.masks import LazyMask
+from cuops._integrations.transformers.plain_gradients import OTHER_GRADIENT, has_plain_gradient
 from cuops._integrations.transformers.probing import Unsuited, agree, normal, outcome
 from cuops._integrations.transformers.records import Record, record_of
 from cuops._integrations.transformers.settings import Settings
@@ -29,6 +31,7 @@ from cuops._ops.layer.head_major import HeadMajorAttention
 
 _ARRAYS = ("query", "key", "value", "attention_mask")
 _PROBED = {*_ARRAYS, "scaling", "dropout", "is_causal", "sliding_window"}
+_BLIND_GRADIENT = "eager attention gives a gradient to queries that see no key; pad on the right, or use 'sdpa'"
 
 
 @dataclass(frozen=True)
@@ -43,6 +46,7 @@ class AttentionFunction:
     applies_sinks: bool
     other_options: frozenset[str]
     """All else that it may read. It ignores any further option, as SDPA does the offsets of packed sequences."""
+    has_plain_gradient: bool
     caller: Caller = field(default_factory=Caller, compare=False)
 
     def __call__(self, module: Any, /, *arguments: Any, **options: Any) -> Any:
@@ -81,15 +85,20 @@ class AttentionFunction:
 
         softcap = options.get("softcap") if self.applies_softcap else None
         sinks = options.get("s_aux") if self.applies_sinks else None
+        if blind is not None and sinks is None and is_recording((query, key)):
+            return _BLIND_GRADIENT
         result = attention.attend_in_cuops(query, key, value, seen, options.get("scaling"), softcap, sinks)
         if blind is None or sinks is not None or isinstance(result, str):
             return result
         # An additive mask makes all of such a query's scores equal. Some models let the result reach other tokens.
-        return torch.where(blind, value.mean(2).repeat_interleave(query.shape[1] // key.shape[1], 1)[:, None], result)
+        mean = value.mean(2).to(result.dtype).repeat_interleave(query.shape[1] // key.shape[1], 1)
+        return torch.where(blind, mean[:, None], result)
 
     def _option_refusal(self, module: Any, record: Record, options: dict[str, Any]) -> str | None:
         if options.get("dropout"):
             return attention.DROPOUT
+        if not self.has_plain_gradient and torch.is_grad_enabled():
+            return OTHER_GRADIENT
         if self.is_eager:
             if options.get("output_attentions") or internals.is_collecting_weights():
                 return attention.WEIGHTS
@@ -133,9 +142,9 @@ def recognise_function(module: Any, function: Any, is_eager: bool) -> AttentionF
         raise Unsuited(f"its {'eager attention' if is_eager else 'SDPA function'} computes something else")
     applies_softcap = "softcap" in words and probe.agrees("causal", scaling=3.0, softcap=2.0)
     others = words - _PROBED - {"softcap" if applies_softcap else "", "s_aux" if has_sinks else ""}
-    has_default_scale = probe.agrees("causal")
+    has_default_scale, is_plain = probe.agrees("causal"), probe.has_plain_gradient(applies_softcap)
     return AttentionFunction(
-        function, settings, is_eager, has_default_scale, applies_softcap, has_sinks, frozenset(others)
+        function, settings, is_eager, has_default_scale, applies_softcap, has_sinks, frozenset(others), is_plain
     )
 
 
@@ -154,6 +163,15 @@ class _Probe:
         masked = [self.agrees("padded", scaling=0.3, **options), self.agrees("causal", True, True, scaling=30.0)]
         flags = itertools.product((True, False), (None, True, False))
         return all(masked) and all(self.agrees(None, flag, scaling=0.3, is_causal=option) for flag, option in flags)
+
+    def has_plain_gradient(self, applies_softcap: bool) -> bool:
+        def own(query: Any, key: Any, value: Any, sinks: Any) -> Any:
+            options = ({"softcap": 2.0} if applies_softcap else {}) | ({} if sinks is None else {"s_aux": sinks})
+            module = probing.stand_in(self.module, training=True, sinks=sinks)
+            mask = torch.zeros((2, 1, self._TOKENS, self._TOKENS), dtype=query.dtype)
+            return self.function(module, query, key, value, mask, dropout=0.0, scaling=0.3, **options)[0]
+
+        return has_plain_gradient(own, *self.arrays, self.sinks)
 
     def agrees(self, mask_kind: str | None, flag: bool = True, training: bool = False, /, **options: Any) -> bool:
         """`flag` is the module's `is_causal`."""

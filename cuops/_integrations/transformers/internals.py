@@ -6,8 +6,10 @@ here too, and so before any model has changed.
 
 from __future__ import annotations
 
+import collections
 import contextlib
-from collections.abc import Iterator
+import functools
+from collections.abc import Callable, Iterator
 from typing import Any
 
 import torch
@@ -18,16 +20,22 @@ from torch.nn import Linear, Module, functional
 from cuops._integrations.patching import SUPPORTED
 
 try:
-    from torch._C import DisableTorchFunction, _len_torch_dispatch_stack, _len_torch_function_stack
+    from torch._C import (
+        DisableTorchFunction,
+        _current_autograd_node,
+        _EnableTorchFunction,
+        _len_torch_dispatch_stack,
+        _len_torch_function_stack,
+    )
     from torch._C import DisableTorchFunctionSubclass as as_plain_tensors
     from torch._C import _are_functorch_transforms_active as _is_in_torch_func
     from torch._C._nn import linear as _native_linear
-    from torch.autograd import forward_ad
+    from torch.autograd import _get_sequence_nr, forward_ad
     from torch.nn.modules import module as _every_module
-    from torch.overrides import _get_current_function_mode_stack
+    from torch.overrides import _get_current_function_mode_stack, _pop_mode_temporarily
     from torch.utils._device import DeviceContext
     from torch.utils._python_dispatch import _disable_current_modes
-    from torch.utils._pytree import tree_map_only
+    from torch.utils._pytree import tree_leaves, tree_map_only
     from transformers.utils.output_capturing import _active_collector
 except ImportError as error:
     raise ImportError(
@@ -35,7 +43,7 @@ except ImportError as error:
         f"lacks a name that it needs: {error}"
     ) from error
 
-__all__ = ["as_plain_tensors", "tree_map_only"]
+__all__ = ["as_plain_tensors", "tree_leaves", "tree_map_only"]
 
 IMPLEMENTATION = "_attn_implementation"
 """The attribute of a config that names its attention."""
@@ -63,6 +71,27 @@ def supports_sdpa(model: Any) -> bool:
     return bool(model._supports_sdpa)
 
 
+def _as_in_the_forward_pass(ask: Callable[[], bool]) -> Callable[[], bool]:
+    """For a state that may have changed when the backward pass recomputes a layer, which has to take the same way.
+
+    Autograd numbers its nodes in order, and so the node that is running tells which answer the layer had.
+    """
+    changes = collections.deque([(0, False)], maxlen=1024)
+
+    @functools.wraps(ask)
+    def answer() -> bool:
+        if not torch.is_grad_enabled() or is_dynamo_compiling():
+            return ask()
+        if (node := _current_autograd_node()) is not None:
+            return next((state for start, state in reversed(changes.copy()) if start <= node._sequence_nr()), False)
+        if (state := ask()) != changes[-1][1]:
+            changes.append((_get_sequence_nr(), state))
+        return state
+
+    return answer
+
+
+@_as_in_the_forward_pass
 def is_collecting_weights() -> bool:
     """Whether transformers' own hooks are taking attention weights, as they do for `output_attentions`."""
     # Dynamo cannot read a context variable, so transformers keeps the same in a plain one while it is traced.
@@ -70,9 +99,16 @@ def is_collecting_weights() -> bool:
     return bool(collected) and any([name.endswith("attentions") for name in collected])
 
 
+@_as_in_the_forward_pass
+def _has_global_hooks() -> bool:
+    every = _every_module
+    on_forward = every._global_forward_hooks or every._global_forward_pre_hooks
+    return bool(on_forward or every._global_backward_hooks or every._global_backward_pre_hooks)
+
+
 def has_hooks_on_result(module: Any) -> bool:
     """Besides transformers' own, which stay on a module once any call has asked for hidden states."""
-    if _every_module._global_forward_hooks:
+    if _has_global_hooks():
         return True
     own = type(_active_collector).__module__
     return any([getattr(hook, "__module__", None) != own for hook in module._forward_hooks.values()])
@@ -96,8 +132,8 @@ def is_plain(module: Any, kind: Any) -> bool:
     """Whether calling it runs the forward of that class, and nothing else."""
     if type(module) is not kind or "forward" in module.__dict__ or kind.__call__ is not Module._wrapped_call_impl:
         return False
-    hooks = module._forward_hooks or module._forward_pre_hooks
-    return not (hooks or _every_module._global_forward_hooks or _every_module._global_forward_pre_hooks)
+    hooks = module._forward_hooks or module._forward_pre_hooks or module._backward_hooks or module._backward_pre_hooks
+    return not (hooks or _has_global_hooks())
 
 
 _LINEAR_GLOBALS = vars(torch.nn.modules.linear)
@@ -114,6 +150,7 @@ def is_transformed() -> bool:
     return bool(_is_in_torch_func() or forward_ad._current_level >= 0 or torch.jit.is_tracing())
 
 
+@_as_in_the_forward_pass
 def is_in_a_mode() -> bool:
     """Whether a mode expects to see each of PyTorch's operations. The one that sets a default device does not."""
     if _len_torch_function_stack() and any([type(m) is not DeviceContext for m in _get_current_function_mode_stack()]):
@@ -125,3 +162,14 @@ def is_in_a_mode() -> bool:
 def outside_all_modes() -> Iterator[None]:
     with DisableTorchFunction(), _disable_current_modes():
         yield
+
+
+@contextlib.contextmanager
+def only_mode(mode: Any) -> Iterator[None]:
+    """One function mode, within `outside_all_modes`."""
+    with contextlib.ExitStack() as stack:
+        stack.enter_context(_EnableTorchFunction())
+        while _len_torch_function_stack():
+            stack.enter_context(_pop_mode_temporarily())
+        with mode:
+            yield

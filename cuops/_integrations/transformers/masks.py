@@ -20,14 +20,17 @@ from cuops._integrations.transformers import internals
 from cuops._integrations.transformers.mask_rules import Chunks, Rule, read_rule
 from cuops._integrations.transformers.visibility import Pattern, Visibility
 
-# What models ask of a mask, and what torch.compile asks of an input.
+# What models ask of a mask, and what torch.compile and gradient checkpointing ask of an input.
 _PROPERTIES = "shape ndim dtype device layout requires_grad grad grad_fn is_leaf is_cpu is_cuda is_meta is_nested"
 _PROPERTIES += " is_sparse is_quantized is_mkldnn"
 _METHODS = "size dim numel stride storage_offset untyped_storage is_floating_point is_conj is_neg is_inference"
+_METHODS += " get_device"
 _READS_NO_ELEMENT = (
     *[getattr(torch.Tensor, name).__get__ for name in _PROPERTIES.split() + internals.TENSOR_PROPERTIES],
     *[getattr(torch.Tensor, name) for name in _METHODS.split() + internals.TENSOR_METHODS],
+    torch.Tensor.requires_grad.__set__,
 )
+_GIVES_ITSELF = (torch.Tensor.contiguous, torch.Tensor.detach)
 
 
 @dataclass
@@ -94,7 +97,7 @@ class LazyMask(torch.Tensor):  # type: ignore[misc]
     @classmethod
     def __torch_function__(cls, function: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         kwargs = kwargs or {}
-        if function is torch.Tensor.contiguous or (function is torch.Tensor.to and _stays(*args, **kwargs)):
+        if function in _GIVES_ITSELF or (function is torch.Tensor.to and _stays(*args, **kwargs)):
             return args[0]
         if function not in _READS_NO_ELEMENT:
             args, kwargs = _exposed(args, kwargs)

@@ -9,11 +9,12 @@ from typing import Any
 
 import torch
 
-from cuops._integrations.transformers import probing
+from cuops._integrations.transformers import formulas, probing
+from cuops._integrations.transformers.plain_gradients import OTHER_GRADIENT, has_plain_gradient
 from cuops._integrations.transformers.probing import Unsuited, agree, normal, outcome
 from cuops._integrations.transformers.records import record_of
 from cuops._integrations.transformers.settings import Settings
-from cuops._integrations.transformers.tensors import MIXED_DTYPES, OTHER_ARGUMENTS, attempt, refusal
+from cuops._integrations.transformers.tensors import MIXED_DTYPES, OTHER_ARGUMENTS, attempt, refusal, widens
 from cuops._ops.layer.rms_norm import RmsNorm
 
 _WEIGHTLESS_WIDTH = 1536
@@ -25,17 +26,22 @@ class Norm:
     op: RmsNorm
     settings: Settings
     weight_name: str | None
-    mixes_dtypes: bool
-    """Whether a weight of another dtype leaves the result that of the input. Llama's norm promotes it."""
+    mixed_dtype: torch.dtype | None
+    """That of the result, for an input in bfloat16 and a weight in float32. Gemma keeps the first, Llama the second."""
+    has_plain_gradient: bool
 
     def members(self, base: Any) -> dict[str, Any]:
-        op, weight_name, mixes_dtypes, change = self.op, self.weight_name, self.mixes_dtypes, self.settings.change
+        op, weight_name, mixed_dtype, change = self.op, self.weight_name, self.mixed_dtype, self.settings.change
 
         def normalise(module: Any, x: Any) -> Any:
+            if not self.has_plain_gradient and torch.is_grad_enabled():
+                return OTHER_GRADIENT
             weight = getattr(module, weight_name) if weight_name else None
-            if not (mixes_dtypes or weight is None or weight.dtype == x.dtype):
-                return MIXED_DTYPES
-            return attempt(op, (x, weight, None, None), refusal)
+            if not (weight is None or weight.dtype == x.dtype or mixed_dtype == torch.bfloat16):
+                if not (mixed_dtype == torch.float32 and widens(x, weight)):
+                    return MIXED_DTYPES
+                x = x.float()
+            return attempt(op, (x, weight, None, None, None), refusal, formulas.rms_norm)
 
         @functools.wraps(base.forward)
         def forward(module: Any, /, *arguments: Any, **options: Any) -> Any:
@@ -70,12 +76,13 @@ def _probe(module: Any) -> Norm | None:
         return None
     weight = normal(*shape) if weight_name else None
 
-    def own(x: torch.Tensor, weight_dtype: torch.dtype = torch.float32, training: bool = False) -> Any:
-        members = {} if weight_name is None or weight is None else {weight_name: weight.to(weight_dtype)}
+    def own(x: torch.Tensor, weight: Any = weight, training: bool = True) -> Any:
+        members = {} if weight_name is None else {weight_name: weight}
         return outcome(probing.stand_in(module, training=training, **members).forward, x)
 
-    def stays_16_bits(weight_dtype: torch.dtype) -> bool:
-        return bool(getattr(own(rows.bfloat16(), weight_dtype), "dtype", None) == torch.bfloat16)
+    def dtype_with(weight_dtype: torch.dtype) -> Any:
+        result = own(rows.bfloat16(), None if weight is None else weight.to(weight_dtype), training=False)
+        return getattr(result, "dtype", None)
 
     # Small rows show the epsilon, large ones a clamp, and their mean a LayerNorm.
     rows = (normal(6, *shape) + 0.5) * torch.tensor([1e-8, 1e-4, 1e-2, 1, 1e2, 1e5], dtype=torch.float32)[:, None]
@@ -83,6 +90,7 @@ def _probe(module: Any) -> Norm | None:
     results = [own(x, training=x.ndim == 3) for x in inputs]
     for eps, offset in itertools.product(epsilons, (0.0, 1.0)):
         op = RmsNorm(eps=eps, weight_offset=offset)
-        if all(map(agree, results, [op(x, weight) for x in inputs])) and stays_16_bits(torch.bfloat16):
-            return Norm(op, Settings.of_method(module), weight_name, stays_16_bits(torch.float32))
+        if all(map(agree, results, [op(x, weight) for x in inputs])) and dtype_with(torch.bfloat16) == torch.bfloat16:
+            is_plain = has_plain_gradient(own, rows, weight)
+            return Norm(op, Settings.of_method(module), weight_name, dtype_with(torch.float32), is_plain)
     return None

@@ -23,10 +23,10 @@ class Unsuited(Exception):
 @contextlib.contextmanager
 def probing() -> Iterator[None]:
     """The same inputs every time, and no trace in the caller's random numbers."""
-    with outside_all_modes(), torch.random.fork_rng([]), torch.no_grad(), warnings.catch_warnings():
+    with outside_all_modes(), torch.random.fork_rng([]), torch.inference_mode(False), warnings.catch_warnings():
         warnings.simplefilter("ignore")
         torch.default_generator.manual_seed(0)
-        with torch.autocast("cpu", enabled=False):
+        with torch.no_grad(), torch.autocast("cpu", enabled=False):
             yield
 
 

@@ -12,8 +12,16 @@ from typing import Any
 import torch
 
 from cuops._integrations.transformers.bindings import Bindings
+from cuops._integrations.transformers.plain_gradients import OTHER_GRADIENT, has_plain_gradient
 from cuops._integrations.transformers.probing import agree, normal, outcome
-from cuops._integrations.transformers.tensors import MIXED_DTYPES, OTHER_ARGUMENTS, OTHER_LAYOUT, attempt, refusal
+from cuops._integrations.transformers.tensors import (
+    MIXED_DTYPES,
+    OTHER_ARGUMENTS,
+    OTHER_LAYOUT,
+    attempt,
+    refusal,
+    widens,
+)
 from cuops._ops.rotary.by_token import RotaryByToken
 
 _HEAD_SIZE = 24
@@ -67,15 +75,20 @@ class Variant:
     op: RotaryByToken
     is_partial_too: bool
     """Whether it agrees also if there are angles for only the start of a head."""
-    mixes_dtypes: bool
-    """Whether angles of another dtype leave the result that of the heads, as in OLMo 2."""
+    mixed_dtype: torch.dtype | None
+    """That of the results, for heads in bfloat16 and angles in float32. OLMo 2 keeps the first, Llama the second."""
+    has_plain_gradient: bool
 
     def run(self, values: tuple[Any, ...]) -> Sequence[torch.Tensor] | str:
-        query, _, cos, _ = values
+        query, key, cos, sin = values
         if not (self.is_partial_too or 2 * cos.shape[-1] == query.shape[-1] * self.op.columns_per_pair):
             return OTHER_LAYOUT
-        if not (self.mixes_dtypes or cos.dtype == query.dtype):
-            return MIXED_DTYPES
+        if not self.has_plain_gradient and torch.is_grad_enabled():
+            return OTHER_GRADIENT
+        if not (cos.dtype == query.dtype or self.mixed_dtype == torch.bfloat16):
+            if not (self.mixed_dtype == torch.float32 and widens(query, cos) and (key is None or widens(key, cos))):
+                return MIXED_DTYPES
+            values = query.float(), None if key is None else key.float(), cos, sin
         return attempt(self.op, values, self._refusal)
 
     def _refusal(self, query: Any, key: Any, cos: Any, sin: Any) -> str | None:
@@ -152,12 +165,14 @@ def _variant(function: Any, signature: Signature, head_axis: int | None) -> Vari
         values = inputs(op, pairs)
         return len(results := own(*values)) == 1 + signature.has_key and all(map(agree, results, op(*values)))
 
-    def keeps_dtype(op: RotaryByToken, dtype: torch.dtype) -> bool:
+    def dtype_with(op: RotaryByToken, dtype: torch.dtype) -> Any:
         query, key, cos, sin = inputs(op, _HEAD_SIZE // 2)
         results = own(query.bfloat16(), key if key is None else key.bfloat16(), cos.to(dtype), sin.to(dtype))
-        return {each.dtype for each in results} == {torch.bfloat16}
+        return results[0].dtype if len({each.dtype for each in results}) == 1 else None
 
+    usual_angles = torch.float32 if signature.is_complex else torch.bfloat16
     for op in _OPS:
-        if agrees(op, _HEAD_SIZE // 2) and keeps_dtype(op, torch.float32 if signature.is_complex else torch.bfloat16):
-            return Variant(head_axis, op, agrees(op, 4), keeps_dtype(op, torch.float32))
+        if agrees(op, _HEAD_SIZE // 2) and dtype_with(op, usual_angles) == torch.bfloat16:
+            is_plain = has_plain_gradient(own, *inputs(op, _HEAD_SIZE // 2))
+            return Variant(head_axis, op, agrees(op, 4), dtype_with(op, torch.float32), is_plain)
     return None

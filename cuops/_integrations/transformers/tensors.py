@@ -11,14 +11,17 @@ from typing import Any
 import torch
 from torch.compiler import is_dynamo_compiling
 
+from cuops._arrays.library import NoGradientError
 from cuops._core import Op
+from cuops._integrations.torch import autograd
 from cuops._integrations.transformers.internals import is_in_a_mode, is_transformed
 
 IN_A_MODE = "a mode of PyTorch's is on, which has to see each operation"
 OTHER_ARGUMENTS = "it was called with other arguments than it was probed with"
 OTHER_LAYOUT = "its tensors have shapes or strides that the op does not take"
 MIXED_DTYPES = "its tensors differ in dtype"
-NEEDS_GRADIENT = "autograd records it"
+NEEDS_GRADIENT = "autograd asks for a gradient that the op lacks"
+_EXPORTED = "autograd records it for torch.export, whose programs cannot take the gradient of an op"
 
 _PLAIN = (torch.Tensor, torch.nn.Parameter)
 _DTYPES = (torch.bfloat16, torch.float16, torch.float32)
@@ -38,22 +41,25 @@ def _has_kernels(gpu: int, least_arch: int) -> bool:
     return _arch(gpu) >= least_arch
 
 
+@torch.compiler.assume_constant_result  # type: ignore[untyped-decorator]
+def _is_exporting() -> bool:
+    """Traced, PyTorch 2.11's function says so of torch.compile too."""
+    return bool(torch.compiler.is_exporting())
+
+
 def has_ops(tensor: Any) -> bool:
     """Whether cuops runs on its device."""
     return bool(_has_kernels(tensor.get_device(), _OLDEST_ARCH) if tensor.is_cuda else tensor.is_cpu)
 
 
 def refusal(first: Any, *others: Any) -> str | None:
-    """None for ordinary floats with contiguous rows, on a device that cuops has, that need no gradient.
+    """None for ordinary floats with contiguous rows, on a device that cuops has.
 
     Any but the first may be None.
     """
-    recording = torch.is_grad_enabled()
     for tensor in (first, *[each for each in others if each is not None]):
         if type(tensor) not in _PLAIN:
             return "it is given something other than a plain tensor"
-        if recording and tensor.requires_grad:
-            return NEEDS_GRADIENT
         if tensor.dtype not in _DTYPES:
             return "its dtype is not float16, bfloat16 or float32"
         if tensor.is_nested or tensor.stride()[-1:] != (1,):
@@ -63,6 +69,11 @@ def refusal(first: Any, *others: Any) -> str | None:
     return "torch.func, forward-mode autograd or torch.jit.trace is at work" if is_transformed() else None
 
 
+def widens(tensor: Any, other: Any) -> bool:
+    """Whether PyTorch would compute with a tensor of 16 bits in the float32 of another, as it does under autocast."""
+    return bool(other.dtype == torch.float32 and getattr(tensor, "dtype", None) in _DTYPES[:2])
+
+
 def products_take(tensor: torch.Tensor) -> bool:
     """Of a tensor that other ops take. Tensor cores need 16 bits, and for bfloat16, sm_80."""
     if tensor.is_cpu or tensor.dtype == torch.float16:
@@ -70,16 +81,27 @@ def products_take(tensor: torch.Tensor) -> bool:
     return bool(tensor.dtype == torch.bfloat16 and _has_kernels(tensor.get_device(), 80))
 
 
-def attempt(op: Op, values: tuple[Any, ...], refuse: Callable[..., str | None]) -> Sequence[torch.Tensor] | str:
+def attempt(
+    op: Op, values: tuple[Any, ...], refuse: Callable[..., str | None], formula: autograd.Formula | None = None
+) -> Sequence[torch.Tensor] | str:
     """The op's new tensors, or why it cannot take the values. `refuse` says so of all that it is likely to meet.
 
-    Decoding is bound by the host, so it is asked only about a kind of call that has not run before.
+    Decoding is bound by the host, so it is asked only about a kind of call that has not run before. `formula` gives
+    a second derivative.
     """
     if is_in_a_mode():
         return IN_A_MODE
     if not is_dynamo_compiling() and (new := op._run_if_known(values)) is not None:
         return new
     try:
-        return refuse(*values) or op._run(values)
+        if reason := refuse(*values):
+            return reason
+        if not autograd.is_recording(values):
+            return op._run(values)
+        if _is_exporting():
+            return _EXPORTED
+        return autograd.run(op, values, None if is_dynamo_compiling() else formula)
+    except NoGradientError:
+        return NEEDS_GRADIENT
     except ValueError:  # shapes that only broadcast, or rows that do not start on 16 bytes. Nothing has been written
         return OTHER_LAYOUT

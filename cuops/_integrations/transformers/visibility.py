@@ -132,6 +132,9 @@ class Pattern:
             own = kept[:, self.past :][:, :queries]
             if kept.any(1).all() if sees_all else own.shape[1] == queries and own.all():
                 return None
+            sees_first = rule.chunks is None and rule.documents is None and 0 <= self.past <= rule.left + 1 - queries
+            if sees_first and kept.shape[1] and kept[:, 0].all():  # as with padding on the right
+                return None
         # Each key adds 1 where its range of queries starts, and takes 1 off where it ends.
         end, first = self._ranges()[:, 0].clamp(0, queries).unbind(-1)
         is_seen = (first < end).long()

@@ -1,0 +1,39 @@
+"""The patch's ops in PyTorch's own operations. A model has a second derivative, which their kernels lack."""
+
+from __future__ import annotations
+
+from typing import Any
+
+import torch
+from torch.nn import functional
+
+from cuops._integrations.transformers.visibility import Visibility
+from cuops._ops.layer.gated_activation import GatedActivation
+from cuops._ops.layer.rms_norm import RmsNorm
+
+
+def rms_norm(op: RmsNorm, x: Any, weight: Any, *absent: None) -> Any:
+    normed = x.float() * (x.float().square().mean(-1, keepdim=True) + op.eps).rsqrt()
+    return (normed if weight is None else normed * (op.weight_offset + weight.float())).to(x.dtype)
+
+
+def gated_activation(op: GatedActivation, gate: Any, up: Any = None, *absent: None) -> Any:
+    gate, up = gate.chunk(2, -1) if up is None else (gate, up)
+    if op.limit is not None:
+        gate, up = gate.clamp(max=op.limit), up.clamp(-op.limit, op.limit)
+    if op.kind == "silu":
+        return functional.silu(gate) * up
+    return functional.gelu(gate, approximate="none" if op.kind == "gelu" else "tanh") * up
+
+
+def attention(op: Any, query: Any, key: Any, value: Any, *others: Any) -> Any:
+    (*indices, sinks, _), (batch, heads, queries, size) = others, query.shape
+    key, value = (each.float().repeat_interleave(heads // each.shape[1], 1) for each in (key, value))
+    scores = query.float() @ key.mT * (size**-0.5 if op.scale is None else op.scale)
+    if op.softcap is not None:
+        scores = op.softcap * (scores / op.softcap).tanh()
+    seen = Visibility((batch, queries, key.shape[2]), op.window, *indices).dense(query.device)
+    # A last column without a value. It takes all the weight of a query that sees no key.
+    last = scores.new_full((heads,), torch.finfo(scores.dtype).min) if sinks is None else sinks.float()
+    scores = torch.cat([scores.masked_fill(~seen, -torch.inf), last[:, None, None].expand(batch, -1, queries, 1)], -1)
+    return (scores.softmax(-1)[..., :-1] @ value).transpose(1, 2).to(query.dtype)

@@ -1,0 +1,246 @@
+"""A patched model trains in cuops, and gets the gradients of the unpatched one."""
+
+import contextlib
+import functools
+
+import pytest
+from small_models import FAMILIES, LAYERS, assert_close, batch, build, patched, torch, transformers
+
+import cuops
+
+pytest.importorskip("cuops.transformers")
+from torch.utils.checkpoint import create_selective_checkpoint_contexts
+from torch.utils.flop_counter import FlopCounterMode
+
+llama = transformers.models.llama.modeling_llama
+NONE = {"attention": 0, "rotary": 0, "norm": 0, "activation": 0}
+
+
+def arguments(layout, device="cpu", length=9):
+    tokens, kept = batch(None if layout == "packed" else layout, length, device)
+    if layout == "packed":
+        positions = (torch.arange(length, device=device) % (length // 2 + 1)).expand(3, length)
+        return {"input_ids": tokens, "position_ids": positions, "labels": tokens, "use_cache": False}
+    return {"input_ids": tokens, "attention_mask": kept, "labels": tokens.where(kept.bool(), -100)}
+
+
+def gradients(model, layout=None, length=9):
+    torch.manual_seed(0)
+    model.train()(**arguments(layout, model.device, length)).loss.backward()
+    return {name: weight.grad for name, weight in model.named_parameters() if weight.grad is not None}
+
+
+def assert_same_gradients(actual, expected, tolerance=2e-4):
+    assert actual.keys() == expected.keys()
+    floor = 1e-3 * max(each.abs().max() for each in expected.values())  # a key's bias, for one, has none
+    for name, each in expected.items():
+        assert (actual[name] - each).abs().max() <= tolerance * (each.abs().max() + floor), name
+
+
+def assert_ran_in_cuops(model, passes=1):
+    report = cuops.report(model)
+    assert (report.fell_back, report.ran["attention"]) == (NONE, passes * LAYERS), report
+
+
+@pytest.mark.parametrize("family", FAMILIES)
+@pytest.mark.parametrize("layout", ["right", "packed"])
+def test_families(family, layout):
+    attention = "eager" if family in ("gemma2", "gpt_oss") else "sdpa"  # which have a softcap, and sinks
+    layout = None if (family, layout) == ("gemma2", "right") else layout  # its short window would leave queries blind
+    model = patched(family, attention)
+    assert_same_gradients(gradients(model, layout), gradients(build(family, attention), layout))
+    assert_ran_in_cuops(model)
+
+
+@pytest.mark.parametrize(
+    ("attention", "layout", "fallbacks"),
+    [("sdpa", None, 0), ("sdpa", "left", 0), ("sdpa", "holes", 0), ("eager", "right", 0), ("eager", "left", LAYERS)],
+)
+def test_padding(attention, layout, fallbacks):
+    """On the left, the last padding token predicts a token that counts, and sees no key."""
+    model = patched("llama", attention)
+    assert_same_gradients(gradients(model, layout), gradients(build("llama", attention), layout))
+    assert cuops.report(model).fell_back == {**NONE, "attention": fallbacks}
+
+
+@pytest.mark.parametrize("family", ["llama", "gpt2"])  # the second hands its mask to the checkpoint as an argument
+@pytest.mark.parametrize("reentrant", [False, True])
+def test_gradient_checkpointing(family, reentrant, model_device):
+    dtype, tolerance = (torch.float32, 2e-4) if model_device == "cpu" else (torch.float16, 3e-2)
+    changes = {"attn_pdrop": 0.0} if family == "gpt2" else {}
+    stock, model = (make(family, "sdpa", **changes).to(model_device, dtype) for make in (build, patched))
+    for each in (stock, model):
+        each.gradient_checkpointing_enable({"use_reentrant": reentrant})
+    assert_same_gradients(gradients(model, "right"), gradients(stock, "right"), tolerance)
+    assert cuops.report(model).fell_back == NONE
+
+
+@pytest.mark.parametrize("case", ["mode in forward", "mode in backward", "selective", "weights"])
+def test_layer_is_recomputed_the_way_that_it_ran(case):
+    """Although the state of the thread, which decided that way, has changed. Another pass lies in between."""
+
+    def run(model):
+        policy = functools.partial(create_selective_checkpoint_contexts, [torch.ops.aten.mm.default])
+        options = {"context_fn": policy} if case == "selective" else {}
+        model.train().gradient_checkpointing_enable({"use_reentrant": False, **options})
+        with FlopCounterMode(display=False) if case == "mode in forward" else contextlib.nullcontext():
+            loss = model(**arguments(None), output_attentions=case == "weights").loss
+        loss = loss + model(**arguments("right")).loss
+        with FlopCounterMode(display=False) if case == "mode in backward" else contextlib.nullcontext():
+            loss.backward()
+        return {name: weight.grad for name, weight in model.named_parameters()}
+
+    family = "stablelm" if case == "weights" else "llama"  # which does not hand the option to its layers
+    assert_same_gradients(run(patched(family)), run(build(family)))
+
+
+@pytest.mark.parametrize("layout", ["left", "right", "packed"])
+@pytest.mark.parametrize("family", ["llama", "qwen3"])
+def test_16_bits_are_as_close_to_float32_as_stock(family, layout, model_device):
+    """Under autocast, the weights, the norms' inputs and the angles stay in float32."""
+    exact = gradients(build(family, "sdpa").to(model_device), layout, 70)
+
+    def error(model, dtype):
+        with torch.autocast(model_device, torch.bfloat16, enabled=dtype == torch.float32):
+            found = gradients(model.to(model_device, dtype), layout, 70)
+        return sum((found[name] - each).norm() / each.norm() for name, each in exact.items())
+
+    for dtype in (torch.float32, torch.bfloat16):
+        model = patched(family, "sdpa")
+        assert error(model, dtype) < 1.5 * error(build(family, "sdpa"), dtype)
+        assert_ran_in_cuops(model)
+
+
+@pytest.mark.parametrize("layout", ["left", "packed"])
+def test_attention_by_its_name(layout, monkeypatch):
+    expected = gradients(build("mistral", "sdpa"), layout)
+    monkeypatch.delattr(torch.nn.functional, "scaled_dot_product_attention")
+    assert_same_gradients(gradients(build("mistral", "cuops"), layout), expected)
+
+
+@pytest.mark.parametrize("lora", [False, True])
+def test_trainer(lora, tmp_path):
+    pytest.importorskip("accelerate")
+    texts = [{"input_ids": row[: 5 + 2 * i].tolist()} for i, row in enumerate(batch()[0])]
+
+    def train(make):
+        model = make("llama", "sdpa")
+        if lora:
+            peft = pytest.importorskip("peft")
+            model = peft.get_peft_model(model, peft.LoraConfig(target_modules="all-linear", task_type="CAUSAL_LM"))
+        options = {"max_steps": 3, "logging_steps": 1, "optim": "sgd", "learning_rate": 0.1, "save_strategy": "no"}
+        settings = transformers.TrainingArguments(
+            tmp_path, per_device_train_batch_size=3, gradient_checkpointing=True, use_cpu=True, report_to=[], **options
+        )
+        packing = transformers.DataCollatorWithFlattening(return_flash_attn_kwargs=True)
+        trainer = transformers.Trainer(model, settings, packing, texts)
+        trainer.train()
+        return model, torch.tensor([entry["loss"] for entry in trainer.state.log_history[:3]])
+
+    (model, losses), (_, expected) = train(patched), train(build)
+    assert expected[2] < expected[0] - 0.01
+    assert_close(losses, expected, 1e-5)
+    report = cuops.report(model)
+    assert report.fell_back == NONE and min(report.ran.values()) >= 3 * LAYERS
+
+
+def test_dropout_runs_the_models_own_attention():
+    stock, model = (make("llama", "sdpa", attention_dropout=0.2) for make in (build, patched))
+    assert_same_gradients(gradients(model, "right"), gradients(stock, "right"))
+    assert cuops.report(model).fell_back == {**NONE, "attention": LAYERS}
+
+
+@pytest.mark.parametrize(("family", "layout"), [("gemma2", "packed"), ("gpt_oss", "left"), ("phi3", "right")])
+def test_second_derivative(family, layout):
+    def of_a_gradient_penalty(model):
+        first = torch.autograd.grad(model(**arguments(layout)).loss, list(model.parameters()), create_graph=True)
+        sum(each.square().sum() for each in first).backward()
+        return {name: weight.grad for name, weight in model.named_parameters()}
+
+    model = patched(family)
+    assert_same_gradients(of_a_gradient_penalty(model), of_a_gradient_penalty(build(family)), 1e-3)
+    assert_ran_in_cuops(model)
+
+
+class Halved(torch.autograd.Function):
+    """Changes only the gradient."""
+
+    forward = staticmethod(lambda ctx, x: x)
+    backward = staticmethod(lambda ctx, gradient: gradient / 2)
+
+
+def norm_with_a_constant_scale(self, x):
+    return self.weight * (x * torch.rsqrt(x.detach().pow(2).mean(-1, keepdim=True) + self.variance_epsilon))
+
+
+def mlp_with_a_halved_gradient(self, x):
+    return self.down_proj(Halved.apply(self.act_fn(self.gate_proj(x)) * self.up_proj(x)))
+
+
+def rotate_a_constant_half(x):
+    return torch.cat([-x[..., x.shape[-1] // 2 :], x.data[..., : x.shape[-1] // 2]], -1)
+
+
+@pytest.mark.parametrize(
+    ("kind", "owner", "name", "code"),
+    [
+        ("norm", llama.LlamaRMSNorm, "forward", norm_with_a_constant_scale),
+        ("activation", llama.LlamaMLP, "forward", mlp_with_a_halved_gradient),
+        ("rotary", llama, "rotate_half", rotate_a_constant_half),
+    ],
+    ids=["norm", "activation", "rotary"],
+)
+def test_code_with_the_same_values_and_another_gradient(kind, owner, name, code, monkeypatch):
+    monkeypatch.setattr(owner, name, code)
+    model = patched("llama", "sdpa")
+    assert_same_gradients(gradients(model), gradients(build("llama", "sdpa")))
+    assert [each for each, count in cuops.report(model).fell_back.items() if count] == [kind]
+    with torch.no_grad():
+        model(batch()[0])
+    assert cuops.report(model).ran[kind]
+
+
+def test_backward_hook_on_an_activation():
+    stock, model = build("llama", "sdpa"), patched("llama", "sdpa")
+    for each in (stock, model):
+        each.model.layers[0].mlp.act_fn.register_full_backward_hook(lambda module, inputs, outputs: (-inputs[0],))
+    assert_same_gradients(gradients(model), gradients(stock))
+
+
+def test_learned_angles():
+    stock, model = build("llama", "sdpa"), patched("llama", "sdpa")
+    for each in (stock, model):
+        each.model.gain = torch.nn.Parameter(torch.ones(()))
+        each.model.rotary_emb.register_forward_hook(lambda _, inputs, out, m=each.model: (out[0] * m.gain, out[1]))
+    assert_same_gradients(gradients(model), gradients(stock))
+    assert cuops.report(model).fell_back == {**NONE, "rotary": LAYERS}
+
+
+def test_model_that_was_patched_in_inference_mode():
+    model = build("llama", "sdpa")
+    with torch.inference_mode(), torch.device("meta"):
+        cuops.patch(model)
+    gradients(model)
+    assert_ran_in_cuops(model)
+
+
+@pytest.mark.parametrize("checkpointed", [False, pytest.param(True, marks=pytest.mark.variant)])
+def test_compiled(checkpointed):
+    torch.compiler.reset()
+    stock, model = (make("llama", "sdpa", num_hidden_layers=1, use_cache=False) for make in (build, patched))
+    if checkpointed:
+        model.gradient_checkpointing_enable()
+    model.compile(fullgraph=True, backend="aot_eager")
+    # The package `kernels`, if it is installed, sets a variable in each layer.
+    side_effects = torch._dynamo.config.patch(skip_fwd_side_effects_in_bwd_under_checkpoint=True)
+    with side_effects, torch.profiler.profile() as profile:
+        assert_same_gradients(gradients(model, "right"), gradients(stock, "right"))
+    backward_ops = {f"cuops::{op}Backward" for op in ("HeadMajorAttention", "RmsNorm", "GatedActivation")}
+    assert backward_ops <= {event.name for event in profile.events()}
+
+
+@pytest.mark.variant
+def test_strictly_exported_program_can_be_trained():
+    model = patched("llama", "sdpa", num_hidden_layers=1)
+    program = torch.export.export(model, (batch()[0],), {"use_cache": False}, strict=True).module()
+    assert program(batch()[0], use_cache=False).logits.requires_grad
