@@ -105,18 +105,22 @@ struct alignas(4) ShortRanges {
   __device__ Vec<Range, 2> operator*() const { return {Range{bounds[0], bounds[1]}, {bounds[2], bounds[3]}}; }
 };
 
+// A bit for each of the 32 queries from `top` on that is in the range.
+__device__ inline u32 bits_of(Range queries, int top) {
+  const auto before = [&](int query) { return u32((1ull << lesser(greater(query - top, 0), 32)) - 1); };
+  return before(queries.end) & ~before(queries.first);
+}
+
 // Which of a warp's queries, at most 32 from `top` on, each key of a tile is hidden from. A lane reads every 32nd key.
 struct HiddenBits {
   u32 words[ceil_div(TILE_KEYS, 32)];
 
   // ranges_of(i) gives those of the tile's key i.
   template <class RangesOf> __device__ __forceinline__ void read(int top, RangesOf ranges_of) {
-    const auto before = [&](int query) { return u32((1ull << lesser(greater(query - top, 0), 32)) - 1); };
 #pragma unroll
     for (int j = 0; j < ceil_div(TILE_KEYS, 32); ++j) {
       const Vec<Range, 2> ranges = ranges_of(lesser<int>(32 * j + threadIdx.x % 32, TILE_KEYS - 1));
-      words[j] =
-          (before(ranges[0].end) & ~before(ranges[0].first)) | (before(ranges[1].end) & ~before(ranges[1].first));
+      words[j] = bits_of(ranges[0], top) | bits_of(ranges[1], top);
     }
   }
 

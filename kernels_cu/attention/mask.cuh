@@ -29,6 +29,12 @@ struct Mask {
 
   __device__ Range keys_of(const Sequence& sequence) const { return keys_of(sequence, 0, sequence.queries - 1); }
 
+  // The other way round, without a tree: the queries that see any of these keys. The first has to exist.
+  __device__ Range queries_of(const Sequence& sequence, Range keys) const {
+    const int past = sequence.keys - sequence.queries, last = lesser(keys.end, sequence.keys) - 1;
+    return {greater(keys.first - past - right, 0), lesser(last - past + left, sequence.queries - 1) + 1};
+  }
+
   // The keys that all of these queries do see, and that so need no mask.
   __device__ Range keys_of_all(const Sequence& sequence, int first, int last) const {
     const int past = sequence.keys - sequence.queries;

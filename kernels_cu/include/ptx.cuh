@@ -192,3 +192,35 @@ template <class T> __device__ T& dynamic_shared() {
   extern __shared__ __align__(1024) unsigned char dynamic_bytes[];
   return *reinterpret_cast<T*>(dynamic_bytes);
 }
+
+// As load_transposed, but a lane gets the elements 2 * (lane % 4) and the next of row lane / 4.
+__device__ inline void load_matrices(unsigned (&words)[4], const void* row) {
+  asm volatile("ldmatrix.sync.aligned.m8n8.x4.shared.b16 {%0,%1,%2,%3}, [%4];"
+               : "=r"(words[0]), "=r"(words[1]), "=r"(words[2]), "=r"(words[3])
+               : "r"(shared_address(row))
+               : "memory");
+}
+
+// Starts a copy of one float, or of a zero if it is not `wanted`. Before sm_80, the copy happens at once.
+__device__ inline void copy_async(float* to, const float* from, bool wanted) {
+#if ARCH >= 80
+  asm volatile("cp.async.ca.shared.global [%0], [%1], 4, %2;" ::"r"(shared_address(to)), "l"(from), "r"(wanted ? 4 : 0)
+               : "memory");
+#else
+  *to = wanted ? *from : 0;
+#endif
+}
+
+// A counter between blocks. Who reads a sum also sees all that was written before the additions that made it.
+__device__ inline void add_and_release(unsigned* counter, unsigned step) {
+  asm volatile("red.release.gpu.global.add.u32 [%0], %1;" ::"l"(counter), "r"(step) : "memory");
+}
+
+__device__ inline unsigned load_and_acquire(const unsigned* counter) {
+  unsigned value;
+  asm volatile("ld.acquire.gpu.global.u32 %0, [%1];" : "=r"(value) : "l"(counter) : "memory");
+  return value;
+}
+
+// Between two looks at such a counter.
+__device__ inline void sleep_briefly() { asm volatile("nanosleep.u32 20;"); }

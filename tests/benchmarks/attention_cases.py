@@ -116,15 +116,24 @@ def prefill(batch, length, heads=(32, 8), sizes=(128, 128), portable=False):
     return Case(name, shape, traffic, make, lambda *arrays: op(*arrays, offsets()), peers, flops)
 
 
-def masked(shape, lengths, window=None):
-    """Causal documents. FlexAttention's BlockMask is not timed, and FA3 gets offsets in place of a mask."""
-    op, tokens, sides = cuops.MaskedAttention(), sum(lengths), (window - 1, 0) if window else (-1, -1)
-    offsets = functools.cache(lambda: ints([0, *lengths]).cumsum(0, dtype=torch.int32))
-    mask = functools.cache(lambda: cuops.AttnMaskQ(window=window)(offsets(), offsets(), None, tokens))
+class Documents:
+    """Causal documents as offsets, as a FlashMask, and for FlexAttention. Making those is not timed."""
 
-    @functools.cache
-    def flex():
-        document = torch.repeat_interleave(ints(lengths))
+    def __init__(self, lengths, window=None):
+        self.lengths, self.window, self.tokens = lengths, window, sum(lengths)
+        self.pairs = sum(min(i + 1, window or length) for length in lengths for i in range(length))
+
+    @functools.cached_property
+    def offsets(self):
+        return ints([0, *self.lengths]).cumsum(0, dtype=torch.int32)
+
+    @functools.cached_property
+    def mask(self):
+        return cuops.AttnMaskQ(window=self.window)(self.offsets, self.offsets, None, self.tokens)
+
+    @functools.cached_property
+    def flex(self):
+        document, window = torch.repeat_interleave(ints(self.lengths)), self.window
 
         def in_document(batch, head, query, key):
             return (document[query] == document[key]) & (key <= query)
@@ -132,19 +141,24 @@ def masked(shape, lengths, window=None):
         def in_window(batch, head, query, key):
             return (query - key < window) & (key <= query)
 
-        blocks = create_block_mask(in_window if window else in_document, None, None, tokens, tokens)
+        blocks = create_block_mask(in_window if window else in_document, None, None, self.tokens, self.tokens)
         return functools.partial(torch.compile(flex_attention, dynamic=False), block_mask=blocks, enable_gqa=True)
 
+    def run_flex(self, *arrays):
+        return self.flex(*[array.transpose(0, 1)[None] for array in arrays])
+
+
+def masked(shape, lengths, window=None):
+    """FA3 gets offsets in place of a mask."""
+    op, own, sides = cuops.MaskedAttention(), Documents(lengths, window), (window - 1, 0) if window else (-1, -1)
+
     def run_fa3(*arrays):
-        sizes = max(lengths), offsets()
+        sizes = max(lengths), own.offsets
         return fa3().flash_attn_varlen_func(*arrays, *sizes, *sizes, causal=True, window_size=sides, fa_version=3)
 
-    peers = {"FlexAttention": lambda *arrays: flex()(*[a.transpose(0, 1)[None] for a in arrays]), "FA3": run_fa3}
-    pairs = sum(min(i + 1, window or tokens) for length in lengths for i in range(length))
-    make, traffic = packed(tokens)
-    return Case(
-        "MaskedAttention", shape, traffic, make, lambda *arrays: op(*arrays, mask()), peers, 4 * pairs * 32 * 128
-    )
+    (make, traffic), peers = packed(own.tokens), {"FlexAttention": own.run_flex, "FA3": run_fa3}
+    flops = 4 * own.pairs * 32 * 128
+    return Case("MaskedAttention", shape, traffic, make, lambda *arrays: op(*arrays, own.mask), peers, flops)
 
 
 def documents(count, length=256):
@@ -157,6 +171,10 @@ def documents(count, length=256):
     return Case("MaskedAttention, many documents", shape, traffic, make, lambda *a: masked(*a, mask()), peers, flops)
 
 
+MASKS = [
+    ("7 documents in 16384 tokens", [300, 5000, 1111, 77, 2900, 4096, 2900]),
+    ("a window of 1024 in 16384 tokens", [16384], 1024),
+]
 _PREFILLS = [(1, 512), (64, 256), (16, 1024), (4, 4096), (1, 16384)]
 _EVEN = [(1, 1024), (1, 8192), (1, 131072), (8, 4096), (64, 1024), (64, 4096), (256, 256)]
 
@@ -179,8 +197,7 @@ CASES = [
     chunk("a prefill of 2048, and 16 queries over 131072 keys", [2048, 131072], [2048, 16]),
     *(any_batch("Attention, awkward batches", shape, batch) for shape, batch in AWKWARD.items()),
     *(any_batch("Attention, random batches", str(batch), batch) for batch in sweep(SWEEP_SEED, SWEEP_BATCHES)),
-    masked("7 documents in 16384 tokens", [300, 5000, 1111, 77, 2900, 4096, 2900]),
-    masked("a window of 1024 in 16384 tokens", [16384], window=1024),
+    *(masked(*mask) for mask in MASKS),
     *(documents(count) for count in (1024, 10240)),
     *(prefill(*shape, portable=True) for shape in _PREFILLS),
 ]

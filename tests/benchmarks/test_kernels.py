@@ -5,12 +5,13 @@ import pytest
 pytest.importorskip("torch")
 
 import attention_cases
+import backward_cases
 import cases
 import latent_cases
 import layer_cases
 from timing import CLOCK, REPLAYS, capture, input_sets
 
-CASES = [*attention_cases.CASES, *latent_cases.CASES, *cases.CASES, *layer_cases.CASES]
+CASES = [*attention_cases.CASES, *backward_cases.CASES, *latent_cases.CASES, *cases.CASES, *layer_cases.CASES]
 pytestmark = [pytest.mark.gpu, pytest.mark.benchmark(timer=CLOCK)]
 
 

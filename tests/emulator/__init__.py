@@ -42,6 +42,8 @@ class EmulatedDevice:
         self.faults = FaultRecord(memory.bytes.ctypes.data, memory.address)
         self.backwards = False
         """Runs blocks and threads last to first. A missing barrier often shows in one order only."""
+        self.side_by_side = ()
+        """The kernels whose blocks, at most 8, all run at once. Those of others run one after another."""
         self.releases = []
         """For each launch, when it let the next kernel start."""
 
@@ -62,7 +64,7 @@ class EmulatedDevice:
             build(plan._module)
 
     def load(self, plan):
-        program, kernel, sizes = build(plan._module), plan.kernel, (plan.block[0], plan._cluster, plan._shared_bytes)
+        program, kernel = build(plan._module), plan.kernel
         assert plan._shared_bytes <= self.gpu.shared_bytes
         # What the plan says that the kernel may read before its wait.
         members, _ = lay_out(plan._fields)
@@ -72,6 +74,7 @@ class EmulatedDevice:
             words = np.frombuffer(parameters, np.uint64).tolist()
             settled = {view[0] for view in views_at([words[place] for place in early])}
             views = [(*view, int(view[0] in settled)) for view in views_at(words)]
+            sizes = plan.block[0], columns if kernel in self.side_by_side else plan._cluster, plan._shared_bytes
             lines = [(kernel, columns, rows, *sizes, int(self.backwards), len(parameters), parameters.hex()), *views]
             result = subprocess.run(
                 [program],

@@ -55,6 +55,10 @@ inline unsigned __ballot_sync(unsigned, bool vote) {
 template <class T> void __stwb(T* to, T value) { *to = value; }
 template <class T> void __stcs(T* to, T value) { *to = value; }
 inline unsigned atomicAdd(unsigned* counter, unsigned step) { return (*counter += step) - step; }
+inline void atomicAdd(unsigned long long* counter, unsigned long long step) { *counter += step; }
+inline void add_and_release(unsigned* counter, unsigned step) { *counter += step, note_progress(); }
+inline unsigned load_and_acquire(const unsigned* counter) { return *counter; }
+inline void sleep_briefly() { give_way(); }
 inline unsigned atomicInc(unsigned* counter, unsigned) { return atomicAdd(counter, 1); }
 inline int __popc(unsigned bits) { return __builtin_popcount(bits); }
 inline int __clz(unsigned bits) { return bits ? __builtin_clz(bits) : 32; }
@@ -106,7 +110,7 @@ void poison_once_a_block(void* memory, int size);
 
 // Asynchronous work does nothing until something waits for it. It lies in a queue of its thread or of a barrier.
 struct Queue;
-enum Unit { COPIES, PRODUCTS };
+enum Unit { COPIES, PRODUCTS, BULK_STORES, UNITS };
 Queue& thread_queue(Unit);
 Queue& barrier_queue(const void* barrier);
 void defer_bytes(Queue&, void (*run)(const void*), const void* closure, int size);
@@ -135,6 +139,8 @@ template <int BYTES, bool READ_ONCE> void copy_async(void* to, const void* from,
   defer(thread_queue(COPIES), [=] { *static_cast<Bytes*>(to) = wanted ? *static_cast<const Bytes*>(from) : Bytes{}; });
 }
 
+inline void copy_async(float* to, const float* from, bool wanted) { copy_async<4, false>(to, from, wanted); }
+
 template <class T> T& as_lane_varying(T& object) { return object; }
 inline void commit_copies() { commit_group(thread_queue(COPIES)); }
 template <int PENDING> void wait_for_copies() { finish_groups(thread_queue(COPIES), PENDING); }
@@ -152,6 +158,13 @@ template <bool BFLOAT = false> void mma_16x8x16(float* d, const unsigned (&a)[4]
 void exchange_transposed(unsigned (&words)[4], const uint4& row);
 inline void load_transposed(unsigned (&words)[4], const void* row) {
   exchange_transposed(words, uint4(*static_cast<const uint4*>(row)));
+}
+
+inline void load_matrices(unsigned (&words)[4], const void* row) {
+  const uint4 own = *static_cast<const uint4*>(row);
+  const char* rows = exchange(&own, sizeof(own));
+  for (int i = 0; i < 4; ++i)
+    memcpy(&words[i], rows + (8 * i + threadIdx.x % 32 / 4) * MAILBOX_BYTES + threadIdx.x % 4 * 4, 4);
 }
 
 // What a compiled module tells the machine about each of its kernels.

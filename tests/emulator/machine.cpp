@@ -64,7 +64,7 @@ unsigned step, running;  // the running thread's place in the order, and its num
 bool progress;
 bool has_waited[MAX_THREADS], any_has_waited, released, released_early;
 
-Queue thread_queues[MAX_THREADS][2];
+Queue thread_queues[MAX_THREADS][UNITS];
 std::map<const void*, Queue> barrier_queues;
 alignas(1024) char shared_memory[8][SHARED_SPACING];
 int shared_bytes;

@@ -52,19 +52,19 @@ struct Barrier {
 inline void fence_for_wgmma() {}  // not modelled: there is only one path to shared memory here
 
 struct NamedBarrierState { u32 arrived, phase; };
-inline NamedBarrierState named_barriers[16];
+inline NamedBarrierState named_barriers[8][16];  // for each of the blocks that run together
 
 inline void arrive_at(u32 name, u32 threads) {
   __syncwarp();
-  NamedBarrierState& barrier = named_barriers[name];
+  NamedBarrierState& barrier = named_barriers[cluster_rank()][name];
   if (++barrier.arrived == threads) barrier = {0, barrier.phase + 1};
   note_progress();
 }
 
 inline void meet_at(u32 name, u32 threads) {
-  const u32 phase = named_barriers[name].phase;
+  const u32 phase = named_barriers[cluster_rank()][name].phase;
   arrive_at(name, threads);
-  while (named_barriers[name].phase == phase) give_way();
+  while (named_barriers[cluster_rank()][name].phase == phase) give_way();
   note_progress();
 }
 
@@ -117,6 +117,37 @@ template <int RANK> struct alignas(64) TensorMap {
   }
 };
 
+inline void expect_bulk(const void* to, const void* from, u32 bytes) {
+  if ((u64(to) | u64(from) | bytes) % 16 || bytes == 0) __builtin_trap();
+}
+
+inline void load_bulk(void* to, const void* from, u32 bytes, Barrier& done) {
+  expect_bulk(to, from, bytes), touch(from);
+  // The source has to be final by now.
+  void* copy = memcpy(__builtin_malloc(bytes), from, bytes);
+  memset(to, POISON, bytes);
+  defer(barrier_queue(&done), [=, &done] { memcpy(to, copy, bytes), __builtin_free(copy), done.update(0, -bytes); });
+  commit_group(barrier_queue(&done));
+}
+
+inline void store_bulk(float* to, const float* from, u32 bytes) {
+  expect_bulk(to, from, bytes), touch(to);
+  defer(thread_queue(BULK_STORES), [=] { memcpy(to, from, bytes); });
+}
+
+inline void add_bulk(float* to, const float* from, u32 bytes) {
+  expect_bulk(to, from, bytes), touch(to), touch(to + bytes / 4 - 1);
+  defer(thread_queue(BULK_STORES), [=] { add_floats(to, from, bytes / 4); });
+}
+
+inline void wait_for_bulk() {
+  commit_group(thread_queue(BULK_STORES));
+  give_way();
+  finish_groups(thread_queue(BULK_STORES), 0);
+}
+
+inline void fence_for_bulk() {}  // not modelled
+
 template <int COUNT> void shrink_registers() {}
 template <int COUNT> void grow_registers() {}
 
@@ -168,6 +199,30 @@ template <class T, int N> void wgmma_transposed(float (&d)[N], const Vec<u32, 4>
     if (memcmp(&a, &given, sizeof(a)) || memcmp(piece, &seen, sizeof(seen))) __builtin_trap();
     multiply_rows(products, N, rows, address_of(b), b >> 44, column, is_same<T, Half> ? 'h' : 'b');
   });
+}
+
+template <class T, bool ADD, bool A_TOO, int N> void wgmma_transposed(float (&d)[N], u64 a, u64 b) {
+  const u64 row = threadIdx.x % 128 / 32 * 16 + threadIdx.x % 32 / 4;
+  const auto read = [=] {
+    Vec<u16, 32> rows;
+    for (int i = 0; i < 32; i += A_TOO ? 1 : 8) {
+      const u64 own = row + i / 16 * 8, k = i % 16, offset = A_TOO ? 128 * k + 2 * own : 128 * own + 2 * k;
+      memcpy(&rows[i], swizzled(address_of(a) + offset), A_TOO ? 2 : 16);
+    }
+    return rows;
+  };
+  // Threads write `a`, which has to be whole when the product starts, and stay so.
+  start_product(d, ADD, [=, given = read()](float* products, int column) {
+    if (const auto rows = read(); memcmp(&rows, &given, sizeof(rows))) __builtin_trap();
+    multiply_rows(products, N, &given, address_of(b), b >> 44, column, is_same<T, Half> ? 'h' : 'b');
+  });
+}
+
+inline void store_matrices(void* row, const Vec<u32, 4>& words) {
+  const char* warp = exchange(&words, sizeof(words));
+  const int lane = threadIdx.x % 32;
+  const auto word = [&](int i) { return message_of<Vec<u32, 4>>(warp, lane % 8 * 4 + i)[lane / 8]; };
+  *static_cast<uint4*>(row) = {word(0), word(1), word(2), word(3)};
 }
 
 template <int N> void pin_registers(float (&)[N]) {}

@@ -14,7 +14,7 @@ _LEAST_BOX = 8
 """Keys. A copy of the TMA has to lie in one page, and to start a group of 8 rows in shared memory."""
 
 
-def _mapped(array: Layout) -> Layout | None:
+def mappable(array: Layout) -> Layout | None:
     """As a tensor map takes it: not empty, and with positive strides, also on axes of one entry."""
     strides = [stride if length > 1 else 8 for length, stride in zip(array.shape, array.strides, strict=True)][:-1]
     fits = array.itemsize == 2 and array.size and all(0 < stride < 2**39 for stride in strides)
@@ -22,7 +22,7 @@ def _mapped(array: Layout) -> Layout | None:
 
 
 def _mapped_query(problem: Problem) -> Layout | None:
-    return _mapped(problem.query.split(2, problem.key_heads, problem.group))
+    return mappable(problem.query.split(2, problem.key_heads, problem.group))
 
 
 def on_hopper(problem: Problem, sizes: Sizes) -> Sizes:
@@ -31,7 +31,7 @@ def on_hopper(problem: Problem, sizes: Sizes) -> Sizes:
     is_narrow = max(sizes.head_size, sizes.value_size) <= (128 if sizes.has_fp8 else 256)
     if not (is_narrow and problem.group <= 128 and _mapped_query(problem)):
         return sizes
-    by_tma = bool(_mapped(problem.key) and _mapped(problem.value)) and problem.batch.page_size % _LEAST_BOX == 0
+    by_tma = bool(mappable(problem.key) and mappable(problem.value)) and problem.batch.page_size % _LEAST_BOX == 0
     return sizes._replace(wgmma=True, by_tma=by_tma)
 
 
@@ -40,7 +40,7 @@ def hopper_parts(problem: Problem, sizes: Sizes, shape: Shape) -> tuple[Constant
     assert query is not None
     query_map = TensorMap(query, (1, shape.rows // problem.group, 1, problem.group, 64))
     maps = {
-        name: TensorMap(mapped, (1, box_keys, 1, 64)) if box_keys and (mapped := _mapped(array)) else query_map
+        name: TensorMap(mapped, (1, box_keys, 1, 64)) if box_keys and (mapped := mappable(array)) else query_map
         for name, array in (("key_map", problem.key), ("value_map", problem.value))
     }
     constants = {

@@ -11,7 +11,7 @@ import dataclasses
 from cuops._ops.attention.key_value import key_value_loop, key_value_sizes
 from cuops._ops.attention.latent.loops import latent_loop, latent_sizes
 from cuops._ops.attention.loop import Loop
-from cuops._ops.attention.problem import LIMIT, Problem
+from cuops._ops.attention.problem import LIMIT, Problem, check_gpu_dtype
 from cuops._ops.attention.schedule import OnePass, Thin, by_work_lists, in_one_pass, most_cuts
 from cuops._ops.attention.shapes import Shape, shapes_for
 from cuops._runtime.plan import Gpu, Plan, ceil_div
@@ -38,10 +38,8 @@ class _Planner:
     portable: bool
 
     def __post_init__(self) -> None:
-        gpu, problem, query = self.gpu, self.problem, self.problem.query
-        if query.dtype not in ("float16", "bfloat16") or (query.dtype == "bfloat16" and gpu.arch < 80):
-            needed = "float16 or bfloat16 on a GPU" if gpu.arch >= 80 else f"float16 on sm_{gpu.arch}"
-            raise TypeError(f"{query.name} has dtype {query.dtype}, but needs {needed}")
+        gpu, problem = self.gpu, self.problem
+        check_gpu_dtype(gpu, problem.query)
         sizes_of = latent_sizes if problem.value is None else key_value_sizes
         self.sizes = sizes_of(problem, gpu.arch == 90 and not self.portable)
         self.shapes, self.batch = shapes_for(gpu, self.sizes), problem.batch

@@ -10,7 +10,7 @@ from cuops._ops import checks
 from cuops._ops.fp8.formats import FP8_DTYPES
 from cuops._runtime.faults import IndexRule
 from cuops._runtime.fields import Fields, Int
-from cuops._runtime.plan import Constants
+from cuops._runtime.plan import Constants, Gpu
 
 LIMIT = 2**30
 """Of lengths, and so of windows that limit anything. Sums of two fit an int."""
@@ -216,6 +216,12 @@ class Gradients(NamedTuple):
     key: Any
     value: Any
     sinks: Any
+
+
+def check_gpu_dtype(gpu: Gpu, query: Layout) -> None:
+    if query.dtype not in ("float16", "bfloat16") or (query.dtype == "bfloat16" and gpu.arch < 80):
+        needed = "float16 or bfloat16 on a GPU" if gpu.arch >= 80 else f"float16 on sm_{gpu.arch}"
+        raise TypeError(f"{query.name} has dtype {query.dtype}, but needs {needed}")
 
 
 def check_rows(array: Layout, most_elements: int = MAX_HEAD_SIZE) -> Layout:

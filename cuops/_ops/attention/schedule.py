@@ -58,14 +58,14 @@ def by_work_lists(gpu: Gpu, loops: Sequence[tuple[Loop, int, int]], thin: Thin) 
         keys, costs = loop.shape.keys, loop.costs
         tiling = {"group": loop.problem.group, "rows": loop.rows, "keys": keys, "start_steps": costs.start_steps}
         least_split = ceil_div(costs.short_keys // 2, keys) + costs.start_steps
-        lists.append({"list": own, "tiling": _ints(tiling), "least_split": Int(least_split)})
+        lists.append({"list": own, "tiling": ints(tiling), "least_split": Int(least_split)})
         mains += _main(gpu, loop, own, workers, cuts, OnePass())
     schedule = plan_launch(
         gpu,
         "attention/schedule.cu",
         "schedule",
-        _mask_constants(problem),
-        {**_mask_fields(problem), "thin": _ints(thin._asdict()), "first": lists[0], "second": lists[-1]},
+        mask_constants(problem),
+        {**mask_fields(problem), "thin": ints(thin._asdict()), "first": lists[0], "second": lists[-1]},
         thread_blocks=len(loops),
         threads=_SCHEDULE_THREADS,
         scratch=(memory,),
@@ -80,7 +80,7 @@ def _main(gpu: Gpu, loop: Loop, work_list: Fields, workers: int, cuts: int, one_
     blocks, rows = ceil_div(workers, shape.workers), 2 * cuts * loop.head_slices * loop.rows
     partials = Layout.new("partials", "float32", (rows * (loop.slice + 1),)) if cuts else Layout.null("float32")
     constants = {
-        **_mask_constants(problem),
+        **mask_constants(problem),
         "Data": problem.query.dtype,
         "Sink": problem.sinks.dtype if problem.sinks else "float32",
         "SINK_IN_LSE": problem.sink_in_lse,
@@ -97,7 +97,7 @@ def _main(gpu: Gpu, loop: Loop, work_list: Fields, workers: int, cuts: int, one_
     }
     numbers = {"workers": blocks * shape.workers, **one_pass._asdict()}
     fields: Fields = {
-        "schedule": {**_mask_fields(problem), "list": work_list, **_ints(numbers)},
+        "schedule": {**mask_fields(problem), "list": work_list, **ints(numbers)},
         "results": {
             "out": problem.out,
             "lse": (problem.lse or Layout.null("float32", 3)).elements(),
@@ -154,11 +154,11 @@ def _main(gpu: Gpu, loop: Loop, work_list: Fields, workers: int, cuts: int, one_
     return [attend, combine]
 
 
-def _ints(numbers: dict[str, int]) -> Fields:
+def ints(numbers: dict[str, int]) -> Fields:
     return {name: Int(number) for name, number in numbers.items()}
 
 
-def _mask_constants(problem: Problem) -> Constants:
+def mask_constants(problem: Problem) -> Constants:
     return {**problem.batch.constants(), "TREE": problem.tree is not None}
 
 
@@ -168,11 +168,11 @@ def _tree_depths(problem: Problem) -> Layout:
     return Layout.new("depths", "int32", (problem.batch.queries,)) if is_needed else Layout.null("int32")
 
 
-def _mask_fields(problem: Problem) -> Fields:
+def mask_fields(problem: Problem) -> Fields:
     """A `Batch` and a `Mask`."""
     scoring, tree = problem.scoring, problem.tree or Layout.null("uint8", 3)
     sides = {"left": scoring.left, "right": scoring.right, "tree_right": scoring.tree_right}
-    mask = {**_ints({**sides, "tree_width": min(tree.shape[2], LIMIT)}), "tree": tree.elements()}
+    mask = {**ints({**sides, "tree_width": min(tree.shape[2], LIMIT)}), "tree": tree.elements()}
     return {"batch": problem.batch.fields(), "mask": {**mask, "depths": _tree_depths(problem)}}
 
 
@@ -180,8 +180,8 @@ def _depths(gpu: Gpu, problem: Problem) -> list[Plan]:
     if not (depths := _tree_depths(problem)).name:
         return []
     constants, fields, count = (
-        _mask_constants(problem),
-        _mask_fields(problem),
+        mask_constants(problem),
+        mask_fields(problem),
         ceil_div(32 * depths.size, _DEPTH_THREADS),
     )
     return [

@@ -42,3 +42,15 @@ __device__ __forceinline__ void add_product(Accumulators<ROWS, COLUMNS>& d, cons
           multiply_add<T>(d.slabs[slab][first / 8 + n], a.blocks[slab][top / 16], right[2 * n], right[2 * n + 1]);
     }
 }
+
+// d += a b, over DEPTH products. a(top, depth) and b(left, depth) give their blocks of 16 x 16.
+template <class T, int DEPTH, int ROWS, int COLUMNS, class A, class B>
+__device__ __forceinline__ void add_product_of_blocks(Accumulators<ROWS, COLUMNS>& d, A a, B b) {
+#pragma unroll
+  for (int depth = 0; depth < DEPTH; depth += 16) {
+    LeftOperand<ROWS, 16> left;
+#pragma unroll
+    for (int slab = 0; slab < d.SLABS; ++slab) left.blocks[slab][0] = a(16 * slab, depth);
+    add_product<T>(d, left, [&](int, int first) { return b(first, depth); });
+  }
+}

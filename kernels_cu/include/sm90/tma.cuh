@@ -41,3 +41,29 @@ template <int RANK> struct alignas(64) TensorMap {
         ", [%7], %8", "r"(shared_address(to)), "r"(shared_address(&done)), "h"(ranks));
   }
 };
+
+// The TMA moves plain runs of bytes too, in multiples of 16. This starts a copy into shared memory.
+__device__ inline void load_bulk(void* to, const void* from, u32 bytes, Barrier& done) {
+  asm volatile("cp.async.bulk.shared::cluster.global.mbarrier::complete_tx::bytes [%0], [%1], %2, [%3];"
+               ::"r"(shared_address(to)), "l"(from), "r"(bytes), "r"(shared_address(&done)) : "memory");
+}
+
+// Starts a copy out of shared memory.
+__device__ inline void store_bulk(float* to, const float* from, u32 bytes) {
+  asm volatile("cp.async.bulk.global.shared::cta.bulk_group [%0], [%1], %2;"
+               ::"l"(to), "r"(shared_address(from)), "r"(bytes) : "memory");
+}
+
+// The same, but the L2 cache adds each float to what is there, atomically.
+__device__ inline void add_bulk(float* to, const float* from, u32 bytes) {
+  asm volatile("cp.reduce.async.bulk.global.shared::cta.bulk_group.add.f32 [%0], [%1], %2;"
+               ::"l"(to), "r"(shared_address(from)), "r"(bytes) : "memory");
+}
+
+// Waits until this thread's stores and additions have arrived.
+__device__ inline void wait_for_bulk() {
+  asm volatile("cp.async.bulk.commit_group;\ncp.async.bulk.wait_group 0;" ::: "memory");
+}
+
+// Orders the TMA's accesses to global memory with ordinary ones, such as those to a counter that guards them.
+__device__ inline void fence_for_bulk() { asm volatile("fence.proxy.async.global;" ::: "memory"); }

@@ -68,6 +68,26 @@ template <class T, int N> __device__ void wgmma_transposed(float (&d)[N], const 
   }
 }
 
+// The same with `a` in shared memory: 64 rows of 16 elements, or if it is transposed as well, 16 rows of 64.
+template <class T, bool ADD, bool A_TOO, int N> __device__ void wgmma_transposed(float (&d)[N], u64 a, u64 b) {
+  if constexpr (is_same<T, Half> && A_TOO) {
+    EACH_WIDTH(FROM_SHARED, "k16.f32.f16.f16", ", 1, 1");
+  } else if constexpr (is_same<T, Half>) {
+    EACH_WIDTH(FROM_SHARED, "k16.f32.f16.f16", ", 0, 1");
+  } else if constexpr (A_TOO) {
+    EACH_WIDTH(FROM_SHARED, "k16.f32.bf16.bf16", ", 1, 1");
+  } else {
+    EACH_WIDTH(FROM_SHARED, "k16.f32.bf16.bf16", ", 0, 1");
+  }
+}
+
+// stmatrix, the reverse of load_matrices.
+__device__ inline void store_matrices(void* row, const Vec<u32, 4>& words) {
+  asm volatile("stmatrix.sync.aligned.m8n8.x4.shared.b16 [%0], {%1,%2,%3,%4};" ::"r"(shared_address(row)),
+               "r"(words[0]), "r"(words[1]), "r"(words[2]), "r"(words[3])
+               : "memory");
+}
+
 // The compiler takes wgmma for finished once issued. This keeps it from moving uses of `d` across a fence or a wait.
 template <int N> __device__ void pin_registers(float (&d)[N]) {
 #pragma unroll

@@ -17,7 +17,10 @@ from cuops._ops.attention.base import AttentionBase, by_sequence
 from cuops._ops.attention.problem import Batch, Gradients, Problem, check_rows
 
 _B = TypeVar("_B", bound="AttentionBackwardBase")
-_SETTINGS = ("scale", "causal", "window", "softcap", "portable", "deterministic", "_flash_version", "_own_results")
+_SETTINGS = (
+    *("scale", "causal", "window", "softcap", "batch_invariant", "portable", "deterministic"),
+    *("_flash_version", "_own_results"),
+)
 
 
 def backward_arguments(*indices: Argument) -> tuple[Argument, ...]:
@@ -89,7 +92,7 @@ class AttentionBackwardBase(Differentiable):
         )
         return Job(
             on_host(attention_backward, problem, gradients),
-            lambda gpu: plan_backward(gpu, problem, gradients, self.deterministic, self.portable),
+            lambda gpu: plan_backward(gpu, problem, gradients, self.deterministic, self.batch_invariant, self.portable),
             (*new, d_sinks) if d_sinks else tuple(new),
             main="differentiate",
         )

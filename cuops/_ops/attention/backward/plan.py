@@ -1,10 +1,164 @@
-"""The launches of a backward pass."""
+"""The launches of a backward pass, and their scratch memory. kernels_cu/attention/backward/ explains the terms."""
 
 from __future__ import annotations
 
-from cuops._ops.attention.problem import Gradients, Problem
-from cuops._runtime.plan import Gpu, Plan
+import operator
+
+from cuops._arrays import Layout
+from cuops._ops import checks
+from cuops._ops.attention.backward.shapes import Shape, shape_for
+from cuops._ops.attention.flashmask import flashmask_parts
+from cuops._ops.attention.hopper import mappable
+from cuops._ops.attention.problem import LIMIT, Gradients, Problem, aligned_rows, check_gpu_dtype
+from cuops._ops.attention.schedule import ints, mask_constants, mask_fields
+from cuops._runtime.fields import Fields, Int, TensorMap
+from cuops._runtime.plan import Constants, Gpu, Plan, ceil_div, plan_launch
+
+PARALLEL_TASKS = 128
+"""Groups are split so that no task has more than this part of all steps. It decides bits, so it is no GPU's own."""
+CACHED_BYTES = 24 * 2**20
+"""Of the queries, d_out and sums that one task goes through. With more, the next would not find them in the L2 cache."""
+MOST_SPLITS = 16
+SECTION_STEPS = 1.0
+"""How far apart two tasks that take turns should start."""
+SORTED_WAVES = 2
+_MOST_SORTED, _TASK_INTS = 1024, 10
+_PREPARE_THREADS, _SINK_THREADS = 256, 1024
 
 
-def plan_backward(gpu: Gpu, problem: Problem, gradients: Gradients, deterministic: bool, portable: bool) -> list[Plan]:
-    raise NotImplementedError("attention's backward pass runs only on arrays in host memory")
+def _scratch(name: str, dtype: str, *shape: int) -> Layout:
+    """Never empty, so that it has an address."""
+    return Layout.new(name, dtype, (*shape[:-1], shape[-1] + 16))
+
+
+def _readable_d_out(gradients: Gradients) -> Layout:
+    """d_out itself, if its rows suit the TMA. Or else where its copy goes, which dQ's memory has room for till later."""
+    d_out: Layout = gradients.out
+    if d_out.strides[-1] == 1 and (own := mappable(d_out)) and own.width == 8:
+        return aligned_rows(d_out, 16)
+    if d_out.shape[3] <= gradients.query.shape[3]:
+        return gradients.query.narrow(3, 0, d_out.shape[3])  # type: ignore[no-any-return]
+    copy = Layout.new("copy of d_out", d_out.dtype, d_out.shape)
+    return copy if d_out.shape[0] > 1 else copy.select(0).broadcast(0)
+
+
+def _division(problem: Problem, shape: Shape, workers: int, invariant: bool) -> dict[str, int]:
+    key_heads, head_size, value_size = *problem.key.shape[2:], problem.value.shape[3]
+    may_split = problem.key_heads == key_heads  # which it is not if each head has a mask of its own
+    return {
+        "parallel": 0 if invariant else PARALLEL_TASKS,
+        "cached_steps": CACHED_BYTES // (shape.queries * (6 * head_size + 2 * value_size)),
+        "most_splits": min(problem.group, MOST_SPLITS) if may_split else 1,
+        "section_steps": round(SECTION_STEPS * workers),
+        "sorted": min(SORTED_WAVES * workers, _MOST_SORTED),
+    }
+
+
+def plan_backward(
+    gpu: Gpu, problem: Problem, gradients: Gradients, deterministic: bool, invariant: bool, portable: bool
+) -> list[Plan]:
+    check_gpu_dtype(gpu, problem.query)
+    batch, d_out = problem.batch, _readable_d_out(gradients)
+    heads, head_size, key_heads, value_size = map(operator.index, (*problem.query.shape[2:], *problem.value.shape[2:]))
+    inputs = {"query": problem.query, "key": problem.key, "value": problem.value, "d_out": d_out}
+    mapped = {name: own for name, array in inputs.items() if (own := mappable(array))}
+    shape = shape_for(gpu, head_size, value_size, gpu.arch == 90 and not portable and len(mapped) == len(inputs))
+    division = _division(problem, shape, gpu.multiprocessors, invariant)
+
+    entries, key_tiles = problem.query.shape[0], ceil_div(batch.keys, shape.keys)
+    tokens, query_tiles = entries * batch.queries, entries * ceil_div(batch.queries, shape.queries)
+    all_key_tiles = entries * key_tiles
+    if batch.query_offsets:
+        query_tiles, all_key_tiles = batch.queries // shape.queries + batch.entries, key_tiles + batch.sequences
+    tasks = checks.within("the number of tiles of keys", all_key_tiles * key_heads * division["most_splits"], 0, LIMIT)
+    key_sums, value_sums = (16 * ceil_div(size, 16) for size in (head_size, value_size))
+    split_keys = entries * batch.keys * (division["most_splits"] > 1)
+    scratch = {
+        "statistics": _scratch("statistics", "float32", 2, heads, tokens),
+        "query_sums": _scratch("sums of dQ", "float32", heads, tokens * key_sums),
+        "key_sums": _scratch("sums of dK and dV", "float32", split_keys * key_heads * (key_sums + value_sums)),
+        "query_turns": _scratch("turns at dQ", "int32", query_tiles * heads * shape.rounds),
+        "key_turns": _scratch("turns at dK and dV", "int32", tasks),
+        "list": _scratch("tasks", "int32", (tasks + division["sorted"]) * _TASK_INTS),
+    }
+
+    flashmask_constants, flashmask, summarize = flashmask_parts(gpu, problem, shape.keys)
+    constants: Constants = {
+        **mask_constants(problem),
+        **flashmask_constants,
+        "Data": problem.query.dtype,
+        "KEY_HEADS": key_heads,
+        "GROUP": heads // key_heads,
+        "HEAD_SIZE": head_size,
+        "VALUE_SIZE": value_size,
+        "TILE_QUERIES": shape.queries,
+        "HEAD_MASKS": problem.key_heads != key_heads,
+        "ROUNDS": shape.rounds,
+        "ORDERED": deterministic or not shape.on_wgmma,
+        "SOFTCAP": problem.scoring.softcap is not None,
+        "FUSES_SCALE": False,
+    }
+    fields: Fields = {
+        **mask_fields(problem),
+        "flashmask": flashmask,
+        "scoring": {"scale": problem.scoring.scale, "cap": problem.scoring.softcap or 0.0},
+        **inputs,
+        **{f"d_{name}": getattr(gradients, name) for name in ("query", "key", "value")},
+        **scratch,
+    }
+
+    key_blocks = entries * key_tiles * bool(batch.key_offsets or batch.lengths or batch.left_pads)
+    has_work = tokens + entries * batch.keys > 0
+    prepare = plan_launch(
+        gpu,
+        "attention/backward/prepare.cu",
+        "prepare",
+        {**constants, "COPIES_D_OUT": d_out.name != gradients.out.name, "MOST_SORTED": _MOST_SORTED},
+        {
+            **fields,
+            "given_d_out": gradients.out.elements(),
+            "out": problem.out,
+            "lse": problem.lse.elements(),
+            "d_lse": (gradients.lse or Layout.null("float32", 3)).elements(),
+            "division": ints(division),
+            **ints({"key_blocks": key_blocks, "query_tiles": query_tiles}),
+        },
+        thread_blocks=(1 + key_blocks + query_tiles * heads) * has_work,
+        threads=_PREPARE_THREADS,
+        scratch=(*scratch.values(), *[d_out] * (d_out.name not in (gradients.out.name, gradients.query.name))),
+    )
+    maps = {
+        f"{name}_map": TensorMap(array, (1, shape.keys if name in ("key", "value") else shape.queries, 1, 64))
+        for name, array in mapped.items()
+    }
+    tiles = {"KEY_WIDTH": shape.key_width, "VALUE_WIDTH": shape.value_width, "STAGES": shape.stages}
+    differentiate = plan_launch(
+        gpu,
+        shape.file,
+        "differentiate",
+        {**constants, **tiles, "VALUES_IN_SHARED": shape.values_in_shared, "SHARED_BYTES": shape.shared_bytes},
+        {**fields, **maps} if shape.on_wgmma else fields,
+        thread_blocks=min(tasks, gpu.multiprocessors) * has_work,
+        threads=shape.threads,
+        shared_bytes=shape.shared_bytes,
+        hopper_only=shape.on_wgmma,
+    )
+    return [*summarize, prepare, differentiate, *_sinks(gpu, problem, gradients, scratch["statistics"], tokens)]
+
+
+def _sinks(gpu: Gpu, problem: Problem, gradients: Gradients, statistics: Layout, tokens: int) -> list[Plan]:
+    if not (sinks := problem.sinks):
+        return []
+    fields: Fields = {"statistics": statistics, "sinks": sinks.elements(), "d_sinks": gradients.sinks}
+    return [
+        plan_launch(
+            gpu,
+            "attention/backward/sinks.cu",
+            "sinks",
+            {"Sink": sinks.dtype, "HEADS": sinks.size},
+            {**fields, "tokens": Int(tokens)},
+            thread_blocks=sinks.size,
+            threads=_SINK_THREADS,
+            scratch=(statistics,),
+        )
+    ]

@@ -1,0 +1,58 @@
+// What passes between the warps of a block through shared memory. differentiate.cu explains the pipeline.
+//
+// Compiled in:
+//   STAGES   the tiles of queries, and as many of d_out, that are held at once
+//   SHARED_BYTES
+#pragma once
+#include "attention/backward/scores.cuh"
+#include "include/mma/warpgroup.cuh"
+#include "include/ring.cuh"
+#include "include/sm90/tma.cuh"
+
+struct Params : Backward {
+  TensorMap<4> query_map, key_map, value_map, d_out_map;
+  Pdl pdl;
+};
+
+constexpr int CONSUMER_THREADS = 256, WRITERS = 2;
+constexpr int CONSUMERS_MEET = 1;  // a named barrier
+
+// With heads of more than 128, a warpgroup's registers hold only half of the columns of 64 keys' dK and dV. Then both
+// have the same keys, and half of the queries each.
+constexpr bool WIDE = TILE_KEYS == 64;
+
+// In a round, each warpgroup computes 64 x 64 of dQ: side by side, or for 128 queries, one above the other.
+constexpr int ROUND_COLUMNS = 2 * 64 * 64 / TILE_QUERIES;
+static_assert(ROUNDS == ceil_div(KEY_WIDTH, ROUND_COLUMNS) && ROUNDS <= WRITERS);
+
+// The sums of one round, as they lie in global memory too.
+struct RoundBuffer {
+  alignas(128) float sums[TILE_QUERIES * ROUND_COLUMNS];
+
+  __device__ static constexpr int columns_of(int round) { return lesser(KEY_SUMS - round * ROUND_COLUMNS, ROUND_COLUMNS); }
+
+  // Two rows share a pass over the banks, so each odd one has its pieces swapped, unless its length does that.
+  __device__ float* at(int round, u32 row, u32 left, int column) {
+    const u32 swap = columns_of(round) % 32 == 0 ? row % 2 * 16 : 0;
+    return sums + (row * columns_of(round) + left + (column % 32 ^ swap)) + column / 32 * 32;
+  }
+};
+
+struct Shared {
+  Panels<TILE_KEYS, KEY_WIDTH> keys;
+  Panels<TILE_KEYS, VALUE_WIDTH> values;
+  Panels<TILE_QUERIES, KEY_WIDTH> queries[STAGES];
+  Panels<TILE_QUERIES, VALUE_WIDTH> d_outs[STAGES];
+  // dS^T, and if WIDE also P^T. A warpgroup may be a step ahead of the other, so there are two of each.
+  Panels<TILE_KEYS, TILE_QUERIES> weights[1 + WIDE][2];
+  RoundBuffer rounds[WRITERS];
+  Statistics statistics[STAGES];  // they arrive with the queries
+  // The scheduler works at most 5 steps ahead of the loader, which is at most 2 ahead of a consumer.
+  Steps<8> steps;
+  Ring<4> step_ring;  // from the scheduler to the loader and the writers
+  Ring<1> key_ring;
+  Ring<STAGES> query_ring, d_out_ring;
+  Barrier offered[WRITERS], returned[WRITERS];  // a round's buffer: to the consumers, and back to its writer
+  bool holds_sums[WRITERS];                     // as it is offered
+};
+static_assert(sizeof(Shared) <= SHARED_BYTES);

@@ -1,0 +1,115 @@
+// The warps that serve the consumers: the scheduler, the loader, and the two writers of dQ.
+#pragma once
+#include "attention/backward/hopper/pipeline.cuh"
+
+// Calls visit(panel, corner) for the boxes of a tile of a sequence, from `token` on.
+template <class Tile, class Visit>
+__device__ __forceinline__ void for_each_box(const Tile&, const Sequence& sequence, int token, int head, Visit visit) {
+#pragma unroll
+  for (int panel = 0; panel < Tile::PANELS; ++panel)
+    visit(panel, Coordinates<4>{64 * panel, head, token, QUERY_OFFSETS ? 0 : sequence.index});
+}
+
+template <class Tile>
+__device__ __forceinline__ void fetch(Tile& tile, const TensorMap<4>& map, Barrier& filled, const Sequence& sequence,
+                                      int token, int head) {
+  for_each_box(tile, sequence, token, head, [&](int panel, auto at) { map.copy(tile.chunks[panel], filled, at); });
+}
+
+template <class Tile>
+__device__ __forceinline__ void prefetch(const Tile& tile, const TensorMap<4>& map, const Sequence& sequence, int token,
+                                         int head) {
+  for_each_box(tile, sequence, token, head, [&](int, auto at) { map.prefetch(at); });
+}
+
+__device__ __forceinline__ void schedule_steps(const Params& p, Shared& shared) {
+  for (u32 n = 0;; ++n) {
+    shared.steps.find(p, n);
+    const Step& step = shared.steps[n];
+    if (fresh_thread() % 32 == 0) {
+      shared.step_ring.wait_until_empty(n).arrive();
+      // There is one buffer for keys, so the consumers wait for them. They should at least come from the L2 cache.
+      if (const Task& task = step.task; step.flags & OPENS) {
+        const int token = task.sequence.first_key + task.first_key;
+        prefetch(shared.keys, p.key_map, task.sequence, token, task.key_head());
+        prefetch(shared.values, p.value_map, task.sequence, token, task.key_head());
+      }
+    }
+    if (__shfl_sync(FULL_WARP, step.flags, 0) & FINISHED) return;
+  }
+}
+
+__device__ __forceinline__ void load_tiles(const Params& p, Shared& shared) {
+  const bool leads = fresh_thread() % 32 == 0;
+  for (u32 n = 0, tasks = 0;; ++n) {
+    shared.step_ring.wait_until_filled(n);
+    const Step& step = shared.steps[n];
+    const Sequence& sequence = step.task.sequence;
+    const u32 flags = step.flags, stage = n % STAGES;
+    const int token = sequence.first_query + step.first_query;
+    if (STAGES == 1 && leads && !(flags & FINISHED)) {
+      prefetch(shared.queries[0], p.query_map, sequence, token, step.head);
+      prefetch(shared.d_outs[0], p.d_out_map, sequence, token, step.head);
+    }
+
+    Barrier& queries = shared.query_ring.wait_until_empty(n);
+    __syncwarp();  // or else a lane could fall a whole phase behind
+    if (flags & FINISHED) return queries.arrive(1 + leads);
+    if (leads) {
+      queries.arrive_and_expect(sizeof(shared.queries[0]));
+      fetch(shared.queries[stage], p.query_map, queries, sequence, token, step.head);
+    }
+    shared.statistics[stage].fetch<32>(p, step);
+    queries.arrive_after_copies();
+    if (leads) {
+      Barrier& d_outs = shared.d_out_ring.wait_until_empty(n);
+      d_outs.arrive_and_expect(sizeof(shared.d_outs[0]));
+      fetch(shared.d_outs[stage], p.d_out_map, d_outs, sequence, token, step.head);
+      if (flags & OPENS) {
+        Barrier& keys = shared.key_ring.wait_until_empty(tasks++);
+        const int first = sequence.first_key + step.task.first_key;
+        keys.arrive_and_expect(sizeof(shared.keys) + sizeof(shared.values));
+        fetch(shared.keys, p.key_map, keys, sequence, first, step.task.key_head());
+        fetch(shared.values, p.value_map, keys, sequence, first, step.task.key_head());
+      }
+      shared.step_ring.release(n);
+    }
+    __syncwarp();
+  }
+}
+
+// One thread, which has every other round. Most of its time goes to waiting: for the turn, and for its additions.
+__device__ __forceinline__ void write_sums(const Params& p, Shared& shared, u32 writer) {
+  float* buffer = shared.rounds[writer].sums;
+  Barrier& offered = shared.offered[writer];
+  const int round = writer % ROUNDS;
+  for (u32 n = 0;; ++n) {
+    shared.step_ring.wait_until_filled(n);
+    const Step& step = shared.steps[n];
+    if (step.flags & FINISHED) return;
+    const u32 number = n * ROUNDS + round, rows = step.query_rows();
+    if (number % WRITERS != writer) {
+      shared.step_ring.release(n);
+      continue;
+    }
+    float* sums = p.sums_of(step.task.sequence, step.head, step.first_query) + round * rows * ROUND_COLUMNS;
+    const u32 bytes = rows * RoundBuffer::columns_of(round) * sizeof(float);
+    Turn turn(p, step, round);
+    shared.step_ring.release(n);
+
+    if (!turn.is_last) offered.arrive();
+    turn.take();
+    fence_for_bulk();
+    if (turn.is_last) {
+      shared.holds_sums[writer] = !turn.is_first;
+      offered.arrive_and_expect(turn.is_first ? 0 : bytes);
+      if (!turn.is_first) load_bulk(buffer, sums, bytes, offered);
+    }
+    shared.returned[writer].wait(number / WRITERS % 2);
+    if (turn.is_last) continue;
+    turn.is_first ? store_bulk(sums, buffer, bytes) : add_bulk(sums, buffer, bytes);
+    wait_for_bulk();
+    fence_for_bulk();
+    turn.pass();
+  }
+}

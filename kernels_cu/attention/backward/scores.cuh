@@ -1,0 +1,99 @@
+// From a warp's scores to P and dS. All are transposed: a row is a key, and a column a query. So P and dS are the left
+// operands of dV and dK just where they are, and a lane's rows stay the same keys for a whole task.
+#pragma once
+#include "attention/backward/sums.cuh"
+
+// Of a tile of queries, in shared memory.
+struct alignas(16) Statistics {
+  float lse[TILE_QUERIES], delta[TILE_QUERIES];
+
+  // By asynchronous copies of so many threads. A row that is read as zeros has a P of 1, and adds nothing all the same.
+  template <int COUNT> __device__ void fetch(const Backward& p, const Step& step) {
+    const Range seeing = p.seeing_queries(step.task.sequence);
+    const u32 token = p.token_of(step.task.sequence, step.first_query);
+    const float *lses = p.statistics.row(0, step.head) + token, *deltas = p.statistics.row(1, step.head) + token;
+#pragma unroll
+    for (int first = 0; first < TILE_QUERIES; first += COUNT)
+      if (const int i = first + fresh_thread() % COUNT; COUNT <= TILE_QUERIES || i < TILE_QUERIES) {
+        const bool wanted = seeing.holds(step.first_query + i);
+        copy_async(lse + i, lses + i, wanted), copy_async(delta + i, deltas + i, wanted);
+      }
+  }
+};
+
+// This lane's columns i and i + 1, of the warp's from `first` on.
+__device__ inline Vec<float, 2> pair_of(const float* first, int i) { return load<2>(first + threadIdx.x % 4 * 2 + 4 * i); }
+
+// For each of a lane's keys, a bit for each query that does not see it, from the lane's first on.
+template <int ROWS, int COLUMNS> struct HiddenQueries {
+  u32 words[ROWS / 8][ceil_div(COLUMNS, 32)];
+
+  __device__ __forceinline__ void find(const Backward& p, const Step& step, u32 flags, Corner corner) {
+    const Sequence sequence = step.task.sequence;
+    const int lane = fresh_thread() % 32, top = step.first_query + corner.left + lane % 4 * 2;
+#pragma unroll
+    for (int r = 0; r < ROWS / 8; ++r) {
+      const int key = step.task.first_key + corner.top + 8 * r + lane / 4, real_key = lesser(key, sequence.keys - 1);
+      const Range seeing = key == real_key ? p.mask.queries_of(sequence, {real_key, real_key + 1}) : Range{};
+      Vec<Range, 2> hidden = {};
+      if (MASK_COLUMNS && flags & PARTLY_HIDDEN)
+        hidden = p.flashmask.hidden_from(sequence.index, mask_head(step.head), real_key);
+#pragma unroll
+      for (int j = 0, first = top; j < ceil_div(COLUMNS, 32); ++j, first += 32)
+        words[r][j] = ~bits_of(seeing, first) | (MASK_COLUMNS ? bits_of(hidden[0], first) | bits_of(hidden[1], first) : 0);
+    }
+  }
+
+  __device__ bool operator()(int r, int i) const { return words[r][i / 8] & 1 << (i % 8 / 2 * 8 + i % 2); }
+};
+
+// Gives P, and leaves in `scores` what dS is a multiple of: P, times the slope of the softcap.
+template <int ROWS, int COLUMNS, class IsHidden>
+__device__ __forceinline__ void find_probabilities(const Scoring& scoring, Accumulators<ROWS, COLUMNS>& scores,
+                                                   const float* lses, const IsHidden& is_hidden,
+                                                   LeftOperand<ROWS, COLUMNS>& probabilities) {
+  const float factor = scoring.factor(1);
+#pragma unroll
+  for (int i = 0; i < COLUMNS / 4; i += 2) {
+    const Vec<float, 2> lse = pair_of(lses, i);
+#pragma unroll
+    for (int r = 0; r < ROWS / 8; ++r) {
+      Vec<float, 2> pair;
+#pragma unroll
+      for (int j = 0; j < 2; ++j) {
+        float& score = scores.at(r, i + j);
+        if (SOFTCAP) score = tanhf(score * factor);
+        pair[j] = is_hidden(r, i + j) ? 0 : fast_exp2(fmaf(score, SOFTCAP ? scoring.cap * LOG2_E : factor, -lse[j]));
+        score = SOFTCAP ? pair[j] * fmaf(-score, score, 1) : pair[j];
+      }
+      if (SOFTCAP) probabilities.pair(r, i) = bit_cast<u32>(narrow<Data>(pair));
+    }
+  }
+}
+
+template <int ROWS, int COLUMNS>
+__device__ __forceinline__ void round_probabilities(Accumulators<ROWS, COLUMNS>& scores, LeftOperand<ROWS, COLUMNS>& probabilities) {
+#pragma unroll
+  for (int i = 0; !SOFTCAP && i < COLUMNS / 4; i += 2)
+#pragma unroll
+    for (int r = 0; r < ROWS / 8; ++r) probabilities.pair(r, i) = bit_cast<u32>(narrow<Data>(scores.at(r, i), scores.at(r, i + 1)));
+}
+
+template <int ROWS, int COLUMNS>
+__device__ __forceinline__ void find_d_scores(Accumulators<ROWS, COLUMNS>& scores,
+                                              Accumulators<ROWS, COLUMNS>& d_probabilities, const float* deltas,
+                                              LeftOperand<ROWS, COLUMNS>& d_scores) {
+#pragma unroll
+  for (int i = 0; i < COLUMNS / 4; i += 2) {
+    const Vec<float, 2> delta = pair_of(deltas, i);
+#pragma unroll
+    for (int r = 0; r < ROWS / 8; ++r) {
+      const auto element = [&](int j) { return scores.at(r, i + j) * (d_probabilities.at(r, i + j) - delta[j]); };
+      d_scores.pair(r, i) = bit_cast<u32>(narrow<Data>(element(0), element(1)));
+    }
+  }
+}
+
+struct NoneHidden {
+  __device__ bool operator()(int, int) const { return false; }
+};

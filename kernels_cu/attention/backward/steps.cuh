@@ -1,0 +1,121 @@
+// A block's way through its tasks, as one stream of steps.
+//
+// A task takes its tiles of queries from the last to the first, and each for one head after another. Under the causal
+// rule, all tiles of keys so start at the same queries, and one that follows another never catches up with it.
+#pragma once
+#include "attention/backward/problem.cuh"
+
+enum StepFlag : u32 {
+  OPENS = 1,           // it is the first of its task
+  CLOSES = 2,          // or the last
+  FINISHED = 4,        // it is no step: the block has nothing left to do
+  MASKED = 8,          // some query does not see some key
+  PARTLY_HIDDEN = 16,  // and that may be by the FlashMask
+  RAGGED = 32,         // the tile of queries has rows that are to be read as zeros
+  RAGGED_KEYS = 64,    // so has that of keys, which this step opens
+  COMPLETES = 128,     // no later tile of keys adds to its dQ
+};
+
+struct Place {
+  int head, first_query;
+
+  __device__ static Place none() { return {0, -1}; }
+  __device__ bool exists() const { return first_query >= 0; }
+};
+
+// The first place from this one on whose queries see any of the task's keys.
+__device__ inline Place find_visible(const Backward& p, const Task& task, Place place) {
+  const Range queries = p.mask.queries_of(task.sequence, task.keys());
+  const auto tile_before = [](int query) { return (query - 1) & -TILE_QUERIES; };
+  if (queries.is_empty()) return Place::none();
+  for (;; place = {place.head + 1, NEVER}) {
+    place.first_query = lesser(place.first_query, tile_before(queries.end));
+    while (place.first_query + TILE_QUERIES > queries.first) {
+      if (!MASK_COLUMNS) return place;
+      const Summary& sum = p.summary_of(task, place.head);
+      const Range own = query_tile(task.sequence, place.first_query);
+      if (sum.every[0].holds(own)) place.first_query = tile_before(sum.every[0].first);
+      else if (sum.every[1].holds(own)) place.first_query = tile_before(sum.every[1].first);
+      else return place;
+    }
+    if (!HEAD_MASKS || place.head + 1 == task.end_head) return Place::none();
+  }
+}
+
+struct alignas(16) Step : Place {
+  u32 flags;
+  u32 distance;  // to the next tile of keys that adds to its dQ
+  Task task;
+  Place next;  // in the task
+
+  __device__ int query_rows() const { return query_tile(task.sequence, first_query).end - first_query; }
+};
+
+// The flags that all heads with the same mask share.
+__device__ __forceinline__ u32 flags_of_tile(const Backward& p, const Task& task, Place place) {
+  const Sequence& sequence = task.sequence;
+  const Range own = query_tile(sequence, place.first_query);
+  const u32 flags = (p.mask.keys_of_all(sequence, own.first, own.end - 1).holds(task.keys()) ? 0 : MASKED) |
+                    (p.seeing_queries(sequence).holds({own.first, own.first + TILE_QUERIES}) ? 0 : RAGGED);
+  if (!MASK_COLUMNS) return flags;
+  const Summary& sum = p.summary_of(task, place.head);
+  const bool is_whole = sum.any[0].common(own).is_empty() && sum.any[1].common(own).is_empty();
+  return is_whole ? flags : flags | MASKED | PARTLY_HIDDEN;
+}
+
+// The latest steps, in shared memory. One warp finds them, and keeps nothing in registers from one to the next.
+template <u32 SIZE> struct Steps {
+  Step ring[SIZE];
+
+  __device__ Step& operator[](u32 n) { return ring[n % SIZE]; }
+
+  __device__ static void copy(Task& to, const Task& from) {
+    __syncwarp();
+    if (const u32 i = fresh_thread() % 32; i < sizeof(Task) / 4)
+      reinterpret_cast<u32*>(&to)[i] = reinterpret_cast<const u32*>(&from)[i];
+    __syncwarp();
+  }
+
+  // Draws until a task has a step, and returns that. Those that have none are done here.
+  __device__ __forceinline__ static Place draw(const Backward& p, Task& task) {
+    TaskList& list = p.tasks();
+    while (true) {
+      const u32 count = list.count;
+      const u32 ticket = __shfl_sync(FULL_WARP, fresh_thread() % 32 == 0 ? atomicInc(&list.drawn, ~1u) : 0, 0);
+      if (ticket >= count) return Place::none();
+      copy(task, list[ticket]);
+      const Place first = shuffle(find_visible(p, task, {task.first_head, NEVER}), 0);
+      if (first.exists()) return first;
+      const int top = task.sequence.first_key + task.first_key;
+      if (task.ends_group()) p.clear_keys<32>(task.sequence.index, {top, top + task.key_rows()}, task.key_head());
+    }
+  }
+
+  __device__ __forceinline__ void find(const Backward& p, u32 n) {
+    const Step& previous = (*this)[n - 1];
+    Step& step = (*this)[n];
+    Task& task = step.task;
+    Place place = shuffle(n > 0 ? previous.next : Place::none(), 0), next = Place::none();
+    const bool opens = !place.exists();
+    if (opens) place = draw(p, task);
+    else copy(task, previous.task);
+
+    u32 flags = FINISHED, distance = 0;
+    if (place.exists()) {
+      if (opens || HEAD_MASKS || place.head == __shfl_sync(FULL_WARP, task.first_head, 0)) {
+        const Range queries = query_tile(task.sequence, place.first_query);
+        const int later = p.next_key_tile(task.sequence, place.head, queries, task.keys().end);
+        flags = flags_of_tile(p, task, place) | (later < 0 ? COMPLETES : 0), distance = later - task.key_tile();
+      } else {
+        flags = previous.flags & ~(OPENS | RAGGED_KEYS), distance = previous.distance;
+      }
+      if (!HEAD_MASKS && place.head + 1 < task.end_head) next = {place.head + 1, place.first_query};
+      else next = find_visible(p, task, {HEAD_MASKS ? place.head : task.first_head, place.first_query - TILE_QUERIES});
+      if (opens) flags |= OPENS | (p.seen_keys(task.sequence).holds(task.keys()) ? 0 : RAGGED_KEYS);
+      if (!next.exists()) flags |= CLOSES;
+    }
+    if (fresh_thread() % 32 == 0)
+      static_cast<Place&>(step) = place, step.flags = flags, step.distance = distance, step.next = next;
+    __syncwarp();
+  }
+};
