@@ -94,6 +94,16 @@ def test_layer_is_recomputed_the_way_that_it_ran(case):
     assert_same_gradients(run(patched(family)), run(build(family)))
 
 
+@pytest.mark.parametrize("reentrant", [False, True])
+def test_global_hook_runs_in_a_recomputed_layer(reentrant):
+    stock, model = build("llama", "sdpa"), patched("llama", "sdpa")
+    for each in (stock, model):
+        each.gradient_checkpointing_enable({"use_reentrant": reentrant})
+    kind = type(stock.model.layers[0].mlp.act_fn)
+    with torch.nn.modules.module.register_module_forward_hook(lambda m, _, out: -out if type(m) is kind else None):
+        assert_same_gradients(gradients(model), gradients(stock))
+
+
 @pytest.mark.parametrize("layout", ["left", "right", "packed"])
 @pytest.mark.parametrize("family", ["llama", "qwen3"])
 def test_16_bits_are_as_close_to_float32_as_stock(family, layout, model_device):

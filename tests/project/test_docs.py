@@ -34,6 +34,10 @@ def test_examples_that_print(page, printed, device, capsys):
     assert printed in capsys.readouterr().out
 
 
+def test_training(torch_device):
+    assert run_first_example("docs/training.md", torch_device)["qkv"].grad[:, :100].any()
+
+
 def test_readme(device):
     assert abs(run_first_example("README.md", device)["out"] - 1).max() < 2e-3
 

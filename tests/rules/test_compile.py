@@ -33,8 +33,10 @@ def plans_of(name, arch, tokens=5):
 
 
 def allowed_spill(module):
-    """In bytes. Two tile shapes use every register, and are faster than their neighbours that spill nothing."""
+    """In bytes. A few tile shapes use every register, and are faster than their neighbours that spill nothing."""
     constants = dict(module.constants)
+    if module.file in ("attention/backward/hopper/differentiate.cu", "attention/backward/portable.cu"):
+        return 128  # in Hopper's warps of 24 registers, and beside the portable kernel's two accumulators
     if module.file == "attention/hopper/attend.cu" and (constants["ROW_WARPS"] == 12 or constants["SLICE"] > 128):
         return 96  # mostly in the warp that finds the next work tile
     if constants.get("WARP_ROWS") == 32 and constants["SLICE"] > 64:

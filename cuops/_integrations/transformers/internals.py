@@ -29,6 +29,7 @@ try:
     )
     from torch._C import DisableTorchFunctionSubclass as as_plain_tensors
     from torch._C import _are_functorch_transforms_active as _is_in_torch_func
+    from torch._C._autograd import _top_saved_tensors_default_hooks
     from torch._C._nn import linear as _native_linear
     from torch.autograd import _get_sequence_nr, forward_ad
     from torch.nn.modules import module as _every_module
@@ -71,6 +72,12 @@ def supports_sdpa(model: Any) -> bool:
     return bool(model._supports_sdpa)
 
 
+def _is_checkpointed() -> bool:
+    """Whether PyTorch's checkpoint is noting what is saved, to compare it later. The reentrant one does not."""
+    hooks = _top_saved_tensors_default_hooks(True)
+    return hooks is not None and getattr(hooks[0], "__module__", None) == "torch.utils.checkpoint"
+
+
 def _as_in_the_forward_pass(ask: Callable[[], bool]) -> Callable[[], bool]:
     """For a state that may have changed when the backward pass recomputes a layer, which has to take the same way.
 
@@ -80,7 +87,7 @@ def _as_in_the_forward_pass(ask: Callable[[], bool]) -> Callable[[], bool]:
 
     @functools.wraps(ask)
     def answer() -> bool:
-        if not torch.is_grad_enabled() or is_dynamo_compiling():
+        if not torch.is_grad_enabled() or is_dynamo_compiling() or not _is_checkpointed():
             return ask()
         if (node := _current_autograd_node()) is not None:
             return next((state for start, state in reversed(changes.copy()) if start <= node._sequence_nr()), False)

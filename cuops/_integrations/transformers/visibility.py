@@ -5,6 +5,7 @@ from __future__ import annotations
 from dataclasses import dataclass
 from typing import Any
 
+import numpy as np
 import torch
 
 from cuops._integrations.transformers.mask_rules import UNLIMITED, Rule
@@ -132,9 +133,11 @@ class Pattern:
             own = kept[:, self.past :][:, :queries]
             if kept.any(1).all() if sees_all else own.shape[1] == queries and own.all():
                 return None
-            sees_first = rule.chunks is None and rule.documents is None and 0 <= self.past <= rule.left + 1 - queries
-            if sees_first and kept.shape[1] and kept[:, 0].all():  # as with padding on the right
-                return None
+            if rule.chunks is None and rule.documents is None:
+                before, place = np.pad(kept.cumsum(1), ((0, 0), (1, 0))), self.past + np.arange(queries)
+                start, stop = np.clip([place - rule.left, place + rule.right + 1], 0, kept.shape[1])
+                if (before[:, start] < before[:, stop]).all():  # as with padding on the right
+                    return None
         # Each key adds 1 where its range of queries starts, and takes 1 off where it ends.
         end, first = self._ranges()[:, 0].clamp(0, queries).unbind(-1)
         is_seen = (first < end).long()
