@@ -111,3 +111,97 @@ def test_blocks_that_take_turns(backend, pretend, side_by_side, name):
 @pytest.mark.parametrize("name", ALL)
 def test_this_gpus_own_plans(gpu_backend, name):
     ALL[name][1].check(gpu_backend)
+
+
+@pytest.mark.parametrize("backend", [*ON_KERNELS, "emulator_backwards"], indirect=True)
+@pytest.mark.parametrize("name", ["packed", "Hopper, packed"])
+@pytest.mark.parametrize("split", [False, True], ids=["whole groups", "split groups"])
+def test_bits_do_not_depend_on_which_blocks_run(backend, pretend, monkeypatch, request, name, split):
+    """One block alone must not wait for another. Under the emulator, the first of several is alone as well."""
+    arch, case = like(name, [(70, 260), (3, 3)])
+    split_groups(monkeypatch, split)
+    pretend(backend, arch, 1 if backend.on_device and not isinstance(backend, Emulator) else 2)
+    alone = case.run(backend)
+    case.assert_close(alone)
+    request.getfixturevalue("side_by_side")
+    pretend(backend, arch, 4)
+    for actual, expected in zip(case.run(backend), alone, strict=True):
+        assert_same_bits(actual, expected)
+
+
+EDGES = st.sampled_from([0, 1, 2, 15, 16, 17, 63, 64, 65, 127, 128, 129, 191, 192, 193, 255, 256, 257])
+
+
+@pytest.mark.parametrize("backend", ON_KERNELS, indirect=True)
+@pytest.mark.parametrize("name", ["packed", "Hopper, packed"])
+@given(st.lists(st.tuples(EDGES, EDGES), min_size=1, max_size=2), st.data())
+def test_lengths_either_side_of_every_boundary(backend, pretend, name, lengths, data):
+    window = data.draw(st.sampled_from([None, 1, 2, 64, 65, 66, (129, 0), (1, 63), (0, 129)]))
+    arch, case = like(name, lengths, settings={"window": window, "causal": data.draw(st.booleans())})
+    pretend(backend, arch, 2)
+    case.check(backend)
+
+
+@pytest.mark.parametrize("backend", ON_KERNELS, indirect=True)
+def test_more_sequences_than_a_block_has_threads(backend, pretend):
+    arch, case = like("packed", [(0, 0)] * 250 + [(3, 3), (0, 2)] * 5 + [(20, 140)])
+    pretend(backend, arch, 2)
+    case.check(backend)
+
+
+@pytest.mark.parametrize("backend", ["numpy", *ON_KERNELS], indirect=True)
+def test_batch_invariant_bits(backend, pretend, monkeypatch):
+    arch, case = like("packed", [(140, 140), (9, 9)], settings={"batch_invariant": True})
+    pretend(backend, arch)
+    results = []
+    for split in (False, True):  # as beside many other sequences, and beside none
+        split_groups(monkeypatch, split)
+        results.append(case.run(backend))
+    for actual, expected in zip(*results, strict=True):
+        assert_same_bits(actual, expected)
+
+
+def test_hidden_tiles_get_no_step(emulator_backend, pretend, plant):
+    """Three documents of a tile each."""
+    arch, case = like("Hopper, documents", [(384, 384)], flashmask=documents(384, 128, 256))
+    pretend(emulator_backend, arch)
+    plant("u32 flags = FINISHED,", "if (place.exists() && place.first_query != task.first_key) __builtin_trap();\nu32 flags = FINISHED,")
+    case.check(emulator_backend)
+
+
+def wait(name, old, new="", always=False):
+    return pytest.param(name, old, new, marks=[pytest.mark.variant] * (not always), id=f"{name}: {old.strip()[:50]}")
+
+
+TURN = "if (value / 2 == own || !(ORDERED || is_first || is_last)) return;"
+WAITS = [
+    wait("packed", TURN, "return;", always=True),
+    wait("packed", "< task.heads_before() * WARPS", "< 0"),
+    wait("packed", "commit_copies(), wait_for_copies<0>();", "commit_copies(), wait_for_copies<1>();"),
+    wait("packed", "__syncthreads();  // the step's tiles", "//"),
+    wait("packed", "__syncthreads();  // the weights", "//"),
+    wait("packed", "__syncthreads();  // the keys", "//"),
+    wait("heads of 80, one stage", "if (STAGES == 1) __syncthreads(),", "if (STAGES == 1)"),
+    wait("Hopper, packed", TURN, "return;"),
+    wait("Hopper, packed", "    wait_for_bulk();\n", always=True),
+    wait("Hopper, packed", "shared.returned[writer].wait(number / WRITERS % 2);"),
+    wait("Hopper, packed", "shared.offered[writer].wait(number / WRITERS % 2);"),
+    wait("Hopper, packed", "shared.query_ring.wait_until_filled(n);"),
+    wait("Hopper, packed", "shared.d_out_ring.wait_until_filled(n);"),
+    wait("Hopper, packed", "shared.key_ring.wait_until_filled(task);", ";"),
+    wait("Hopper, packed", "shared.step_ring.wait_until_filled(n);"),
+    wait("Hopper, packed", "emptied[n % SIZE].wait(n / SIZE % 2 ^ 1),"),
+    wait("Hopper, packed", "meet_at(CONSUMERS_MEET, CONSUMER_THREADS);", "__syncwarp();"),
+    wait("Hopper, packed", "wait_for<1>(scores);"),
+]
+
+
+@pytest.mark.parametrize(("name", "old", "new"), WAITS)
+def test_emulator_notices_a_missing_wait(emulator_backend, pretend, plant, side_by_side, monkeypatch, name, old, new):
+    arch, case = ALL[name]
+    split_groups(monkeypatch, True)
+    pretend(emulator_backend, arch, 3)
+    plant(old, new)
+    with pytest.raises(AssertionError, match=r"rows are wrong|differentiate on"):
+        for emulator_backend.backwards in (False, True):
+            case.check(emulator_backend)

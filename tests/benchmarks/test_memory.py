@@ -18,4 +18,6 @@ def test_temporaries_on_the_host(name):
         mebibytes = (tracemalloc.get_traced_memory()[1] - sum(array.nbytes for array in results)) / 2**20
     finally:
         tracemalloc.stop()
+    if name.endswith("attention_backward"):  # which adds up dK and dV in float32
+        mebibytes -= 4 * (results[1].size + results[2].size) / 2**20
     assert mebibytes < 64

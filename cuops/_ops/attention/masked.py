@@ -7,16 +7,23 @@ from dataclasses import dataclass
 from typing import Any, ClassVar
 
 import numpy as np
+from numpy.typing import NDArray
 
 from cuops._arrays import Array, Layout
 from cuops._core import Example, Inputs, Job, index, read
 from cuops._ops import checks
-from cuops._ops.attention.backward.base import AttentionBackwardBase, backward_arguments
+from cuops._ops.attention.backward.base import AttentionBackwardBase, backward_arguments, example_arrays
 from cuops._ops.attention.backward.declaration import WithGradient
 from cuops._ops.attention.base import RESULT_ARGUMENTS, AttentionBase
 from cuops._ops.attention.flash import refuse_unsupported
 from cuops._ops.attention.packed import equal_sequences
 from cuops._ops.attention.problem import Batch
+
+
+def _example_mask(tokens: int) -> NDArray[np.int32]:
+    """Causal documents."""
+    key = np.arange(tokens, dtype=np.int32)
+    return np.stack([key // 200 * 200 + 200, key], 1)[None, None]
 
 
 def _checked_batch(
@@ -110,8 +117,7 @@ class MaskedAttention(WithGradient):
     def _examples(inputs: Inputs) -> Iterator[Example]:
         tokens, counts = inputs.tokens, (("query", 2), ("key", 1), ("value", 1))
         heads = {name: inputs.normal(tokens, count, 64, dtype="float16") for name, count in counts}
-        key = np.arange(tokens, dtype=np.int32)
-        arguments = {**heads, "startend_row_indices": np.stack([key // 200 * 200 + 200, key], 1)[None, None]}
+        arguments = {**heads, "startend_row_indices": _example_mask(tokens)}
         yield Example("masked_attention", MaskedAttention(), arguments, aligned=tuple(heads), tolerance=2e-3)
 
 
@@ -142,3 +148,9 @@ class MaskedAttentionBackward(AttentionBackwardBase):
         mask, sinks, d_lse = rest
         batch, key, value = _checked_batch(self, query, key, value, mask)
         return self._backward_job(batch, (query, key, value), d_out, out, lse, sinks, d_lse, flashmask=mask)
+
+    @staticmethod
+    def _examples(inputs: Inputs) -> Iterator[Example]:
+        arrays, aligned = example_arrays(inputs)
+        op, arguments = MaskedAttentionBackward(causal=False), {**arrays, "startend_row_indices": _example_mask(inputs.tokens)}
+        yield Example("masked_attention_backward", op, arguments, aligned=aligned, tolerance=2e-3)

@@ -11,7 +11,7 @@ import numpy as np
 from cuops._arrays import Array, Layout
 from cuops._core import Example, Inputs, Job, index, read
 from cuops._ops import checks
-from cuops._ops.attention.backward.base import AttentionBackwardBase, backward_arguments
+from cuops._ops.attention.backward.base import AttentionBackwardBase, backward_arguments, example_arrays
 from cuops._ops.attention.backward.declaration import WithGradient
 from cuops._ops.attention.base import RESULT_ARGUMENTS, AttentionBase
 from cuops._ops.attention.flash import refuse_unsupported
@@ -197,3 +197,15 @@ class AttentionBackward(AttentionBackwardBase):
         cu_q, cu_k, sinks, d_lse = rest
         batch, key, value = _checked_batch(self, query, key, value, cu_q, cu_k)
         return self._backward_job(batch, (query, key, value), d_out, out, lse, sinks, d_lse)
+
+    @staticmethod
+    def _examples(inputs: Inputs) -> Iterator[Example]:
+        tokens, (arrays, aligned) = inputs.tokens, example_arrays(inputs)
+        arguments = {
+            **arrays,
+            "cu_seqlens_q": np.array([0, tokens // 4, tokens // 2, tokens], np.int32),
+            "sinks": inputs.normal(2, dtype="float32"),
+            "d_lse": inputs.normal(tokens, 2, dtype="float32"),
+        }
+        op, bad = AttentionBackward(window=300), ("cu_seqlens_q", 1, -7)
+        yield Example("attention_backward", op, arguments, aligned=aligned, bad=bad, tolerance=2e-3)

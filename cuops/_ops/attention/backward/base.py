@@ -8,7 +8,7 @@ from dataclasses import dataclass
 from typing import Any, TypeVar
 
 from cuops._arrays import Layout
-from cuops._core import Argument, Job, is_traced, on_host, read
+from cuops._core import Argument, Inputs, Job, is_traced, on_host, read
 from cuops._integrations.paddle import not_converted, untranslated
 from cuops._ops import checks
 from cuops._ops.attention.backward.plan import plan_backward
@@ -27,6 +27,13 @@ def backward_arguments(*indices: Argument) -> tuple[Argument, ...]:
     """Those of a backward op whose forward op has these between its values and its sinks."""
     arrays = [read(name) for name in ("d_out", "query", "key", "value", "out", "lse")]
     return (*arrays, *indices, read("sinks", optional=True), read("d_lse", optional=True))
+
+
+def example_arrays(inputs: Inputs) -> tuple[dict[str, Any], tuple[str, ...]]:
+    """Up to the LSE, and the names of those that have to be aligned. The result is as if of a longer run of keys."""
+    counts = {"d_out": 2, "query": 2, "key": 1, "value": 1, "out": 2}
+    arrays = {name: inputs.normal(inputs.tokens, count, 64, dtype="float16") for name, count in counts.items()}
+    return {**arrays, "lse": 3 + abs(inputs.normal(inputs.tokens, 2, dtype="float32"))}, tuple(counts)[1:]
 
 
 @dataclass(frozen=True, kw_only=True)

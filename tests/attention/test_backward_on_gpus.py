@@ -1,0 +1,93 @@
+"""What only a real GPU shows of attention's backward pass: real sizes, blocks that race, and compute-sanitizer."""
+
+import shutil
+
+import numpy as np
+import pytest
+import samples
+from backends import CuPy, run_python
+from test_backward import ALL
+
+import cuops
+from cuops._runtime.device import get_device
+
+pytestmark = pytest.mark.gpu
+each_kernel = pytest.mark.parametrize("portable", [False, True])
+
+
+def arrays_of(op, tokens, heads, size, *indices):
+    """The arguments of `backward`."""
+    torch = pytest.importorskip("torch")
+    torch.manual_seed(0)
+    d_out, *inputs = (torch.randn(tokens, count, size, device="cuda").half() for count in (heads[0], *heads, heads[1]))
+    return d_out, *inputs, *op(*inputs, *indices, return_lse=True), *indices
+
+
+@each_kernel
+@pytest.mark.parametrize("deterministic", [True, False])
+@pytest.mark.parametrize("size", [64, 128, 256])
+def test_long_sequence_against_pytorch(portable, deterministic, size):
+    torch = pytest.importorskip("torch")
+    op = cuops.Attention(causal=True, portable=portable, deterministic=deterministic)
+    d_out, *inputs = (arrays := arrays_of(op, 3001, (8, 2), size))[:4]
+
+    def by_autograd(dtype):
+        leaves = [tensor.to(dtype).detach().requires_grad_() for tensor in inputs]
+        views = [leaf.transpose(0, 1)[None] for leaf in leaves]
+        out = torch.nn.functional.scaled_dot_product_attention(*views, is_causal=True, enable_gqa=True)
+        return torch.autograd.grad(out[0].transpose(0, 1), leaves, d_out.to(dtype))
+
+    for ours, pytorchs, exact in zip(op.backward(*arrays), *map(by_autograd, (torch.float16, torch.float64)), strict=True):
+        norm = exact.norm(dim=-1)
+        errors = [((each - exact).norm(dim=-1) / (norm + norm.mean())).max() for each in (ours, pytorchs)]
+        assert errors[0] <= 2 * errors[1]
+
+
+@each_kernel
+@pytest.mark.parametrize("multiprocessors", [8, 1000], ids=["few blocks", "more blocks than are resident"])
+def test_same_bits_beside_a_busy_stream(portable, multiprocessors, pretend):
+    torch = pytest.importorskip("torch")
+    op = cuops.Attention(causal=True, window=700, portable=portable)
+    arrays = arrays_of(op, 5000, (4, 1), 128, torch.tensor([0, 1777, 5000], device="cuda"))
+    expected, matrix, other = op.backward(*arrays), torch.randn(2048, 2048, device="cuda"), torch.cuda.Stream()
+    pretend(CuPy(), min(get_device(0).gpu.arch, 90), multiprocessors)
+    for _ in range(100):
+        with torch.cuda.stream(other):
+            matrix @ matrix
+        assert all(map(torch.equal, op.backward(*arrays), expected))
+
+
+@each_kernel
+def test_d_out_from_the_kernel_just_before(portable):
+    torch = pytest.importorskip("torch")
+    op = cuops.Attention(causal=True, portable=portable)
+    d_out, *arrays = arrays_of(op, 4096, (8, 2), 64)
+    expected, late = op.backward(d_out, *arrays), torch.empty_like(d_out)
+    torch.cuda._sleep(10**7)  # so that the calls queue up
+    results = [op.backward(late.fill_(torch.nan).copy_(d_out), *arrays) for _ in range(20)]
+    assert all(all(map(torch.equal, result, expected)) for result in results)
+
+
+def exercise():
+    """Each kind of shape of both kernels, on arrays of their exact sizes."""
+    from test_sanitizer import tight
+
+    backend = CuPy()
+    backend.put = lambda array, **placement: tight(backend, np.asarray(array))
+    own = get_device(0).gpu
+    for name in ("packed", "masks for each head", "Hopper, packed", "Hopper, documents", "Hopper, heads of 256"):
+        arch, case = ALL[name]
+        get_device(0).gpu = samples.gpu(arch, 4) if arch <= own.arch == 90 else own
+        case.check(backend)
+    print("all ran")
+
+
+@pytest.mark.skipif(not shutil.which("compute-sanitizer"), reason="compute-sanitizer is not on PATH")
+@pytest.mark.parametrize(
+    ("tool", "verdict"), [("memcheck", "ERROR SUMMARY: 0 errors"), ("racecheck", "0 hazards displayed")]
+)
+def test_sanitizer_is_clean(tool, verdict):
+    code = "import cupy, test_backward_on_gpus as t; cupy.cuda.set_allocator(None); t.exercise()"
+    report = run_python(code, under=("compute-sanitizer", "--tool", tool, "--report-api-errors", "no"))
+    assert "all ran" in report
+    assert verdict in report, report[:4000]
