@@ -160,7 +160,7 @@ def test_dlpack_guests(torch_backend, name, kind):
     placed.check(home.run(placed), lambda a: torch_backend.get(a.array) if isinstance(a, Guest) else home.get(a))
 
 
-@pytest.mark.parametrize("name", [name for name in samples.NAMES if "out" in samples.make(name).arrays])
+@pytest.mark.parametrize("name", [name for name in samples.NAMES if "out" in samples.make(name).written])
 def test_out_is_returned_itself(backend, name):
     placed = samples.make(name).on(backend)
     result = backend.run(placed)
@@ -296,6 +296,8 @@ def test_wrong_number_of_axes(name):
 def test_last_axis_of_data_has_to_be_contiguous(name):
     sample = samples.make(name)
     for key, array in sample.arrays.items():
+        if key == "d_out" and "attention" in name:
+            continue  # which may have any strides
         if (array.shape[-1] >= 64 and key not in sample.indices) or key == "out":
             assert_refused(sample, ValueError, naming(key), **{key: np.repeat(array, 2, -1)[..., ::2]})
 

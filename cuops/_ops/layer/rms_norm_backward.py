@@ -13,8 +13,8 @@ from cuops._ops.layer.team import Team
 from cuops._runtime.fields import Fields
 from cuops._runtime.plan import Constants, Gpu, Plan, ceil_div, plan_launch
 
-_RESIDENT_THREADS = 1024
-"""Of a multiprocessor. Each then has 64 registers, and their loads fill the bandwidth."""
+_RESIDENT_THREADS = 768
+"""Of a multiprocessor, at least. Their loads fill the bandwidth of an H100, and further blocks only add partials."""
 _SUM_THREADS, _SUM_COLUMNS = 256, 8
 """Eight floats are one sector of memory, and few columns to a block leave many threads to share the rows."""
 
@@ -66,7 +66,7 @@ class RmsNormBackward(Op):
         d_sum: Layout | None,
     ) -> list[Plan]:
         team = Team.of(x, d_x, d_out, d_sum or x)
-        resident = max(_RESIDENT_THREADS // team.block // ceil_div(team.held, 2), 1)
+        resident = ceil_div(_RESIDENT_THREADS, team.block) if team.held <= 2 else 1
         blocks, partials = team.blocks(x), Layout.null("float32")
         if d_weight:
             blocks = min(blocks, resident * gpu.multiprocessors)
