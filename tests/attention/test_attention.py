@@ -267,7 +267,7 @@ HOPPERS_WAITS = {
     "the first queries": "    shared.query_ring.wait_until_filled(0);\n",
     "the next work tile": "shared.task_ring.wait_until_filled(tasks);",
     "new barriers": "  __syncthreads();\n  const u32 warp = uniform_warp();",
-    "registers": "  wgmma_fence();\n  wgmma<T, false>",
+    "registers": "  wgmma_fence();\n  wgmma<T, ADD>",
 }
 
 

@@ -15,7 +15,7 @@ from hypothesis import strategies as st
 from cuops._core.specialise import forget_calls
 from cuops._ops.attention.backward import plan
 
-MIXED = [(1, 70), (0, 9), (37, 37), (3, 1), (2, 0), (70, 260)]
+MIXED = [(1, 70), (0, 9), (37, 37), (3, 1), (2, 0), (130, 260)]
 LONG = [(5, 3), (0, 9), (130, 300), (7, 0)]
 
 
@@ -72,9 +72,10 @@ ON_KERNELS = ["emulator", pytest.param("cupy", marks=pytest.mark.gpu)]
 
 @pytest.fixture
 def side_by_side(monkeypatch):
-    """Under the emulator, the main kernel's blocks run at once, and so have to wait for each other."""
+    """Under the emulator, the main kernel's blocks run at once, and so have to wait for each other. Warps drift."""
     if Emulator().problem() is None:
         monkeypatch.setattr("emulator.EMULATOR.side_by_side", ("differentiate",))
+        monkeypatch.setattr("emulator.EMULATOR.runs_ahead", True)
 
 
 def split_groups(monkeypatch, split):
@@ -118,7 +119,7 @@ def test_this_gpus_own_plans(gpu_backend, name):
 @pytest.mark.parametrize("split", [False, True], ids=["whole groups", "split groups"])
 def test_bits_do_not_depend_on_which_blocks_run(backend, pretend, monkeypatch, request, name, split):
     """One block alone must not wait for another. Under the emulator, the first of several is alone as well."""
-    arch, case = like(name, [(70, 260), (3, 3)])
+    arch, case = like(name, [(130, 260), (3, 3)])
     split_groups(monkeypatch, split)
     pretend(backend, arch, 1 if backend.on_device and not isinstance(backend, Emulator) else 2)
     alone = case.run(backend)
@@ -176,7 +177,7 @@ def wait(name, old, new="", always=False):
 TURN = "if (value / 2 == own || !(ORDERED || is_first || is_last)) return;"
 WAITS = [
     wait("packed", TURN, "return;", always=True),
-    wait("packed", "< task.heads_before() * WARPS", "< 0"),
+    wait("Hopper, packed", "< task.heads_before() * WARPS", "< 0"),
     wait("packed", "commit_copies(), wait_for_copies<0>();", "commit_copies(), wait_for_copies<1>();"),
     wait("packed", "__syncthreads();  // the step's tiles", "//"),
     wait("packed", "__syncthreads();  // the weights", "//"),

@@ -42,6 +42,8 @@ class EmulatedDevice:
         self.faults = FaultRecord(memory.bytes.ctypes.data, memory.address)
         self.backwards = False
         """Runs blocks and threads last to first. A missing barrier often shows in one order only."""
+        self.runs_ahead = False
+        """Runs each warp until it has to wait for another. Else warps keep step, which can hide a missing barrier."""
         self.side_by_side = ()
         """The kernels whose blocks, at most 8, all run at once. Those of others run one after another."""
         self.releases = []
@@ -75,7 +77,8 @@ class EmulatedDevice:
             settled = {view[0] for view in views_at([words[place] for place in early])}
             views = [(*view, int(view[0] in settled)) for view in views_at(words)]
             sizes = plan.block[0], columns if kernel in self.side_by_side else plan._cluster, plan._shared_bytes
-            lines = [(kernel, columns, rows, *sizes, int(self.backwards), len(parameters), parameters.hex()), *views]
+            order = int(self.backwards), int(self.runs_ahead)
+            lines = [(kernel, columns, rows, *sizes, *order, len(parameters), parameters.hex()), *views]
             result = subprocess.run(
                 [program],
                 input="\n".join(" ".join(map(str, line)) for line in lines),

@@ -110,7 +110,7 @@ void poison_once_a_block(void* memory, int size);
 
 // Asynchronous work does nothing until something waits for it. It lies in a queue of its thread or of a barrier.
 struct Queue;
-enum Unit { COPIES, PRODUCTS, BULK_STORES, UNITS };
+enum Unit { COPIES, PRODUCTS, BULK_READS, BULK_WRITES, UNITS };
 Queue& thread_queue(Unit);
 Queue& barrier_queue(const void* barrier);
 void defer_bytes(Queue&, void (*run)(const void*), const void* closure, int size);

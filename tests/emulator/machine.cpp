@@ -1,8 +1,8 @@
 // Runs one launch on the CPU, a fiber to a thread. Linked with a module, and built with ASan and UBSan.
 //
 // Standard input: kernel, grid x and y, threads, cluster size, dynamic shared bytes, whether to run threads last to
-// first, the parameters in hex, and for each view that the kernel may touch: a file descriptor, that file's address and
-// size, the view's ends, and whether it may be read before the PDL wait.
+// first, whether a warp runs ahead, the parameters in hex, and for each view that the kernel may touch: a file
+// descriptor, that file's address and size, the view's ends, and whether it may be read before the PDL wait.
 // It prints when the kernel let the next one start: "before its wait", "after its wait" or "never".
 #include <sanitizer/asan_interface.h>
 #include <signal.h>
@@ -48,7 +48,7 @@ constexpr int MAX_THREADS = 4096, STACK_BYTES = 1 << 16;
 
 Kernel* kernel;
 alignas(64) unsigned char parameters[4096];
-int backwards;
+int backwards, runs_ahead;
 // The blocks of a cluster run together, and their threads are numbered through.
 unsigned cluster_size, cluster_threads;
 unsigned long first_block;
@@ -148,9 +148,10 @@ void run_cluster() {
   do {
     progress = false;
     for (step = 0; step < cluster_threads; ++step) {
-      if (state[thread_at(step)] != UNSTARTED && state[thread_at(step)] != READY) continue;
-      enter(thread_at(step));
-      resume();
+      if (state[thread_at(step)] == UNSTARTED || state[thread_at(step)] == READY) enter(thread_at(step)), resume();
+      State* warp = state + thread_at(step) / 32 * 32;
+      if (runs_ahead && step % 32 == 31 && std::count(warp, warp + 32, AT_WARP) == 32)
+        std::fill_n(warp, 32, READY), step -= 32, progress = true;
     }
     release(cluster_threads, AT_CLUSTER);
     release(blockDim.x, AT_BLOCK);
@@ -343,7 +344,7 @@ int main() {
   char name[128];
   int bytes;
   if (scanf("%127s %u %u %u", name, &gridDim.x, &gridDim.y, &blockDim.x) != 4 ||
-      scanf("%u %d %d %d", &cluster_size, &shared_bytes, &backwards, &bytes) != 4)
+      scanf("%u %d %d %d %d", &cluster_size, &shared_bytes, &backwards, &runs_ahead, &bytes) != 5)
     fail("cannot read the launch");
   gridDim.z = blockDim.y = blockDim.z = 1;
   for (Kernel* candidate : kernels())

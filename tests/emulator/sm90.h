@@ -130,20 +130,31 @@ inline void load_bulk(void* to, const void* from, u32 bytes, Barrier& done) {
   commit_group(barrier_queue(&done));
 }
 
-inline void store_bulk(float* to, const float* from, u32 bytes) {
-  expect_bulk(to, from, bytes), touch(to);
-  defer(thread_queue(BULK_STORES), [=] { memcpy(to, from, bytes); });
-}
-
-inline void add_bulk(float* to, const float* from, u32 bytes) {
+// It is read at one wait, and written at the other.
+inline void write_bulk(float* to, const float* from, u32 bytes, bool adds) {
   expect_bulk(to, from, bytes), touch(to), touch(to + bytes / 4 - 1);
-  defer(thread_queue(BULK_STORES), [=] { add_floats(to, from, bytes / 4); });
+  defer(thread_queue(BULK_READS), [=] {
+    float* copy = static_cast<float*>(memcpy(__builtin_malloc(bytes), from, bytes));
+    defer(thread_queue(BULK_WRITES), [=] {
+      adds ? add_floats(to, copy, bytes / 4) : void(memcpy(to, copy, bytes));
+      __builtin_free(copy);
+    });
+  });
 }
 
-inline void wait_for_bulk() {
-  commit_group(thread_queue(BULK_STORES));
+inline void store_bulk(float* to, const float* from, u32 bytes) { write_bulk(to, from, bytes, false); }
+inline void add_bulk(float* to, const float* from, u32 bytes) { write_bulk(to, from, bytes, true); }
+
+template <int PENDING> void wait_for_bulk_reads() {
+  commit_group(thread_queue(BULK_READS));
+  finish_groups(thread_queue(BULK_READS), PENDING);
+}
+
+inline void wait_for_bulk_writes() {
+  finish_groups(thread_queue(BULK_READS), 0);
+  commit_group(thread_queue(BULK_WRITES));
   give_way();
-  finish_groups(thread_queue(BULK_STORES), 0);
+  finish_groups(thread_queue(BULK_WRITES), 0);
 }
 
 inline void fence_for_bulk() {}  // not modelled

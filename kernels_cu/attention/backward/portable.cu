@@ -70,6 +70,7 @@ __device__ __forceinline__ void fetch(Panels<COUNT, WIDTH>& tile, const View<con
     }
 }
 
+constexpr int V_TAKE = 0;
 struct Worker {
   const Params& p;
   Shared& shared;
@@ -121,21 +122,23 @@ struct Worker {
 
     add_product_of_blocks<Data, KEY_SUMS>(scores, blocks_of<true, ALONG_ROWS>(shared.keys, corner.top),
                                           blocks_of<false, ALONG_ROWS>(shared.queries[n % STAGES], corner.left));
+    const PerColumn<ScorePart::COLUMNS> lse(statistics.lse + corner.left);
     if (flags & MASKED) {
       HiddenQueries<ScorePart::ROWS, ScorePart::COLUMNS> hidden;
       hidden.find(p, step, flags, corner);
-      find_probabilities(p.scoring, scores, statistics.lse + corner.left, hidden, rounded);
+      find_probabilities(p.scoring, scores, lse, hidden, rounded);
     } else {
-      find_probabilities(p.scoring, scores, statistics.lse + corner.left, NoneHidden(), rounded);
+      find_probabilities(p.scoring, scores, lse, NoneHidden(), rounded);
     }
     round_probabilities(scores, rounded);
     store_operand(shared.weights, corner.top, corner.left, rounded);
 
+    PerColumn<ScorePart::COLUMNS>(statistics.minus_delta + corner.left).fill(d_probabilities);
     const auto d_outs = blocks_of<false, ALONG_ROWS>(shared.d_outs[n % STAGES], corner.left);
     const auto multiply = [&](auto values) { add_product_of_blocks<Data, VALUE_SUMS>(d_probabilities, values, d_outs); };
     if (VALUES_IN_SHARED) multiply(blocks_of<true, ALONG_ROWS>(shared.values, corner.top));
     else multiply(distant_values(step.task, corner.top));
-    find_d_scores(scores, d_probabilities, statistics.delta + corner.left, rounded);
+    find_d_scores(scores, d_probabilities, rounded);
     store_operand(shared.weights, corner.top, TILE_QUERIES + corner.left, rounded);
   }
 
@@ -147,18 +150,14 @@ struct Worker {
                                               blocks_of<false, ACROSS_ROWS>(tile, corner.left));
   }
 
-  // Calls visit(rows, columns, at) for this warp's part of the step's sums.
-  template <class Visit> __device__ __forceinline__ void in_sums(const Step& step, Visit visit) const {
-    const Corner corner = QueryPart::corner(warp);
-    float* sums = p.sums_of(step.task.sequence, step.head, step.first_query + corner.top) + corner.left;
-    visit(step.query_rows() - corner.top, columns_from<KEY_SUMS, QueryPart::COLUMNS, KEY_WIDTH>(corner.left),
-          [=](int row, int column) { return sums + row * KEY_SUMS + column; });
+  __device__ Sums<KEY_WIDTH> sums_of(const Step& step) const {
+    return {p.sums_of(step.task.sequence, step.head, step.first_query), __shfl_sync(FULL_WARP, step.query_rows(), 0), KEY_SUMS};
   }
 
   __device__ __forceinline__ void find_gradients(u32 n, u32 flags) {
     const Step& step = shared.steps[n];
     QueryPart::Matrix d_query;
-    if (!shared.is_first[n % 2]) in_sums(step, [&](auto... place) { load_sums(d_query, place...); });
+    if (!__shfl_sync(FULL_WARP, shared.is_first[n % 2], 0)) sums_of(step).load_into(d_query, QueryPart::corner(warp));
     add_weighted<ValuePart>(d_value, 0, shared.d_outs[n % STAGES]);
     add_weighted<KeyPart>(d_key, TILE_QUERIES, shared.queries[n % STAGES]);
     if (STAGES == 1) __syncthreads(), fetch_queries(n + 1);
@@ -168,7 +167,7 @@ struct Worker {
     add_product_of_blocks<Data, TILE_KEYS>(d_query, blocks_of<true, ACROSS_ROWS>(shared.weights, TILE_QUERIES + corner.top),
                                            blocks_of<false, ACROSS_ROWS>(shared.keys, corner.left));
     if (flags & COMPLETES) store_d_query(p, step, d_query, corner);
-    else in_sums(step, [&](auto... place) { store_sums(d_query, place...); });
+    else sums_of(step).store_from(d_query, corner);
   }
 
   __device__ bool has_duty(Duty duty) const { return warp == duty && fresh_thread() % 32 == 0; }
@@ -198,12 +197,13 @@ struct Worker {
       const u32 flags = __shfl_sync(FULL_WARP, shared.steps[n].flags, 0);
       if (n > 0 && has_duty(PASSES_TURN)) pass_turn(n - 1);
       if (flags & FINISHED) return;
+      if (V_TAKE && has_duty(TAKES_TURN)) take_turn(n);
       if (STAGES == 2) fetch_queries(n + 1);
       if (warp == SCHEDULES) shared.steps.find(p, n + 2);
       __syncwarp();
 
       if (ScorePart::exists(warp)) find_weights(n, flags);
-      if (has_duty(TAKES_TURN)) take_turn(n);
+      if (!V_TAKE && has_duty(TAKES_TURN)) take_turn(n);
       __syncthreads();  // the weights are written, and it is this block's turn
       find_gradients(n, flags);
 

@@ -80,7 +80,7 @@ __device__ inline void prepare_queries(const Params& p, u32 tile, int head) {
     const bool has_weights = fabsf(lse) != infinity() && sequence.index < p.batch.sequences;
     const u32 place = p.token_of(sequence, queries.first + threadIdx.x);
     p.statistics.row(0, head)[place] = has_weights ? lse * LOG2_E : infinity();
-    p.statistics.row(1, head)[place] = has_weights ? dots[threadIdx.x] - d_lse : 0;
+    p.statistics.row(1, head)[place] = has_weights ? d_lse - dots[threadIdx.x] : 0;
   }
 
   const int first = p.next_key_tile(sequence, head, queries, 0);

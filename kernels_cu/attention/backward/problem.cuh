@@ -58,9 +58,9 @@ struct Backward {
   View<const Data, 3> query, key, value, d_out;  // [sequence, token, head]
   View<Data, 3> d_query, d_key, d_value;
   // Scratch, in which tokens are counted through the whole batch:
-  View<float, 2> statistics;  // [LSE to base 2 or delta, head], with a row of tokens
+  View<float, 2> statistics;  // [LSE to base 2 or -delta, head], with a row of tokens
   View<float, 1> query_sums;  // [head], with KEY_SUMS for each token
-  float* key_sums;            // [token, key head, KEY_SUMS + VALUE_SUMS], if groups may be split
+  View<float, 1> key_sums;    // [key head], with KEY_SUMS + VALUE_SUMS for each token, if groups may be split
   u32 *query_turns, *key_turns;
   int* list;
 

@@ -5,7 +5,7 @@
 
 // Of a tile of queries, in shared memory.
 struct alignas(16) Statistics {
-  float lse[TILE_QUERIES], delta[TILE_QUERIES];
+  float lse[TILE_QUERIES], minus_delta[TILE_QUERIES];
 
   // By asynchronous copies of so many threads. A row that is read as zeros has a P of 1, and adds nothing all the same.
   template <int COUNT> __device__ void fetch(const Backward& p, const Step& step) {
@@ -16,13 +16,26 @@ struct alignas(16) Statistics {
     for (int first = 0; first < TILE_QUERIES; first += COUNT)
       if (const int i = first + fresh_thread() % COUNT; COUNT <= TILE_QUERIES || i < TILE_QUERIES) {
         const bool wanted = seeing.holds(step.first_query + i);
-        copy_async(lse + i, lses + i, wanted), copy_async(delta + i, deltas + i, wanted);
+        copy_async(lse + i, lses + i, wanted), copy_async(minus_delta + i, deltas + i, wanted);
       }
   }
 };
 
-// This lane's columns i and i + 1, of the warp's from `first` on.
-__device__ inline Vec<float, 2> pair_of(const float* first, int i) { return load<2>(first + threadIdx.x % 4 * 2 + 4 * i); }
+// A number for each of a lane's columns, from those of the warp's that start at `first`.
+template <int COLUMNS> struct PerColumn : Vec<float, COLUMNS / 4> {
+  __device__ __forceinline__ explicit PerColumn(const float* first) {
+#pragma unroll
+    for (int i = 0; i < COLUMNS / 4; i += 2) {
+      const Vec<float, 2> pair = load<2>(first + threadIdx.x % 4 * 2 + 4 * i);
+      this->element[i] = pair[0], this->element[i + 1] = pair[1];
+    }
+  }
+
+  // The product for dP starts from -delta, which so costs no subtraction.
+  template <int ROWS> __device__ __forceinline__ void fill(Accumulators<ROWS, COLUMNS>& matrix) const {
+    matrix.for_each([&](float& own, int, int i) { own = this->element[i]; });
+  }
+};
 
 // For each of a lane's keys, a bit for each query that does not see it, from the lane's first on.
 template <int ROWS, int COLUMNS> struct HiddenQueries {
@@ -50,12 +63,11 @@ template <int ROWS, int COLUMNS> struct HiddenQueries {
 // Gives P, and leaves in `scores` what dS is a multiple of: P, times the slope of the softcap.
 template <int ROWS, int COLUMNS, class IsHidden>
 __device__ __forceinline__ void find_probabilities(const Scoring& scoring, Accumulators<ROWS, COLUMNS>& scores,
-                                                   const float* lses, const IsHidden& is_hidden,
+                                                   const PerColumn<COLUMNS>& lse, const IsHidden& is_hidden,
                                                    LeftOperand<ROWS, COLUMNS>& probabilities) {
   const float factor = scoring.factor(1);
 #pragma unroll
   for (int i = 0; i < COLUMNS / 4; i += 2) {
-    const Vec<float, 2> lse = pair_of(lses, i);
 #pragma unroll
     for (int r = 0; r < ROWS / 8; ++r) {
       Vec<float, 2> pair;
@@ -63,7 +75,7 @@ __device__ __forceinline__ void find_probabilities(const Scoring& scoring, Accum
       for (int j = 0; j < 2; ++j) {
         float& score = scores.at(r, i + j);
         if (SOFTCAP) score = tanhf(score * factor);
-        pair[j] = is_hidden(r, i + j) ? 0 : fast_exp2(fmaf(score, SOFTCAP ? scoring.cap * LOG2_E : factor, -lse[j]));
+        pair[j] = is_hidden(r, i + j) ? 0 : fast_exp2(fmaf(score, SOFTCAP ? scoring.cap * LOG2_E : factor, -lse[i + j]));
         score = SOFTCAP ? pair[j] * fmaf(-score, score, 1) : pair[j];
       }
       if (SOFTCAP) probabilities.pair(r, i) = bit_cast<u32>(narrow<Data>(pair));
@@ -81,14 +93,13 @@ __device__ __forceinline__ void round_probabilities(Accumulators<ROWS, COLUMNS>&
 
 template <int ROWS, int COLUMNS>
 __device__ __forceinline__ void find_d_scores(Accumulators<ROWS, COLUMNS>& scores,
-                                              Accumulators<ROWS, COLUMNS>& d_probabilities, const float* deltas,
+                                              Accumulators<ROWS, COLUMNS>& d_probabilities,
                                               LeftOperand<ROWS, COLUMNS>& d_scores) {
 #pragma unroll
   for (int i = 0; i < COLUMNS / 4; i += 2) {
-    const Vec<float, 2> delta = pair_of(deltas, i);
 #pragma unroll
     for (int r = 0; r < ROWS / 8; ++r) {
-      const auto element = [&](int j) { return scores.at(r, i + j) * (d_probabilities.at(r, i + j) - delta[j]); };
+      const auto element = [&](int j) { return scores.at(r, i + j) * d_probabilities.at(r, i + j); };
       d_scores.pair(r, i) = bit_cast<u32>(narrow<Data>(element(0), element(1)));
     }
   }

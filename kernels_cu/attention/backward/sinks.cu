@@ -23,7 +23,7 @@ extern "C" __global__ void __launch_bounds__(THREADS) sinks(const __grid_constan
   float sum = 0;
 #pragma unroll 8
   for (int token = threadIdx.x; token < p.tokens; token += THREADS)
-    sum -= fast_exp2(sink - p.statistics.row(0, head)[token]) * p.statistics.row(1, head)[token];
+    sum += fast_exp2(sink - p.statistics.row(0, head)[token]) * p.statistics.row(1, head)[token];
   sum = warp_sum(sum);
   if (threadIdx.x % 32 == 0) warp_sums[threadIdx.x / 32] = sum;
   __syncthreads();

@@ -6,52 +6,66 @@
 #include "attention/backward/turns.cuh"
 #include "include/mma/store.cuh"
 
-// Only these kernels read sums, so of each 16 columns a lane's four lie together, and move with one instruction. Calls
-// visit(r, i, address) for each such piece in the first `rows` and `columns`, with the address from at(row, column).
-template <int ROWS, int COLUMNS, class At, class Visit>
-__device__ __forceinline__ void for_each_piece(int rows, int columns, At at, Visit visit) {
-  const int lane = fresh_thread() % 32;
-#pragma unroll
-  for (int r = 0; r < ROWS / 8; ++r)
-#pragma unroll
-    for (int column = 0; column < COLUMNS; column += 16)
-      if (const int row = 8 * r + lane / 4; (rows >= ROWS || row < rows) && column < columns)
-        visit(r, column / 4, reinterpret_cast<uint4*>(at(row, column) + lane % 4 * 4));
-}
-
-template <int ROWS, int COLUMNS, class At>
-__device__ __forceinline__ void load_sums(Accumulators<ROWS, COLUMNS>& matrix, int rows, int columns, At at) {
-  for_each_piece<ROWS, COLUMNS>(rows, columns, at, [&](int r, int i, const uint4* address) {
-    const auto piece = bit_cast<Vec<float, 4>>(uint4(*address));
-    for (int j = 0; j < 4; ++j) matrix.at(r, i + j) = piece[j];
-  });
-}
-
-template <int ROWS, int COLUMNS, class At>
-__device__ __forceinline__ void add_sums(Accumulators<ROWS, COLUMNS>& matrix, int rows, int columns, At at) {
-  for_each_piece<ROWS, COLUMNS>(rows, columns, at, [&](int r, int i, const uint4* address) {
-    const auto piece = bit_cast<Vec<float, 4>>(uint4(*address));
-    for (int j = 0; j < 4; ++j) matrix.at(r, i + j) += piece[j];
-  });
-}
-
-template <int ROWS, int COLUMNS, class At>
-__device__ __forceinline__ void store_sums(Accumulators<ROWS, COLUMNS>& matrix, int rows, int columns, At at) {
-  for_each_piece<ROWS, COLUMNS>(rows, columns, at, [&](int r, int i, uint4* address) {
-    *address = bit_cast<uint4>(
-        Vec<float, 4>{matrix.at(r, i), matrix.at(r, i + 1), matrix.at(r, i + 2), matrix.at(r, i + 3)});
-  });
-}
-
 // Where a warp's matrix lies in that of its block.
 struct Corner {
   int top, left;
 };
 
 // Of the COLUMNS from `left` on, those that a row of SIZE has. Mostly the compiler can tell.
-template <int SIZE, int COLUMNS, int WIDTH> __device__ int columns_from(int left) {
-  return SIZE >= WIDTH ? COLUMNS : SIZE - left;
+template <int COLUMNS, int WIDTH> __device__ int columns_from(int left, int size) {
+  return size >= WIDTH ? COLUMNS : size - left;
 }
+
+// The float32 sums of a block's matrix of WIDTH columns, of which `columns` are kept. Only these kernels read them, so
+// a slab lies as in the registers, and a warp moves 512 bytes in a row. A last slab of fewer than 16 rows has no room
+// for that, and lies row by row.
+template <int WIDTH> struct Sums {
+  float* tile;
+  int rows, columns;
+
+  // Calls visit(registers, sums) for each vector of this lane's elements.
+  template <int ROWS, int COLUMNS, class Visit>
+  __device__ __forceinline__ void for_each_piece(Accumulators<ROWS, COLUMNS>& matrix, Corner corner, Visit visit) const {
+    const int lane = fresh_thread() % 32, own_columns = columns_from<COLUMNS, WIDTH>(corner.left, columns);
+#pragma unroll
+    for (int slab = 0, top = corner.top; slab < ROWS / 16; ++slab, top += 16) {
+      const auto visit_row = [&](auto piece, int first, float* start, int step) {
+        using Piece = decltype(piece);
+#pragma unroll
+        for (int n = 0; n < COLUMNS / 8; ++n)
+          if (8 * n < own_columns) {
+            memcpy(&piece, &matrix.slabs[slab][n][first], sizeof(piece));
+            visit(piece, *reinterpret_cast<typename Access<sizeof(Piece)>::Type*>(start + n * step));
+            memcpy(&matrix.slabs[slab][n][first], &piece, sizeof(piece));
+          }
+      };
+      if (top + 16 <= rows) {
+        visit_row(Vec<float, 4>(), 0, tile + (top * columns + 16 * corner.left + 4 * lane), 128);
+        continue;
+      }
+#pragma unroll
+      for (int half = 0; half < 2; ++half)
+        if (const int row = top + 8 * half + lane / 4; row < rows)
+          visit_row(Vec<float, 2>(), 2 * half, tile + (row * columns + corner.left + lane % 4 * 2), 8);
+      __syncwarp();
+    }
+  }
+
+  template <class Matrix> __device__ __forceinline__ void load_into(Matrix& matrix, Corner corner) const {
+    for_each_piece(matrix, corner, [](auto& own, auto sums) { memcpy(&own, &sums, sizeof(own)); });
+  }
+
+  template <class Matrix> __device__ __forceinline__ void add_into(Matrix& matrix, Corner corner) const {
+    for_each_piece(matrix, corner, [](auto& own, auto sums) {
+      const auto earlier = bit_cast<Vec<float, sizeof(own) / 4>>(sums);
+      for (int i = 0; i < int(sizeof(own) / 4); ++i) own[i] += earlier[i];
+    });
+  }
+
+  template <class Matrix> __device__ __forceinline__ void store_from(Matrix& matrix, Corner corner) const {
+    for_each_piece(matrix, corner, [](auto own, auto& sums) { sums = bit_cast<typename Access<sizeof(own)>::Type>(own); });
+  }
+};
 
 // Rounds a warp's part of a gradient, times `factor`. The block's part has so many rows from `token` on.
 template <int SIZE, int WIDTH, int ROWS, int COLUMNS>
@@ -59,7 +73,7 @@ __device__ __forceinline__ void store_gradient(Accumulators<ROWS, COLUMNS>& matr
                                                const View<Data, 3>& array, int sequence, int token, int head, int rows) {
   PerRow<ROWS> factors;
   for (int r = 0; r < ROWS / 8; ++r) factors[r] = factor;
-  store_rows<Data>(matrix, factors, rows - corner.top, columns_from<SIZE, COLUMNS, WIDTH>(corner.left),
+  store_rows<Data>(matrix, factors, rows - corner.top, columns_from<COLUMNS, WIDTH>(corner.left, SIZE),
                    [&](int row) { return array.row(sequence, token + corner.top + row, head) + corner.left; });
 }
 
@@ -79,22 +93,18 @@ __device__ __forceinline__ void finish_task(const Backward& p, const Task& task,
   const Sequence& sequence = task.sequence;
   const int token = sequence.first_key + task.first_key, rows = task.key_rows(), head = task.key_head();
   const bool adds = __shfl_sync(FULL_WARP, task.heads_before(), 0), ends = __shfl_sync(FULL_WARP, task.ends_group(), 0);
-  const auto in_sums = [&](auto visit) {
-    const i64 first = (KEY_OFFSETS ? 0 : i64(sequence.index) * p.batch.keys) + token;
-    const auto at = [&](Corner corner, int left) {
-      float* sums = p.key_sums + ((first + corner.top) * KEY_HEADS + head) * (KEY_SUMS + VALUE_SUMS) + left + corner.left;
-      return [=](int row, int column) { return sums + row * KEY_HEADS * (KEY_SUMS + VALUE_SUMS) + column; };
-    };
-    visit(d_key, rows - key_corner.top, KEY_SUMS - key_corner.left, at(key_corner, 0));
-    visit(d_value, rows - value_corner.top, VALUE_SUMS - value_corner.left, at(value_corner, KEY_SUMS));
-  };
+  const i64 first = (KEY_OFFSETS ? 0 : i64(sequence.index) * p.batch.keys) + token;
+  float* sums = p.key_sums.row(head) + first * (KEY_SUMS + VALUE_SUMS);
+  const int own_rows = __shfl_sync(FULL_WARP, rows, 0);
+  const Sums<KEY_WIDTH> key_sums{sums, own_rows, KEY_SUMS};
+  const Sums<VALUE_WIDTH> value_sums{sums + rows * KEY_SUMS, own_rows, VALUE_SUMS};
   if (GROUP > 1 && adds) {
-    while (__ballot_sync(FULL_WARP, load_and_acquire(p.key_turns + task.turn) < task.heads_before() * WARPS))
-      sleep_briefly();
-    in_sums([](auto& matrix, auto... place) { add_sums(matrix, place...); });
+    while (load_and_acquire(p.key_turns + task.turn) < task.heads_before() * WARPS) sleep_briefly();
+    __syncwarp();
+    key_sums.add_into(d_key, key_corner), value_sums.add_into(d_value, value_corner);
   }
   if (GROUP > 1 && !ends) {
-    in_sums([](auto& matrix, auto... place) { store_sums(matrix, place...); });
+    key_sums.store_from(d_key, key_corner), value_sums.store_from(d_value, value_corner);
     __syncwarp();
     if (fresh_thread() % 32 == 0) add_and_release(p.key_turns + task.turn, task.end_head - task.first_head);
   } else {

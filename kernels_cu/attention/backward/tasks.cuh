@@ -19,7 +19,7 @@ struct Division {
   int cached_steps;  // those whose queries and sums stay in the L2 cache
   int most_splits;
   int section_steps;  // a section has about so many for each tile of keys
-  int sorted;         // the tasks at the end of the list
+  int sorted;         // the tasks at the end of the list. If there are at most twice as many, all are
 };
 
 __device__ inline int length_of(Range range) { return range.is_empty() ? 0 : range.end - range.first; }
@@ -134,7 +134,7 @@ __device__ inline void write_tasks(const Backward& p, const Division& division) 
   }
   __syncthreads();
   const u32 size = shared.bucket_sizes[lane], end = warp_running_sum(size), count = __shfl_sync(FULL_WARP, end, 31);
-  const u32 sorted = lesser<u32>(count, division.sorted), first_sorted = count - sorted;
+  const u32 sorted = count <= 2 * division.sorted ? count : division.sorted, first_sorted = count - sorted;
   __syncthreads();
   if (threadIdx.x < 32) shared.bucket_sizes[lane] = end - size;
   if (threadIdx.x == 0) list = {count, 0};

@@ -13,13 +13,14 @@ template <int WIDTH, int COLUMNS> __device__ auto& registers_of(Accumulators<16,
   return *reinterpret_cast<float(*)[WIDTH / 2]>(&matrix.slabs[0][first / 8][0]);
 }
 
-// Starts d = a b^T, for the 64 rows of `a` from `top` on, and those of `b` from `left` on.
-template <class T, int COUNT, int COLUMNS, int B_COUNT, int DEPTH>
+// Starts d = a b^T, or with ADD d += that, for the 64 rows of `a` from `top` on, and those of `b` from `left` on.
+template <class T, bool ADD = false, int COUNT, int COLUMNS, int B_COUNT, int DEPTH>
 __device__ void start_product_of_rows(Accumulators<16, COLUMNS>& d, const Panels<COUNT, DEPTH>& a, u32 top,
                                       const Panels<B_COUNT, DEPTH>& b, u32 left = 0) {
   auto& sums = registers_of<COLUMNS>(d);
+  if (ADD) pin_registers(sums);
   wgmma_fence();
-  wgmma<T, false>(sums, describe(a, top, 0), describe(b, left, 0));
+  wgmma<T, ADD>(sums, describe(a, top, 0), describe(b, left, 0));
 #pragma unroll
   for (int k = 16; k < DEPTH; k += 16) wgmma<T, true>(sums, describe(a, top, k), describe(b, left, k));
   wgmma_commit();

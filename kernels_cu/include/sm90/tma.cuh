@@ -60,10 +60,13 @@ __device__ inline void add_bulk(float* to, const float* from, u32 bytes) {
                ::"l"(to), "r"(shared_address(from)), "r"(bytes) : "memory");
 }
 
-// Waits until this thread's stores and additions have arrived.
-__device__ inline void wait_for_bulk() {
-  asm volatile("cp.async.bulk.commit_group;\ncp.async.bulk.wait_group 0;" ::: "memory");
+// Closes a group of this thread's stores and additions, and waits until at most PENDING groups still have to be read.
+template <int PENDING> __device__ void wait_for_bulk_reads() {
+  asm volatile("cp.async.bulk.commit_group;\ncp.async.bulk.wait_group.read %0;" ::"n"(PENDING) : "memory");
 }
+
+// Waits until all closed groups have arrived.
+__device__ inline void wait_for_bulk_writes() { asm volatile("cp.async.bulk.wait_group 0;" ::: "memory"); }
 
 // Orders the TMA's accesses to global memory with ordinary ones, such as those to a counter that guards them.
 __device__ inline void fence_for_bulk() { asm volatile("fence.proxy.async.global;" ::: "memory"); }

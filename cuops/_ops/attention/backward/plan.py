@@ -19,9 +19,9 @@ PARALLEL_TASKS = 128
 CACHED_BYTES = 24 * 2**20
 """Of the queries, d_out and sums that one task goes through. With more, the next would not find them in the L2 cache."""
 MOST_SPLITS = 16
-SECTION_STEPS = 1.0
+SECTION_STEPS = 2.0
 """How far apart two tasks that take turns should start."""
-SORTED_WAVES = 2
+SORTED_WAVES = 1.0
 _MOST_SORTED, _TASK_INTS = 1024, 10
 _PREPARE_THREADS, _SINK_THREADS = 256, 1024
 
@@ -50,7 +50,7 @@ def _division(problem: Problem, shape: Shape, workers: int, invariant: bool) -> 
         "cached_steps": CACHED_BYTES // (shape.queries * (6 * head_size + 2 * value_size)),
         "most_splits": min(problem.group, MOST_SPLITS) if may_split else 1,
         "section_steps": round(SECTION_STEPS * workers),
-        "sorted": min(SORTED_WAVES * workers, _MOST_SORTED),
+        "sorted": min(round(SORTED_WAVES * workers), _MOST_SORTED // 2),
     }
 
 
@@ -76,10 +76,10 @@ def plan_backward(
     scratch = {
         "statistics": _scratch("statistics", "float32", 2, heads, tokens),
         "query_sums": _scratch("sums of dQ", "float32", heads, tokens * key_sums),
-        "key_sums": _scratch("sums of dK and dV", "float32", split_keys * key_heads * (key_sums + value_sums)),
+        "key_sums": _scratch("sums of dK and dV", "float32", key_heads, split_keys * (key_sums + value_sums)),
         "query_turns": _scratch("turns at dQ", "int32", query_tiles * heads * shape.rounds),
         "key_turns": _scratch("turns at dK and dV", "int32", tasks),
-        "list": _scratch("tasks", "int32", (tasks + division["sorted"]) * _TASK_INTS),
+        "list": _scratch("tasks", "int32", (tasks + 2 * division["sorted"]) * _TASK_INTS),
     }
 
     flashmask_constants, flashmask, summarize = flashmask_parts(gpu, problem, shape.keys)

@@ -2,7 +2,7 @@
 #pragma once
 #include "attention/backward/hopper/pipeline.cuh"
 
-constexpr int V_HALVES = 1, V_EARLY = 1, V_KEYFIRST = 0, V_SKEW = 0;
+constexpr int V_HALVES = 1, V_EARLY = 1, V_KEYFIRST = 0, V_PEEK = 0;
 template <int PARTS = WIDE ? 2 : 1> struct Consumer {
   static constexpr int HALVES = TILE_QUERIES == 128 && V_HALVES ? 2 : 1;
   static constexpr int QUERIES = TILE_QUERIES / PARTS / HALVES;
@@ -25,6 +25,11 @@ template <int PARTS = WIDE ? 2 : 1> struct Consumer {
 
   __device__ Corner corner_in_round() const {
     return TILE_QUERIES == 128 ? Corner{int(64 * group + 16 * warp), 0} : Corner{int(16 * warp), int(64 * group)};
+  }
+
+  __device__ u32 wait_for_step(u32 n) {
+    located->query_ring.wait_until_filled(n);
+    return __shfl_sync(FULL_WARP, located->steps[n].flags, 0);
   }
 
   __device__ static void meet() { fence_for_wgmma(), meet_at(CONSUMERS_MEET, CONSUMER_THREADS); }
@@ -60,21 +65,25 @@ template <int PARTS = WIDE ? 2 : 1> struct Consumer {
     const u32 stage = n % STAGES, top = WIDE ? 0 : 64 * group;
     const Statistics& statistics = located->statistics[stage];
     Accumulators<16, QUERIES> scores, d_probabilities;
+    // Now, since they would have to wait for the products' own reads of shared memory.
+    const PerColumn<QUERIES> lse(statistics.lse + corner.left);
+    const PerColumn<QUERIES> minus_delta(statistics.minus_delta + corner.left);
     start_product_of_rows<Data>(scores, located->keys, top, located->queries[stage], corner.left);
     if (half == 0) located->d_out_ring.wait_until_filled(n);
-    start_product_of_rows<Data>(d_probabilities, located->values, top, located->d_outs[stage], corner.left);
+    minus_delta.fill(d_probabilities);
+    start_product_of_rows<Data, true>(d_probabilities, located->values, top, located->d_outs[stage], corner.left);
 
     HiddenQueries<16, QUERIES> hidden;
     if (flags & MASKED) hidden.find(p, located->steps[n], flags, corner);
     wait_for<1>(scores);
-    if (flags & MASKED) find_probabilities(p.scoring, scores, statistics.lse + corner.left, hidden, probabilities);
-    else find_probabilities(p.scoring, scores, statistics.lse + corner.left, NoneHidden(), probabilities);
+    if (flags & MASKED) find_probabilities(p.scoring, scores, lse, hidden, probabilities);
+    else find_probabilities(p.scoring, scores, lse, NoneHidden(), probabilities);
     if constexpr (WIDE || STARTS_EARLY) round_probabilities(scores, probabilities);
     if constexpr (WIDE) store_slab(located->weights[WIDE][n % 2], corner.top, corner.left, probabilities);
     if constexpr (STARTS_EARLY) start_product<Data>(d_value, probabilities, located->d_outs[stage], 0, true, 64 * half);
 
     wait_for<STARTS_EARLY>(d_probabilities);
-    find_d_scores(scores, d_probabilities, statistics.delta + corner.left, d_scores);
+    find_d_scores(scores, d_probabilities, d_scores);
     if constexpr (PARTS == 1 && !STARTS_EARLY) round_probabilities(scores, probabilities);
     if constexpr (PARTS == 1 && !STARTS_EARLY) start_product<Data>(d_value, probabilities, located->d_outs[stage], 0, true, 64 * half);
     store_slab(located->weights[0][n % 2], corner.top, corner.left, d_scores);
@@ -90,23 +99,21 @@ template <int PARTS = WIDE ? 2 : 1> struct Consumer {
   __device__ __forceinline__ void hand_over(DQuery& d_query, u32 n, u32 flags, int round) {
     const u32 number = n * ROUNDS + round, writer = number % WRITERS;
     const Corner corner = corner_in_round();
-    const int columns = RoundBuffer::columns_of(round) == ROUND_COLUMNS ? 64 : RoundBuffer::columns_of(round) - corner.left;
-    const auto at = [&](int row, int column) {
-      return located->rounds[writer].at(round, corner.top + row, corner.left, column);
-    };
-    located->offered[writer].wait(number / WRITERS % 2);
+    const int rows = flags & RAGGED ? __shfl_sync(FULL_WARP, located->steps[n].query_rows(), 0) : TILE_QUERIES;
+    const Sums<ROUND_COLUMNS> sums{located->rounds[writer], rows, columns_of(round)};
+    Barrier& filled = located->round_ring.wait_until_empty(number);
     if (flags & COMPLETES) {
-      if (__shfl_sync(FULL_WARP, located->holds_sums[writer], 0)) add_sums(d_query, 16, columns, at);
+      located->fetched[writer].wait(number / WRITERS % 2);
+      if (__shfl_sync(FULL_WARP, located->has_sums[writer], 0)) sums.add_into(d_query, corner);
     } else {
-      store_sums(d_query, 16, columns, at);
+      sums.store_from(d_query, corner);
     }
-    fence_for_wgmma();  // which the TMA needs as well
-    located->returned[writer].arrive();
+    filled.arrive();
     if (flags & COMPLETES) store_d_query(p, located->steps[n], d_query, {corner.top, round * ROUND_COLUMNS + corner.left});
     __syncwarp();
   }
 
-  __device__ __forceinline__ void take_step(u32 n, u32 flags, u32 task) {
+  __device__ __forceinline__ void take_step(u32 n, u32 flags, u32 task, u32& next) {
     const u32 stage = n % STAGES;
     Weights probabilities, d_scores;
     DQuery d_query[ROUNDS];
@@ -142,6 +149,7 @@ template <int PARTS = WIDE ? 2 : 1> struct Consumer {
     } else {
       start_d_query(d_query[0], n, 0);
       start_product<Data>(d_key, last, located->queries[stage], 0, true, 64 * (HALVES - 1));
+      if (V_PEEK && !(flags & CLOSES)) next = wait_for_step(n + 1);
       wait_for<1>(d_query[0]), located->d_out_ring.release(n);
       if (flags & CLOSES) located->key_ring.release(task);
       hand_over(d_query[0], n, flags, 0);
@@ -151,14 +159,14 @@ template <int PARTS = WIDE ? 2 : 1> struct Consumer {
 
   __device__ __forceinline__ void run() {
 #pragma unroll 1
-    for (u32 n = 0, task = 0;; ++n) {
-      located->query_ring.wait_until_filled(n);
-      const u32 flags = __shfl_sync(FULL_WARP, located->steps[n].flags, 0);
+    for (u32 n = 0, task = 0, next = ~0u;; ++n) {
+      const u32 flags = !V_PEEK || next == ~0u ? wait_for_step(n) : next;
+      next = ~0u;
       if (flags & FINISHED) return;
       if (WIDE) located = &locate_once(*located), group = __shfl_sync(FULL_WARP, group, 0);
       if (flags & OPENS) located->key_ring.wait_until_filled(task);
       if (flags & (RAGGED | RAGGED_KEYS)) clear_ragged(n, flags);
-      take_step(n, flags, task);
+      take_step(n, flags, task, next);
       if (!(flags & CLOSES)) continue;
       finish_task<CONSUMER_THREADS / 32>(p, Task(located->steps[n].task), d_key, corner_in(KEY_WIDTH), d_value,
                                          corner_in(VALUE_WIDTH));

@@ -26,7 +26,8 @@ extern "C" __global__ void __launch_bounds__(THREADS, 1) differentiate(const __g
     shared.key_ring.initialize(1, CONSUMER_THREADS);
     shared.query_ring.initialize(1 + 32, CONSUMER_THREADS);  // the TMA's, and each lane's statistics
     shared.d_out_ring.initialize(1, CONSUMER_THREADS);
-    for (int i = 0; i < WRITERS; ++i) shared.offered[i].initialize(1), shared.returned[i].initialize(CONSUMER_THREADS);
+    shared.round_ring.initialize(CONSUMER_THREADS, 1);
+    for (Barrier& fetched : shared.fetched) fetched.initialize(1);
     publish_barriers();
     p.query_map.prefetch_map(), p.key_map.prefetch_map(), p.value_map.prefetch_map(), p.d_out_map.prefetch_map();
   }

@@ -25,18 +25,8 @@ constexpr bool WIDE = TILE_KEYS == 64;
 constexpr int ROUND_COLUMNS = 2 * 64 * 64 / TILE_QUERIES;
 static_assert(ROUNDS == ceil_div(KEY_WIDTH, ROUND_COLUMNS) && ROUNDS <= WRITERS);
 
-// The sums of one round, as they lie in global memory too.
-struct RoundBuffer {
-  alignas(128) float sums[TILE_QUERIES * ROUND_COLUMNS];
-
-  __device__ static constexpr int columns_of(int round) { return lesser(KEY_SUMS - round * ROUND_COLUMNS, ROUND_COLUMNS); }
-
-  // Two rows share a pass over the banks, so each odd one has its pieces swapped, unless its length does that.
-  __device__ float* at(int round, u32 row, u32 left, int column) {
-    const u32 swap = columns_of(round) % 32 == 0 ? row % 2 * 16 : 0;
-    return sums + (row * columns_of(round) + left + (column % 32 ^ swap)) + column / 32 * 32;
-  }
-};
+// Those of a round that a head has. In global memory, a tile's sums lie round after round.
+__device__ constexpr int columns_of(int round) { return lesser(KEY_SUMS - round * ROUND_COLUMNS, ROUND_COLUMNS); }
 
 struct Shared {
   Panels<TILE_KEYS, KEY_WIDTH> keys;
@@ -45,14 +35,16 @@ struct Shared {
   Panels<TILE_QUERIES, VALUE_WIDTH> d_outs[STAGES];
   // dS^T, and if WIDE also P^T. A warpgroup may be a step ahead of the other, so there are two of each.
   Panels<TILE_KEYS, TILE_QUERIES> weights[1 + WIDE][2];
-  RoundBuffer rounds[WRITERS];
+  float rounds[WRITERS][TILE_QUERIES * ROUND_COLUMNS];
   Statistics statistics[STAGES];  // they arrive with the queries
   // The scheduler works at most 5 steps ahead of the loader, which is at most 2 ahead of a consumer.
   Steps<8> steps;
   Ring<4> step_ring;  // from the scheduler to the loader and the writers
   Ring<1> key_ring;
   Ring<STAGES> query_ring, d_out_ring;
-  Barrier offered[WRITERS], returned[WRITERS];  // a round's buffer: to the consumers, and back to its writer
-  bool holds_sums[WRITERS];                     // as it is offered
+  Ring<WRITERS> round_ring;  // from the consumers to the writers
+  // For a round that completes its sums: that the writer has put those into its buffer, or that there are none.
+  Barrier fetched[WRITERS];
+  bool has_sums[WRITERS];
 };
 static_assert(sizeof(Shared) <= SHARED_BYTES);

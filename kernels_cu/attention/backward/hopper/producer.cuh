@@ -80,8 +80,8 @@ __device__ __forceinline__ void load_tiles(const Params& p, Shared& shared) {
 
 // One thread, which has every other round. Most of its time goes to waiting: for the turn, and for its additions.
 __device__ __forceinline__ void write_sums(const Params& p, Shared& shared, u32 writer) {
-  float* buffer = shared.rounds[writer].sums;
-  Barrier& offered = shared.offered[writer];
+  float* buffer = shared.rounds[writer];
+  Barrier& fetched = shared.fetched[writer];
   const int round = writer % ROUNDS;
   for (u32 n = 0;; ++n) {
     shared.step_ring.wait_until_filled(n);
@@ -93,22 +93,31 @@ __device__ __forceinline__ void write_sums(const Params& p, Shared& shared, u32 
       continue;
     }
     float* sums = p.sums_of(step.task.sequence, step.head, step.first_query) + round * rows * ROUND_COLUMNS;
-    const u32 bytes = rows * RoundBuffer::columns_of(round) * sizeof(float);
+    const u32 bytes = rows * columns_of(round) * sizeof(float);
     Turn turn(p, step, round);
     shared.step_ring.release(n);
 
-    if (!turn.is_last) offered.arrive();
     turn.take();
     fence_for_bulk();
-    if (turn.is_last) {
-      shared.holds_sums[writer] = !turn.is_first;
-      offered.arrive_and_expect(turn.is_first ? 0 : bytes);
-      if (!turn.is_first) load_bulk(buffer, sums, bytes, offered);
+    const bool fetches = turn.is_last && !turn.is_first;
+    shared.has_sums[writer] = fetches;
+    fetched.arrive_and_expect(fetches ? bytes : 0);
+    if (fetches) load_bulk(buffer, sums, bytes, fetched);
+    shared.round_ring.wait_until_filled(number);
+    fence_for_wgmma();  // which the TMA needs as well
+
+    // In pieces, since the TMA does one thing after another, and the loader's tiles must not wait for all of them.
+    constexpr u32 PIECE = 8192;
+#pragma unroll 1
+    for (u32 done = 0; !turn.is_last && done < bytes; done += PIECE) {
+      const u32 size = lesser(bytes - done, PIECE);
+      turn.is_first ? store_bulk(sums + done / 4, buffer + done / 4, size) : add_bulk(sums + done / 4, buffer + done / 4, size);
+      wait_for_bulk_reads<1>();
     }
-    shared.returned[writer].wait(number / WRITERS % 2);
+    wait_for_bulk_reads<0>();
+    shared.round_ring.release(number);
     if (turn.is_last) continue;
-    turn.is_first ? store_bulk(sums, buffer, bytes) : add_bulk(sums, buffer, bytes);
-    wait_for_bulk();
+    wait_for_bulk_writes();
     fence_for_bulk();
     turn.pass();
   }
