@@ -101,4 +101,4 @@ def test_loss_and_peak_memory_are_those_with_fa2(adapters):
 
     (losses, peak), (expected, most) = run("cuops"), run("FA2")
     assert losses == pytest.approx(expected, rel=2e-3)
-    assert peak <= most + 2**20  # a mask has two integers for each token
+    assert peak <= most
