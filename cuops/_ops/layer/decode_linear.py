@@ -101,7 +101,7 @@ class DecodeLinear(Op):
         for piece in pieces(x.shape[:-1], max(x.shape[-1], out.shape[-1])):
             rows = x[piece].copy()
             if norm_weight is not None:
-                rms_norm(rows, rows, norm_weight, None, self.eps, self.weight_offset)
+                rms_norm(rows, None, rows, norm_weight, None, self.eps, self.weight_offset)
             sums = [rows.astype(np.float32) @ weight + bias for weight, bias in zip(weights, biases, strict=True)]
             if self.activation:
                 gated_activation(out[piece], sums[0], sums[1], self.activation.kind, self.activation.limit)
