@@ -9,9 +9,11 @@ import backward_cases
 import cases
 import latent_cases
 import layer_cases
+import sampler_cases
 from timing import CLOCK, REPLAYS, capture, input_sets
 
-CASES = [*attention_cases.CASES, *backward_cases.CASES, *latent_cases.CASES, *cases.CASES, *layer_cases.CASES]
+FAMILIES = attention_cases, backward_cases, latent_cases, cases, layer_cases, sampler_cases
+CASES = [case for family in FAMILIES for case in family.CASES]
 pytestmark = [pytest.mark.gpu, pytest.mark.benchmark(timer=CLOCK)]
 
 

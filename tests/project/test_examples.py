@@ -190,12 +190,23 @@ def test_model_examples_notice_a_wrong_result(name, plant, random_model, monkeyp
         load(name).main(["--model", random_model, "--new-tokens", "8", *MODEL_EXAMPLES[name]])
 
 
+def test_continuous_batching_samples_by_each_requests_own_seed(random_model):
+    example = load("continuous_batching")
+    engine = example.Engine(example.AutoModelForCausalLM.from_pretrained(random_model), 4, 48)
+    prompt = list(range(30))
+    requests = {0: (prompt, 0, 1), 1: (prompt, 1.5, 1), 3: (prompt, 1.5, 2), 4: (prompt, 1.5, 1)}
+    (greedy, first, other_seed, later), _ = example.serve(engine, requests, 8, -1)
+    assert first == later
+    assert len({tuple(greedy), tuple(first), tuple(other_seed)}) == 3
+
+
 def test_patch_of_a_pretrained_model(pretrained_model, capsys):
     prompt = "What is the capital of France?"
     load("patch_model").main(["--model", pretrained_model, "--prompt", prompt, "--dtype", "float32"])
     output = capsys.readouterr().out
     assert "replaced 30 attention, 30 rotary, 61 norm, 30 activation" in output
-    assert re.search(r"with cuops, .*Paris.*\nThe same \d+ tokens", output)
+    assert re.search(r"with cuops:\n.*Paris.*\n\(\d+ tokens per second\)\n+The same \d+ tokens", output)
+    assert "1 generate." in output and "fell back" not in output
 
 
 def test_continuous_batching_of_a_pretrained_model(pretrained_model, capsys):

@@ -111,12 +111,3 @@ def gated_activation_backward(*arrays: NDArray[Any], kind: str, limit: float | N
         x = np.minimum(gates, bound)
         d_gate[piece] = np.where(gates > bound, 0, gradient * np.clip(ups, -bound, bound) * _SLOPES[kind](x))
         d_up[piece] = np.where(abs(ups) > bound, 0, gradient * ACTIVATIONS[kind](x))
-
-
-def gated_mlp(out: NDArray[Any], x: NDArray[Any], *weights: NDArray[Any], kind: str, limit: float | None) -> None:
-    gate, up, down = (weight.T.astype(np.float64) for weight in weights)
-    for piece in pieces(x.shape[:-1], max(gate.shape)):
-        rows = x[piece].astype(np.float64)
-        hidden = np.empty((*rows.shape[:-1], gate.shape[1]), x.dtype)
-        gated_activation(hidden, rows @ gate, rows @ up, kind, limit)
-        out[piece] = hidden.astype(np.float64) @ down
