@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import dataclasses
 import itertools
 import re
 from collections.abc import Callable, Iterator
@@ -12,6 +13,7 @@ import torch
 from cuops._integrations.transformers import probing
 from cuops._integrations.transformers.internals import GATE
 from cuops._integrations.transformers.mlps import Experts, Gate, Mlp
+from cuops._integrations.transformers.plain_gradients import has_plain_gradient
 from cuops._integrations.transformers.probing import Unsuited, agree, normal, outcome
 from cuops._integrations.transformers.settings import Settings
 from cuops._ops.layer.gated_activation import KINDS, GatedActivation
@@ -50,15 +52,20 @@ def _gates(module: Any, method: str, others: dict[str, Any]) -> Iterator[Gate]:
             yield Gate(GatedActivation(kind, limit=limit), settings, skipped)
 
 
+def _own_code(module: Any, method: str, training: bool, others: dict[str, Any], members: dict[str, Any]) -> Any:
+    children = {name: probing.stand_in(child, training=training) for name, child in others.items()}
+    return getattr(probing.stand_in(module, training=training, **children, **members), method)
+
+
 def _own_result(module: Any, method: str, x: torch.Tensor, others: dict[str, Any], **members: Any) -> Any:
     """None if it depends on the mode, as it does with dropout."""
+    result = outcome(_own_code(module, method, False, others, members), x)
+    is_steady = torch.is_tensor(result) and agree(outcome(_own_code(module, method, True, others, members), x), result)
+    return result if is_steady else None
 
-    def run(training: bool) -> Any:
-        children = {name: probing.stand_in(child, training=training) for name, child in others.items()}
-        return outcome(getattr(probing.stand_in(module, training=training, **children, **members), method), x)
 
-    result = run(False)
-    return result if torch.is_tensor(result) and agree(run(True), result) else None
+def _with_gradient(gate: Gate, own: Callable[..., Any], x: torch.Tensor) -> Gate:
+    return dataclasses.replace(gate, has_plain_gradient=has_plain_gradient(own, x))
 
 
 def _projection(outputs: int) -> Callable[[torch.Tensor], torch.Tensor]:
@@ -90,8 +97,9 @@ def _recognise_mlp(module: Any, projections: list[str], others: dict[str, Any]) 
     for gate in _gates(module, "forward", others):
         ours = last(gate.op(*[project(x) for project in first]))
         for order, result in results.items():
-            if agree(result, ours) and _keeps_16_bits(module, others, dict(zip(order, stand_ins, strict=True))):
-                return Mlp(gate, order)
+            members = dict(zip(order, stand_ins, strict=True))
+            if agree(result, ours) and _keeps_16_bits(module, others, members):
+                return Mlp(_with_gradient(gate, _own_code(module, "forward", True, others, members), x), order)
     return None
 
 
@@ -101,4 +109,4 @@ def _recognise_experts(module: Any, others: dict[str, Any]) -> Experts:
     gates = _gates(module, GATE, others)
     if not (gate := next((gate for gate in gates if agree(result, gate.op(x))), None)):
         raise Unsuited("its gate is not SiLU or GELU of one half, times the other")
-    return Experts(gate)
+    return Experts(_with_gradient(gate, _own_code(module, GATE, True, others, {}), x))

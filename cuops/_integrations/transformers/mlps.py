@@ -9,16 +9,17 @@ from typing import Any
 import torch
 from torch.nn import Linear
 
-from cuops._integrations.transformers import internals
+from cuops._integrations.torch.autograd import is_recording
+from cuops._integrations.transformers import formulas, internals
 from cuops._integrations.transformers.deferred import Deferred
 from cuops._integrations.transformers.functions import names_in
 from cuops._integrations.transformers.internals import children_of, is_plain
+from cuops._integrations.transformers.plain_gradients import OTHER_GRADIENT
 from cuops._integrations.transformers.records import record_of
 from cuops._integrations.transformers.settings import Settings
 from cuops._integrations.transformers.tensors import (
     IN_A_MODE,
     MIXED_DTYPES,
-    NEEDS_GRADIENT,
     OTHER_ARGUMENTS,
     OTHER_LAYOUT,
     attempt,
@@ -38,6 +39,7 @@ class Gate:
     settings: Settings
     skipped: tuple[tuple[str, type, Settings], ...]
     """The children whose work the op does, with their classes and settings."""
+    has_plain_gradient: bool = True
 
     def change(self, module: Any) -> str | None:
         """Says what has changed since the probe, if anything."""
@@ -49,14 +51,12 @@ class Gate:
                 return change
         return self.settings.change(module)
 
-    def in_pytorch(self, gate: Any, up: Any = None) -> Any:
-        """For results of the projections that the op cannot take. Their hooks and adapters must not run twice."""
-        gate, up = gate.chunk(2, -1) if up is None else (gate, up)
-        if (limit := self.op.limit) is not None:
-            gate, up = gate.clamp(max=limit), up.clamp(-limit, limit)
-        if self.op.kind == "silu":
-            return torch.nn.functional.silu(gate) * up
-        return torch.nn.functional.gelu(gate, approximate="none" if self.op.kind == "gelu" else "tanh") * up
+    def refusal(self, module: Any) -> str | None:
+        """Why this call has to run the module's own code, whatever its tensors are."""
+        return OTHER_GRADIENT if not self.has_plain_gradient and torch.is_grad_enabled() else self.change(module)
+
+    def attempt(self, gate: Any, up: Any = None, *, out: Any = None) -> Any:
+        return attempt(self.op, (gate, up, out), _gate_refusal, formulas.gated_activation)
 
 
 @dataclass(frozen=True)
@@ -86,13 +86,14 @@ class Mlp:
 
         def activate(projections: list[Any], x: Any) -> tuple[Any, str | None]:
             inputs = [project(x) for project in projections]
-            if reason := refusal(*inputs) or _mismatch(inputs[0], inputs[-1]):
-                return gate.in_pytorch(*inputs), reason
-            if type(inputs[0]) is Deferred:
+            if type(inputs[0]) is Deferred and not _gate_refusal(*inputs):
                 return inputs[0].step.activate(gate.op, *inputs), None
             # In place, which lowers a prefill's peak of memory, if nothing else can have kept the gate's result.
             is_own = len(inputs) == 2 and not torch.compiler.is_compiling() and _are_products(projections[:1])
-            return gate.op(*inputs, out=inputs[0] if is_own else None), None
+            out = inputs[0] if is_own and not is_recording(inputs) else None
+            if isinstance(new := gate.attempt(*inputs, out=out), str):
+                return formulas.gated_activation(gate.op, *inputs), new  # hooks and adapters must not run twice
+            return inputs[0] if out is not None else new[0], None
 
         def run(module: Any, x: Any) -> tuple[Any, str | None]:
             """The result, or None if the module's own code has to give it, and the reason for a fallback."""
@@ -100,11 +101,11 @@ class Mlp:
             projections = [children[name] for name in names if name in children]
             if len(projections) < len(names):
                 return None, "a projection is no longer a module"
-            if reason := gate.change(module):
+            if reason := gate.refusal(module):
                 return None, reason
             if (result := in_two_calls(projections, x)) is not None:
                 return result, None
-            if reason := IN_A_MODE if internals.is_in_a_mode() else _input_refusal(projections, x):
+            if reason := IN_A_MODE if internals.is_in_a_mode() else refusal(x):
                 return None, reason
             hidden, reason = activate(projections[:-1], x)
             return projections[-1](hidden), reason
@@ -137,18 +138,10 @@ def _is_decode(x: Any) -> bool:
     return not torch.is_autocast_enabled() and x.numel() <= _LINEAR.tokens * x.shape[-1]
 
 
-def _mismatch(gate: Any, up: Any) -> str | None:
+def _gate_refusal(gate: Any, up: Any = None, out: Any = None) -> str | None:
+    if (reason := refusal(gate, up)) or up is None:
+        return reason
     return MIXED_DTYPES if gate.dtype != up.dtype else OTHER_LAYOUT if gate.shape != up.shape else None
-
-
-def _input_refusal(projections: list[Any], x: Any) -> str | None:
-    """What is known before the projections run. A hook or a wrapper may bring in a gradient."""
-    if torch.is_grad_enabled():
-        if any([weight.requires_grad for projection in projections for weight in projection.parameters()]):
-            return NEEDS_GRADIENT
-        if not all([is_plain(projection, Linear) for projection in projections]):
-            return "gradients are enabled, and a projection has a hook or is no plain nn.Linear"
-    return refusal(x)
 
 
 @dataclass(frozen=True)
@@ -162,7 +155,7 @@ class Experts:
 
         def apply_gate(module: Any, gate_up: Any) -> Any:
             if record := record_of(module):
-                new = gate.change(module) or attempt(gate.op, (gate_up, None, None), refusal)
+                new = gate.refusal(module) or gate.attempt(gate_up)
                 if not isinstance(new, str):
                     record.count("activation")
                     return new[0]
