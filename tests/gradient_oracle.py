@@ -30,7 +30,7 @@ class Case:
     sizes: tuple = (32, 32)
     dtype: str = "float16"
     form: str = "packed"
-    """Or "batch"; or "head major", in which the sequences have as many queries, and keys in the middle of their rows."""
+    """Or "batch"; or "head major", whose sequences have as many queries, and keys in the middle of their rows."""
     padding: int = 0
     sinks: bool = False
     d_lse: bool = False
@@ -77,8 +77,13 @@ class Case:
     def by_autograd(self, dtype):
         """The result, the LSE and the gradients, with each operation's result rounded to `dtype`."""
         torch = pytest.importorskip("torch")
-        given = {name: torch.tensor(array.astype(np.float64)).to(getattr(torch, dtype)) for name, array in self.inputs.items()}
-        query, key, value, sinks = leaves = [given[name].requires_grad_() for name in ("query", "key", "value", "sinks")]
+        given = {
+            name: torch.tensor(array.astype(np.float64)).to(getattr(torch, dtype))
+            for name, array in self.inputs.items()
+        }
+        query, key, value, sinks = leaves = [
+            given[name].requires_grad_() for name in ("query", "key", "value", "sinks")
+        ]
         out, lse = torch.zeros_like(given["d_out"]), torch.full_like(given["d_lse"], -torch.inf)
         loss, group = sum(leaf.sum() * 0 for leaf in leaves), self.heads[0] // self.heads[1]
         for b, queries, keys in self.sequences:
@@ -165,9 +170,15 @@ class Case:
             )
             if not norm.size:
                 continue
-            wrong = np.argwhere(np.atleast_1d(~(error <= TOLERANCES[self.dtype] * (norm + norm.mean()) + 1e-4 * (actual.itemsize == 2))))
-            assert not len(wrong), f"{len(wrong)} rows are wrong in d_{name}; {wrong[0]} by {np.atleast_1d(error)[tuple(wrong[0])]}"
+            wrong = np.argwhere(
+                np.atleast_1d(~(error <= TOLERANCES[self.dtype] * (norm + norm.mean()) + 1e-4 * (actual.itemsize == 2)))
+            )
+            assert not len(wrong), (
+                f"{len(wrong)} rows are wrong in d_{name}; {wrong[0]} by {np.atleast_1d(error)[tuple(wrong[0])]}"
+            )
             if name != "sinks":
-                assert not actual[np.isnan(self.arrays[name]).all(axis=-1)].any(), f"d_{name} is not 0 where it has no use"
+                assert not actual[np.isnan(self.arrays[name]).all(axis=-1)].any(), (
+                    f"d_{name} is not 0 where it has no use"
+                )
             if actual.itemsize == 2 and norm.size >= 64:  # in fewer rows, PyTorch may be lucky
                 assert error.max() <= 2 * pytorchs.max() + 1e-4, f"rows are wrong in d_{name}, by more than PyTorch's"

@@ -166,7 +166,10 @@ def test_hidden_tiles_get_no_step(emulator_backend, pretend, plant):
     """Three documents of a tile each."""
     arch, case = like("Hopper, documents", [(384, 384)], flashmask=documents(384, 128, 256))
     pretend(emulator_backend, arch)
-    plant("u32 flags = FINISHED,", "if (place.exists() && place.first_query != task.first_key) __builtin_trap();\nu32 flags = FINISHED,")
+    plant(
+        "u32 flags = FINISHED,",
+        "if (place.exists() && place.first_query != task.first_key) __builtin_trap();\nu32 flags = FINISHED,",
+    )
     case.check(emulator_backend)
 
 
@@ -184,16 +187,23 @@ WAITS = [
     wait("packed", "__syncthreads();  // the keys", "//"),
     wait("heads of 80, one stage", "if (STAGES == 1) __syncthreads(),", "if (STAGES == 1)"),
     wait("Hopper, packed", TURN, "return;"),
-    wait("Hopper, packed", "    wait_for_bulk();\n", always=True),
-    wait("Hopper, packed", "shared.returned[writer].wait(number / WRITERS % 2);"),
-    wait("Hopper, packed", "shared.offered[writer].wait(number / WRITERS % 2);"),
-    wait("Hopper, packed", "shared.query_ring.wait_until_filled(n);"),
-    wait("Hopper, packed", "shared.d_out_ring.wait_until_filled(n);"),
-    wait("Hopper, packed", "shared.key_ring.wait_until_filled(task);", ";"),
+    wait("Hopper, packed", "    wait_for_bulk_writes();\n", always=True),
+    wait("Hopper, packed", "shared.round_ring.wait_until_filled(number);"),
+    wait("Hopper, packed", "shared->fetched[writer].wait(number / WRITERS % 2);"),
+    wait("Hopper, packed", "shared->query_ring.wait_until_filled(n);"),
+    wait("Hopper, packed", "shared->d_out_ring.wait_until_filled(n);", ";"),
+    wait("Hopper, packed", "shared->key_ring.wait_until_filled(task);", ";"),
     wait("Hopper, packed", "shared.step_ring.wait_until_filled(n);"),
     wait("Hopper, packed", "emptied[n % SIZE].wait(n / SIZE % 2 ^ 1),"),
     wait("Hopper, packed", "meet_at(CONSUMERS_MEET, CONSUMER_THREADS);", "__syncwarp();"),
     wait("Hopper, packed", "wait_for<1>(scores);"),
+    wait("Hopper, packed", "wait_for<WIDE ? 0 : 1>(d_probabilities);"),
+    wait("Hopper, packed", "wait_for<1>(d_query),"),
+    wait("Hopper, packed", "wait_for<0>(d_key), wait_for<0>(d_value),"),
+    wait("Hopper, heads of 256", "wait_for<2>(d_key),"),
+    wait("Hopper, heads of 256", "wait_for<1>(d_value),"),
+    wait("Hopper, heads of 256", "wait_for<1>(d_query[0]),"),
+    wait("Hopper, heads of 256", "wait_for<0>(d_query[ROUNDS - 1]);"),
 ]
 
 

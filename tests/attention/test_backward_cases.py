@@ -44,7 +44,9 @@ def test_one_query_and_one_key(backend):
 def test_equal_keys_with_very_low_scores(backend, queries, keys):
     """A key past the end is read as zeros. Its weight would be exp(120), were it not masked."""
     values = heads(*np.arange(keys) % 2 * 2)
-    d_query, d_key, d_value = gradients(backend, heads(*[1] * queries), heads(*[-120] * queries), heads(*[1] * keys), values)
+    d_query, d_key, d_value = gradients(
+        backend, heads(*[1] * queries), heads(*[-120] * queries), heads(*[1] * keys), values
+    )
     np.testing.assert_allclose(d_query, 0, atol=1e-3)
     np.testing.assert_allclose(d_key, -120 * queries / keys * (values - values.mean(axis=0)), rtol=3e-3)
     np.testing.assert_allclose(d_value, heads(*[queries / keys] * keys), rtol=1e-3)

@@ -37,7 +37,9 @@ def test_long_sequence_against_pytorch(portable, deterministic, size):
         out = torch.nn.functional.scaled_dot_product_attention(*views, is_causal=True, enable_gqa=True)
         return torch.autograd.grad(out[0].transpose(0, 1), leaves, d_out.to(dtype))
 
-    for ours, pytorchs, exact in zip(op.backward(*arrays), *map(by_autograd, (torch.float16, torch.float64)), strict=True):
+    for ours, pytorchs, exact in zip(
+        op.backward(*arrays), *map(by_autograd, (torch.float16, torch.float64)), strict=True
+    ):
         norm = exact.norm(dim=-1)
         errors = [((each - exact).norm(dim=-1) / (norm + norm.mean())).max() for each in (ours, pytorchs)]
         assert errors[0] <= 2 * errors[1]

@@ -60,7 +60,11 @@ class Passes:
         def options():
             names = "cu_seqlens_q", "cu_seqlens_k", "max_seqlen_q", "max_seqlen_k"
             lengths = {} if self.is_even else dict(zip(names, [self.offsets] * 2 + [self.longest] * 2, strict=True))
-            mask = {"is_causal": self.batch.causal, "window_size_left": self.sides[0], "window_size_right": self.sides[1]}
+            mask = {
+                "is_causal": self.batch.causal,
+                "window_size_left": self.sides[0],
+                "window_size_right": self.sides[1],
+            }
             return {**lengths, **mask, "softmax_scale": self.batch.size**-0.5}
 
         def make():
@@ -101,7 +105,9 @@ class Passes:
         return Case(op, shape, traffic, make, run, peers, 10 * pairs * batch.heads[0] * batch.size)
 
     def cases(self, shape, group=""):
-        unordered = {"FA3": self.fa3(False)} | ({"cuDNN": self.cudnn()} if self.is_even and not self.batch.window else {})
+        unordered = {"FA3": self.fa3(False)} | (
+            {"cuDNN": self.cudnn()} if self.is_even and not self.batch.window else {}
+        )
         ordered = {"FA3, deterministic": self.fa3(True)} if self.batch.size < 256 else {}  # which it refuses
         return [
             self.case(f"Attention.backward{group}", shape, ordered),

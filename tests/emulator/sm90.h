@@ -235,6 +235,7 @@ template <int N> void pin_registers(float (&)[N]) {}
 inline void wgmma_fence() { is_fenced() = true; }
 inline void wgmma_commit() { is_fenced() = false, commit_group(thread_queue(PRODUCTS)); }
 template <int PENDING> void wgmma_wait() {
+  note_progress(), give_way();  // so that whoever was told too early that an operand is free overwrites it
   finish_groups(thread_queue(PRODUCTS), PENDING);
   __syncwarp();
 }

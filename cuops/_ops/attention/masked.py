@@ -152,5 +152,8 @@ class MaskedAttentionBackward(AttentionBackwardBase):
     @staticmethod
     def _examples(inputs: Inputs) -> Iterator[Example]:
         arrays, aligned = example_arrays(inputs)
-        op, arguments = MaskedAttentionBackward(causal=False), {**arrays, "startend_row_indices": _example_mask(inputs.tokens)}
+        op, arguments = (
+            MaskedAttentionBackward(causal=False),
+            {**arrays, "startend_row_indices": _example_mask(inputs.tokens)},
+        )
         yield Example("masked_attention_backward", op, arguments, aligned=aligned, tolerance=2e-3)

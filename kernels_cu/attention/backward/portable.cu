@@ -19,15 +19,15 @@ struct Params : Backward {
 };
 
 constexpr int WARPS = THREADS / 32;
-// Each has a duty in every step, which takes a trip to memory. The other warp of its scheduler runs meanwhile.
+// These warps each have a duty that takes a trip to memory. All come at the start of a step, so that they overlap.
 enum Duty { SCHEDULES, PASSES_TURN, TAKES_TURN };
 static_assert(ORDERED && ROUNDS == 1);
 
-// A warp's part of a matrix whose sizes are powers of two: as square as it can be. Of a small one, some warps have none.
+// A warp's part of a matrix whose sizes are powers of two: about square. Of a small one, some warps have none.
 template <int ALL_ROWS, int ALL_COLUMNS> struct Part {
   static constexpr int AREA = greater(ALL_ROWS * ALL_COLUMNS / WARPS, 256);
-  static constexpr int ROWS = greater(lesser(AREA >= 1024 ? 32 : 16, ALL_ROWS), AREA / ALL_COLUMNS), COLUMNS = AREA / ROWS;
-  static constexpr int DOWN = ALL_ROWS / ROWS, COUNT = ALL_ROWS * ALL_COLUMNS / AREA;
+  static constexpr int ROWS = greater(lesser(AREA >= 1024 ? 32 : 16, ALL_ROWS), AREA / ALL_COLUMNS);
+  static constexpr int COLUMNS = AREA / ROWS, DOWN = ALL_ROWS / ROWS, COUNT = ALL_ROWS * ALL_COLUMNS / AREA;
   using Matrix = Accumulators<ROWS, COLUMNS>;
 
   __device__ static bool exists(u32 warp) { return COUNT == WARPS || warp < COUNT; }
@@ -70,7 +70,6 @@ __device__ __forceinline__ void fetch(Panels<COUNT, WIDTH>& tile, const View<con
     }
 }
 
-constexpr int V_TAKE = 0;
 struct Worker {
   const Params& p;
   Shared& shared;
@@ -83,9 +82,9 @@ struct Worker {
     if (step.flags & FINISHED) return;
     const Task task = step.task;
     const Range seen = p.seen_keys(task.sequence);
-    const int index = task.sequence.index, origin = task.sequence.first_key;
-    fetch<HEAD_SIZE>(shared.keys, p.key, index, origin, task.key_head(), task.first_key, seen);
-    if (VALUES_IN_SHARED) fetch<VALUE_SIZE>(shared.values, p.value, index, origin, task.key_head(), task.first_key, seen);
+    const int index = task.sequence.index, origin = task.sequence.first_key, head = task.key_head();
+    fetch<HEAD_SIZE>(shared.keys, p.key, index, origin, head, task.first_key, seen);
+    if (VALUES_IN_SHARED) fetch<VALUE_SIZE>(shared.values, p.value, index, origin, head, task.first_key, seen);
   }
 
   __device__ __forceinline__ void fetch_queries(u32 n) {
@@ -118,11 +117,12 @@ struct Worker {
     const Corner corner = ScorePart::corner(warp);
     const Statistics& statistics = shared.statistics[n % STAGES];
     ScorePart::Matrix scores, d_probabilities;
+    PerColumn<ScorePart::COLUMNS> lse, minus_delta;
     LeftOperand<ScorePart::ROWS, ScorePart::COLUMNS> rounded;
 
     add_product_of_blocks<Data, KEY_SUMS>(scores, blocks_of<true, ALONG_ROWS>(shared.keys, corner.top),
                                           blocks_of<false, ALONG_ROWS>(shared.queries[n % STAGES], corner.left));
-    const PerColumn<ScorePart::COLUMNS> lse(statistics.lse + corner.left);
+    lse.read(statistics.lse + corner.left);
     if (flags & MASKED) {
       HiddenQueries<ScorePart::ROWS, ScorePart::COLUMNS> hidden;
       hidden.find(p, step, flags, corner);
@@ -130,20 +130,20 @@ struct Worker {
     } else {
       find_probabilities(p.scoring, scores, lse, NoneHidden(), rounded);
     }
-    round_probabilities(scores, rounded);
     store_operand(shared.weights, corner.top, corner.left, rounded);
 
-    PerColumn<ScorePart::COLUMNS>(statistics.minus_delta + corner.left).fill(d_probabilities);
+    minus_delta.read(statistics.minus_delta + corner.left), minus_delta.fill(d_probabilities);
     const auto d_outs = blocks_of<false, ALONG_ROWS>(shared.d_outs[n % STAGES], corner.left);
-    const auto multiply = [&](auto values) { add_product_of_blocks<Data, VALUE_SUMS>(d_probabilities, values, d_outs); };
-    if (VALUES_IN_SHARED) multiply(blocks_of<true, ALONG_ROWS>(shared.values, corner.top));
-    else multiply(distant_values(step.task, corner.top));
+    const auto add = [&](auto values) { add_product_of_blocks<Data, VALUE_SUMS>(d_probabilities, values, d_outs); };
+    if (VALUES_IN_SHARED) add(blocks_of<true, ALONG_ROWS>(shared.values, corner.top));
+    else add(distant_values(step.task, corner.top));
     find_d_scores(scores, d_probabilities, rounded);
     store_operand(shared.weights, corner.top, TILE_QUERIES + corner.left, rounded);
   }
 
   // matrix += the weights from column `first` on, times the tile.
-  template <class Part, class Tile> __device__ __forceinline__ void add_weighted(typename Part::Matrix& matrix, int first, Tile& tile) {
+  template <class Part, class Tile>
+  __device__ __forceinline__ void add_weighted(typename Part::Matrix& matrix, int first, Tile& tile) {
     if (!Part::exists(warp)) return;
     const Corner corner = Part::corner(warp);
     add_product_of_blocks<Data, TILE_QUERIES>(matrix, blocks_of<true, ALONG_ROWS>(shared.weights, corner.top, first),
@@ -151,7 +151,8 @@ struct Worker {
   }
 
   __device__ Sums<KEY_WIDTH> sums_of(const Step& step) const {
-    return {p.sums_of(step.task.sequence, step.head, step.first_query), __shfl_sync(FULL_WARP, step.query_rows(), 0), KEY_SUMS};
+    const int rows = __shfl_sync(FULL_WARP, step.query_rows(), 0);
+    return {p.sums_of(step.task.sequence, step.head, step.first_query), rows, KEY_SUMS};
   }
 
   __device__ __forceinline__ void find_gradients(u32 n, u32 flags) {
@@ -164,8 +165,8 @@ struct Worker {
 
     if (!QueryPart::exists(warp)) return;
     const Corner corner = QueryPart::corner(warp);
-    add_product_of_blocks<Data, TILE_KEYS>(d_query, blocks_of<true, ACROSS_ROWS>(shared.weights, TILE_QUERIES + corner.top),
-                                           blocks_of<false, ACROSS_ROWS>(shared.keys, corner.left));
+    const auto d_scores = blocks_of<true, ACROSS_ROWS>(shared.weights, TILE_QUERIES + corner.top);
+    add_product_of_blocks<Data, TILE_KEYS>(d_query, d_scores, blocks_of<false, ACROSS_ROWS>(shared.keys, corner.left));
     if (flags & COMPLETES) store_d_query(p, step, d_query, corner);
     else sums_of(step).store_from(d_query, corner);
   }
@@ -197,13 +198,12 @@ struct Worker {
       const u32 flags = __shfl_sync(FULL_WARP, shared.steps[n].flags, 0);
       if (n > 0 && has_duty(PASSES_TURN)) pass_turn(n - 1);
       if (flags & FINISHED) return;
-      if (V_TAKE && has_duty(TAKES_TURN)) take_turn(n);
+      if (has_duty(TAKES_TURN)) take_turn(n);
       if (STAGES == 2) fetch_queries(n + 1);
       if (warp == SCHEDULES) shared.steps.find(p, n + 2);
       __syncwarp();
 
       if (ScorePart::exists(warp)) find_weights(n, flags);
-      if (!V_TAKE && has_duty(TAKES_TURN)) take_turn(n);
       __syncthreads();  // the weights are written, and it is this block's turn
       find_gradients(n, flags);
 

@@ -7,7 +7,7 @@
 // of queries that see them, in a *step* for each tile and query head. Every step makes a part of that tile's dQ.
 //
 //   prepare.cu           computes delta, and writes the list of tasks (tasks.cuh)
-//   portable.cu, hopper/ take tasks from the list (steps.cuh), and take turns to add up dQ (sums.cuh)
+//   portable.cu, hopper/ take tasks from the list (steps.cuh), and take turns to add up dQ (turns.cuh, sums.cuh)
 //   sinks.cu             adds up the gradient of the sinks
 //
 // Compiled in:
@@ -92,7 +92,7 @@ struct Backward {
     return flashmask.summary(task.sequence.index, mask_head(head), 0, task.key_tile());
   }
 
-  // The first tile of keys, from key `from` on, that has a step for these queries, or -1. The whole warp has to call it.
+  // The first tile of keys, from key `from` on, with a step for these queries, or -1. The whole warp has to call it.
   __device__ int next_key_tile(const Sequence& sequence, int head, Range queries, int from) const {
     const Range keys = mask.keys_of(sequence, queries.first, queries.end - 1).common({from, NEVER});
     KeyTiles tiles{{}, flashmask, sequence.index, mask_head(head), queries};

@@ -21,9 +21,10 @@ struct alignas(16) Statistics {
   }
 };
 
-// A number for each of a lane's columns, from those of the warp's that start at `first`.
+// A number for each of a lane's columns.
 template <int COLUMNS> struct PerColumn : Vec<float, COLUMNS / 4> {
-  __device__ __forceinline__ explicit PerColumn(const float* first) {
+  // `first` is that of the warp's first column.
+  __device__ __forceinline__ void read(const float* first) {
 #pragma unroll
     for (int i = 0; i < COLUMNS / 4; i += 2) {
       const Vec<float, 2> pair = load<2>(first + threadIdx.x % 4 * 2 + 4 * i);
@@ -52,8 +53,10 @@ template <int ROWS, int COLUMNS> struct HiddenQueries {
       if (MASK_COLUMNS && flags & PARTLY_HIDDEN)
         hidden = p.flashmask.hidden_from(sequence.index, mask_head(step.head), real_key);
 #pragma unroll
-      for (int j = 0, first = top; j < ceil_div(COLUMNS, 32); ++j, first += 32)
-        words[r][j] = ~bits_of(seeing, first) | (MASK_COLUMNS ? bits_of(hidden[0], first) | bits_of(hidden[1], first) : 0);
+      for (int j = 0, first = top; j < ceil_div(COLUMNS, 32); ++j, first += 32) {
+        words[r][j] = ~bits_of(seeing, first);
+        if (MASK_COLUMNS) words[r][j] |= bits_of(hidden[0], first) | bits_of(hidden[1], first);
+      }
     }
   }
 
@@ -65,7 +68,7 @@ template <int ROWS, int COLUMNS, class IsHidden>
 __device__ __forceinline__ void find_probabilities(const Scoring& scoring, Accumulators<ROWS, COLUMNS>& scores,
                                                    const PerColumn<COLUMNS>& lse, const IsHidden& is_hidden,
                                                    LeftOperand<ROWS, COLUMNS>& probabilities) {
-  const float factor = scoring.factor(1);
+  const float factor = scoring.factor(1), to_logit = SOFTCAP ? scoring.cap * LOG2_E : factor;
 #pragma unroll
   for (int i = 0; i < COLUMNS / 4; i += 2) {
 #pragma unroll
@@ -75,22 +78,15 @@ __device__ __forceinline__ void find_probabilities(const Scoring& scoring, Accum
       for (int j = 0; j < 2; ++j) {
         float& score = scores.at(r, i + j);
         if (SOFTCAP) score = tanhf(score * factor);
-        pair[j] = is_hidden(r, i + j) ? 0 : fast_exp2(fmaf(score, SOFTCAP ? scoring.cap * LOG2_E : factor, -lse[i + j]));
+        pair[j] = is_hidden(r, i + j) ? 0 : fast_exp2(fmaf(score, to_logit, -lse[i + j]));
         score = SOFTCAP ? pair[j] * fmaf(-score, score, 1) : pair[j];
       }
-      if (SOFTCAP) probabilities.pair(r, i) = bit_cast<u32>(narrow<Data>(pair));
+      probabilities.pair(r, i) = bit_cast<u32>(narrow<Data>(pair));
     }
   }
 }
 
-template <int ROWS, int COLUMNS>
-__device__ __forceinline__ void round_probabilities(Accumulators<ROWS, COLUMNS>& scores, LeftOperand<ROWS, COLUMNS>& probabilities) {
-#pragma unroll
-  for (int i = 0; !SOFTCAP && i < COLUMNS / 4; i += 2)
-#pragma unroll
-    for (int r = 0; r < ROWS / 8; ++r) probabilities.pair(r, i) = bit_cast<u32>(narrow<Data>(scores.at(r, i), scores.at(r, i + 1)));
-}
-
+// dP has -delta in it.
 template <int ROWS, int COLUMNS>
 __device__ __forceinline__ void find_d_scores(Accumulators<ROWS, COLUMNS>& scores,
                                               Accumulators<ROWS, COLUMNS>& d_probabilities,

@@ -25,7 +25,8 @@ template <int WIDTH> struct Sums {
 
   // Calls visit(registers, sums) for each vector of this lane's elements.
   template <int ROWS, int COLUMNS, class Visit>
-  __device__ __forceinline__ void for_each_piece(Accumulators<ROWS, COLUMNS>& matrix, Corner corner, Visit visit) const {
+  __device__ __forceinline__ void for_each_piece(Accumulators<ROWS, COLUMNS>& matrix, Corner corner,
+                                                 Visit visit) const {
     const int lane = fresh_thread() % 32, own_columns = columns_from<COLUMNS, WIDTH>(corner.left, columns);
 #pragma unroll
     for (int slab = 0, top = corner.top; slab < ROWS / 16; ++slab, top += 16) {
@@ -63,14 +64,17 @@ template <int WIDTH> struct Sums {
   }
 
   template <class Matrix> __device__ __forceinline__ void store_from(Matrix& matrix, Corner corner) const {
-    for_each_piece(matrix, corner, [](auto own, auto& sums) { sums = bit_cast<typename Access<sizeof(own)>::Type>(own); });
+    for_each_piece(matrix, corner, [](auto own, auto& sums) {
+      sums = bit_cast<typename Access<sizeof(own)>::Type>(own);
+    });
   }
 };
 
 // Rounds a warp's part of a gradient, times `factor`. The block's part has so many rows from `token` on.
 template <int SIZE, int WIDTH, int ROWS, int COLUMNS>
 __device__ __forceinline__ void store_gradient(Accumulators<ROWS, COLUMNS>& matrix, Corner corner, float factor,
-                                               const View<Data, 3>& array, int sequence, int token, int head, int rows) {
+                                               const View<Data, 3>& array, int sequence, int token, int head,
+                                               int rows) {
   PerRow<ROWS> factors;
   for (int r = 0; r < ROWS / 8; ++r) factors[r] = factor;
   store_rows<Data>(matrix, factors, rows - corner.top, columns_from<COLUMNS, WIDTH>(corner.left, SIZE),
@@ -108,8 +112,9 @@ __device__ __forceinline__ void finish_task(const Backward& p, const Task& task,
     __syncwarp();
     if (fresh_thread() % 32 == 0) add_and_release(p.key_turns + task.turn, task.end_head - task.first_head);
   } else {
-    store_gradient<HEAD_SIZE, KEY_WIDTH>(d_key, key_corner, p.scoring.scale, p.d_key, sequence.index, token, head, rows);
-    store_gradient<VALUE_SIZE, VALUE_WIDTH>(d_value, value_corner, 1, p.d_value, sequence.index, token, head, rows);
+    const int index = sequence.index;
+    store_gradient<HEAD_SIZE, KEY_WIDTH>(d_key, key_corner, p.scoring.scale, p.d_key, index, token, head, rows);
+    store_gradient<VALUE_SIZE, VALUE_WIDTH>(d_value, value_corner, 1, p.d_value, index, token, head, rows);
   }
   __syncwarp();
   d_key = {}, d_value = {};

@@ -79,7 +79,8 @@ struct Tasks {
     const u32 section = number / (size * tiles) * size, own_size = lesser(size, all - section);
     const u32 tile = (number - section * tiles) / own_size, member = section + (number - section * tiles) % own_size;
     const u32 head = member / splits, split = member % splits, weight = weight_of(p.mask, sequence, tile) * heads;
-    const int first_head = head * GROUP + GROUP * split / splits, end_head = head * GROUP + GROUP * (split + 1) / splits;
+    const int first_head = head * GROUP + GROUP * split / splits;
+    const int end_head = head * GROUP + GROUP * (split + 1) / splits;
     return {sequence, int(tile * TILE_KEYS), first_head, end_head, place + tile * KEY_HEADS + head, weight};
   }
 };

@@ -26,7 +26,7 @@ __device__ void start_product_of_rows(Accumulators<16, COLUMNS>& d, const Panels
   wgmma_commit();
 }
 
-// Starts d = a b, or with `add` d += that, for the columns of `b` from `left` on. `a` has to stay until it ends.
+// Starts d = a b, or with `add` d += that, for `b` from column `left` and row `top` on. `a` has to stay until it ends.
 template <class T, int COLUMNS, int DEPTH, int COUNT, int ELEMENTS>
 __device__ void start_product(Accumulators<16, COLUMNS>& d, const LeftOperand<16, DEPTH>& a,
                               const Panels<COUNT, ELEMENTS>& b, int left, bool add, int top = 0) {

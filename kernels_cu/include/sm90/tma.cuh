@@ -65,7 +65,7 @@ template <int PENDING> __device__ void wait_for_bulk_reads() {
   asm volatile("cp.async.bulk.commit_group;\ncp.async.bulk.wait_group.read %0;" ::"n"(PENDING) : "memory");
 }
 
-// Waits until all closed groups have arrived.
+// Waits until all closed groups are done, as far as this thread can tell.
 __device__ inline void wait_for_bulk_writes() { asm volatile("cp.async.bulk.wait_group 0;" ::: "memory"); }
 
 // Orders the TMA's accesses to global memory with ordinary ones, such as those to a counter that guards them.

@@ -17,11 +17,10 @@ from cuops._runtime.plan import Constants, Gpu, Plan, ceil_div, plan_launch
 PARALLEL_TASKS = 128
 """Groups are split so that no task has more than this part of all steps. It decides bits, so it is no GPU's own."""
 CACHED_BYTES = 24 * 2**20
-"""Of the queries, d_out and sums that one task goes through. With more, the next would not find them in the L2 cache."""
+"""Of the queries, d_out and sums that one task goes through. With more, the next task misses the L2 cache."""
 MOST_SPLITS = 16
-SECTION_STEPS = 2.0
+SECTION_STEPS = 2
 """How far apart two tasks that take turns should start."""
-SORTED_WAVES = 1.0
 _MOST_SORTED, _TASK_INTS = 1024, 10
 _PREPARE_THREADS, _SINK_THREADS = 256, 1024
 
@@ -32,7 +31,10 @@ def _scratch(name: str, dtype: str, *shape: int) -> Layout:
 
 
 def _readable_d_out(gradients: Gradients) -> Layout:
-    """d_out itself, if its rows suit the TMA. Or else where its copy goes, which dQ's memory has room for till later."""
+    """d_out itself, if its rows suit the TMA. Or else the place for a copy, which if it fits is that of dQ.
+
+    A tile of dQ is written only after the last step that reads its d_out.
+    """
     d_out: Layout = gradients.out
     if d_out.strides[-1] == 1 and (own := mappable(d_out)) and own.width == 8:
         return aligned_rows(d_out, 16)
@@ -43,14 +45,14 @@ def _readable_d_out(gradients: Gradients) -> Layout:
 
 
 def _division(problem: Problem, shape: Shape, workers: int, invariant: bool) -> dict[str, int]:
-    key_heads, head_size, value_size = *problem.key.shape[2:], problem.value.shape[3]
+    (key_heads, head_size), value_size = problem.key.shape[2:], problem.value.shape[3]
     may_split = problem.key_heads == key_heads  # which it is not if each head has a mask of its own
     return {
         "parallel": 0 if invariant else PARALLEL_TASKS,
         "cached_steps": CACHED_BYTES // (shape.queries * (6 * head_size + 2 * value_size)),
         "most_splits": min(problem.group, MOST_SPLITS) if may_split else 1,
-        "section_steps": round(SECTION_STEPS * workers),
-        "sorted": min(round(SORTED_WAVES * workers), _MOST_SORTED // 2),
+        "section_steps": SECTION_STEPS * workers,
+        "sorted": min(workers, _MOST_SORTED // 2),  # more would mix too many heads in the L2 cache
     }
 
 

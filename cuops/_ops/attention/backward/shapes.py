@@ -5,7 +5,7 @@ from __future__ import annotations
 import functools
 from typing import NamedTuple
 
-from cuops._runtime.plan import Gpu, ceil_div, power_of_two_above
+from cuops._runtime.plan import Gpu, ceil_div
 
 _BOOKKEEPING = 1024
 """Bytes of shared memory, for steps and barriers."""
@@ -46,13 +46,17 @@ class Shape(NamedTuple):
         return 1024 * ceil_div(keys + queries + weights, 1024) + _BOOKKEEPING
 
 
+def _widths(choices: tuple[int, ...], head_size: int, value_size: int) -> tuple[int, int]:
+    return min(n for n in choices if n >= head_size), min(n for n in choices if n >= value_size)
+
+
 def _on_hopper(head_size: int, value_size: int) -> Shape:
     widest = max(head_size, value_size)
     if widest <= 64:
         return Shape(True, 128, 128, 2, 64, 64)
     if widest <= 128:  # each consumer takes a panel of the keys for dQ, so there have to be two
-        return Shape(True, 128, 64, 2, *[96 if size <= 96 else 128 for size in (head_size, value_size)])
-    return Shape(True, 64, 64, 1, *[128 if size <= 128 else 256 for size in (head_size, value_size)])
+        return Shape(True, 128, 64, 2, *_widths((80, 96, 128), head_size, value_size))
+    return Shape(True, 64, 64, 1, *_widths((128, 256), head_size, value_size))
 
 
 _PORTABLE = (
@@ -72,7 +76,7 @@ def _suits_registers(shape: Shape) -> bool:
 def shape_for(gpu: Gpu, head_size: int, value_size: int, wgmma: bool) -> Shape:
     if wgmma and max(head_size, value_size) <= 256:
         return _on_hopper(head_size, value_size)
-    widths = [max(power_of_two_above(size), 32) for size in (head_size, value_size)]
-    shapes = [Shape(False, *tiles, widths[0], widths[1]) for tiles in _PORTABLE]
+    widths = _widths((32, 64, 128, 256, 512), head_size, value_size)
+    shapes = [Shape(False, *tiles, *widths) for tiles in _PORTABLE]
     fitting = (shape for shape in shapes if _suits_registers(shape) and shape.shared_bytes <= gpu.shared_bytes)
     return next(fitting, shapes[-1]._replace(values_in_shared=False))

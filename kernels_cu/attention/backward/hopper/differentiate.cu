@@ -9,6 +9,8 @@
 // P and dS feed dV and dK from the registers where they are made. dQ sums over the keys of both warpgroups, so dS goes
 // through shared memory as well, and the two meet once in a step.
 //
+// With heads of more than 128, P goes through shared memory too, and dQ comes last. See WIDE in pipeline.cuh.
+//
 // The third warpgroup has a job for each of its warps. The *scheduler* finds the steps, and the *loader* has the TMA
 // fetch their tiles. Two *writers* take the consumers' dQ in turn, wait until it is this task's turn at the sums, and
 // have the TMA add it to them. So a consumer waits for other blocks only if both writers do. Where a task is the last

@@ -33,8 +33,8 @@ struct Shared {
   Panels<TILE_KEYS, VALUE_WIDTH> values;
   Panels<TILE_QUERIES, KEY_WIDTH> queries[STAGES];
   Panels<TILE_QUERIES, VALUE_WIDTH> d_outs[STAGES];
-  // dS^T, and if WIDE also P^T. A warpgroup may be a step ahead of the other, so there are two of each.
-  Panels<TILE_KEYS, TILE_QUERIES> weights[1 + WIDE][2];
+  // A warpgroup may be a step ahead of the other, so there are two of dS^T, and if WIDE, two of P^T after them.
+  Panels<TILE_KEYS, TILE_QUERIES> weights[WIDE ? 4 : 2];
   float rounds[WRITERS][TILE_QUERIES * ROUND_COLUMNS];
   Statistics statistics[STAGES];  // they arrive with the queries
   // The scheduler works at most 5 steps ahead of the loader, which is at most 2 ahead of a consumer.
@@ -46,5 +46,8 @@ struct Shared {
   // For a round that completes its sums: that the writer has put those into its buffer, or that there are none.
   Barrier fetched[WRITERS];
   bool has_sums[WRITERS];
+
+  __device__ auto& d_scores(u32 n) { return weights[n % 2]; }
+  __device__ auto& probabilities(u32 n) { return weights[2 + n % 2]; }
 };
 static_assert(sizeof(Shared) <= SHARED_BYTES);

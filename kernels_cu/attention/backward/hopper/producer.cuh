@@ -110,8 +110,9 @@ __device__ __forceinline__ void write_sums(const Params& p, Shared& shared, u32 
     constexpr u32 PIECE = 8192;
 #pragma unroll 1
     for (u32 done = 0; !turn.is_last && done < bytes; done += PIECE) {
-      const u32 size = lesser(bytes - done, PIECE);
-      turn.is_first ? store_bulk(sums + done / 4, buffer + done / 4, size) : add_bulk(sums + done / 4, buffer + done / 4, size);
+      const u32 first = done / sizeof(float), size = lesser(bytes - done, PIECE);
+      if (turn.is_first) store_bulk(sums + first, buffer + first, size);
+      else add_bulk(sums + first, buffer + first, size);
       wait_for_bulk_reads<1>();
     }
     wait_for_bulk_reads<0>();
@@ -119,6 +120,6 @@ __device__ __forceinline__ void write_sums(const Params& p, Shared& shared, u32 
     if (turn.is_last) continue;
     wait_for_bulk_writes();
     fence_for_bulk();
-    turn.pass();
+    turn.pass();  // whose release is needed even now: other blocks may not yet see what this thread does
   }
 }
