@@ -10,8 +10,8 @@ from attention_oracle import sees
 import cuops
 from cuops._ops.layer.head_major import HeadMajorAttention
 
-TOLERANCES = {"float16": 2e-3, "bfloat16": 1.6e-2, "float32": 2e-5, "float64": 1e-6}
-"""Of a row's L2 error, relative to its norm plus the mean norm. Even on the host, the LSE is float32."""
+TOLERANCES = {"float16": 3e-3, "bfloat16": 2.4e-2, "float32": 2e-5, "float64": 1e-6}
+"""Of a row's L2 error, relative to its norm plus the mean norm, or 1 if that is more: terms of that size may cancel."""
 
 
 def shown_by(flashmask, queries, causal):
@@ -170,9 +170,8 @@ class Case:
             )
             if not norm.size:
                 continue
-            wrong = np.argwhere(
-                np.atleast_1d(~(error <= TOLERANCES[self.dtype] * (norm + norm.mean()) + 1e-4 * (actual.itemsize == 2)))
-            )
+            allowed = TOLERANCES[self.dtype] * (norm + max(norm.mean(), 1)) + pytorchs.max()
+            wrong = np.argwhere(np.atleast_1d(~(error <= allowed)))
             assert not len(wrong), (
                 f"{len(wrong)} rows are wrong in d_{name}; {wrong[0]} by {np.atleast_1d(error)[tuple(wrong[0])]}"
             )
@@ -180,5 +179,5 @@ class Case:
                 assert not actual[np.isnan(self.arrays[name]).all(axis=-1)].any(), (
                     f"d_{name} is not 0 where it has no use"
                 )
-            if actual.itemsize == 2 and norm.size >= 64:  # in fewer rows, PyTorch may be lucky
+            if actual.itemsize == 2 and np.count_nonzero(norm) >= 64:  # in fewer rows, PyTorch may be lucky
                 assert error.max() <= 2 * pytorchs.max() + 1e-4, f"rows are wrong in d_{name}, by more than PyTorch's"

@@ -141,6 +141,7 @@ def test_lengths_either_side_of_every_boundary(backend, pretend, name, lengths, 
     arch, case = like(name, lengths, settings={"window": window, "causal": data.draw(st.booleans())})
     pretend(backend, arch, 2)
     case.check(backend)
+    backend.check_guards()  # which lets go of the arrays
 
 
 @pytest.mark.parametrize("backend", ON_KERNELS, indirect=True)
@@ -170,6 +171,22 @@ def test_hidden_tiles_get_no_step(emulator_backend, pretend, plant):
         "u32 flags = FINISHED,",
         "if (place.exists() && place.first_query != task.first_key) __builtin_trap();\nu32 flags = FINISHED,",
     )
+    case.check(emulator_backend)
+
+
+@pytest.mark.parametrize(("kind", "slides"), [("window", True), ("FlashMask of a window", True), ("documents", False)])
+def test_order_of_steps_under_a_sliding_window(
+    emulator_backend, pretend, plant, side_by_side, monkeypatch, kind, slides
+):
+    key = np.arange(520)
+    arch, case = {
+        "window": like("packed", [(520, 520)], settings={"window": 70}),
+        "FlashMask of a window": like("Hopper, documents", [(520, 520)], flashmask=np.c_[key + 70, key][None, None]),
+        "documents": like("Hopper, documents", [(520, 520)], flashmask=documents(520, 300)),
+    }[kind]
+    split_groups(monkeypatch, False)
+    pretend(emulator_backend, arch)
+    plant("const bool by_head =", f"if (task.is_head_by_head != {int(slides)}) __builtin_trap(); const bool by_head =")
     case.check(emulator_backend)
 
 

@@ -1,6 +1,7 @@
 """Attention's gradients on inputs that have known answers, odd layouts or bad indices."""
 
 import dataclasses
+import re
 
 import numpy as np
 import pytest
@@ -12,6 +13,7 @@ from test_backward import ALL, ON_KERNELS, like
 import cuops
 from cuops._core.op import _checked
 from cuops._ops.attention.packed import AttentionBackward
+from cuops._runtime.compiler import compile_cubin
 from cuops._runtime.plan import scratch_of
 
 on_each_path = pytest.mark.parametrize("backend", ["numpy", *ON_KERNELS], indirect=True)
@@ -180,3 +182,15 @@ def test_every_head_size_fits_shared_memory_and_scratch_is_linear(arch):
             assert max(plan._shared_bytes for plan in plans) <= gpu.shared_bytes
             scratch = sum(layout.size * layout.itemsize for layout in scratch_of(plans))
             assert scratch <= 4 * sum(array.size for array in arrays[1:4]) + 2**26
+
+
+@pytest.mark.parametrize("arch", [90, *[pytest.param(arch, marks=pytest.mark.variant) for arch in (75, 80, 120)]])
+@pytest.mark.parametrize("size", [64, 80, 128, 256])
+def test_main_kernel_compiles_at_the_sizes_of_models(arch, size):
+    """With a few registers more, ptxas would have each wgmma wait for the one before."""
+    query, key = (np.empty((1024, heads, size), np.float16) for heads in (32, 8))
+    arguments = query, query, key, key, query, np.empty((1024, 32), np.float32), [0, 1024]
+    plan = _checked(AttentionBackward(), arguments, {}).job.plans(samples.gpu(arch))[-1]
+    _, log = compile_cubin(plan.source, "sm_90a" if arch == 90 else f"sm_{arch}", "--ptxas-options=-v")
+    assert "serialized" not in log and "warning" not in log.lower(), log
+    assert max(map(int, re.findall(r"(\d+) bytes spill", log))) <= 128, log

@@ -75,7 +75,7 @@ def exercise():
     from test_sanitizer import tight
 
     backend = CuPy()
-    backend.put = lambda array, **placement: tight(backend, np.asarray(array))
+    backend.put = lambda array, **placement: tight(backend, np.ascontiguousarray(array))
     own = get_device(0).gpu
     for name in ("packed", "masks for each head", "Hopper, packed", "Hopper, documents", "Hopper, heads of 256"):
         arch, case = ALL[name]

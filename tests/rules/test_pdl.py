@@ -16,7 +16,7 @@ SETTINGS = {"default": {"enabled": True}, "early": {"enabled": True, "early": Tr
 
 @pytest.fixture(params=SETTINGS)
 def pdl(request, monkeypatch):
-    monkeypatch.setattr(PDL, "setting", None)  # to have it restored
+    monkeypatch.setattr(type(PDL), "setting", PDL.setting)  # to have it restored
     cuops.set_pdl(**SETTINGS[request.param])
     return request.param
 

@@ -27,6 +27,7 @@ struct Task {
   Sequence sequence;
   int first_key;
   int first_head, end_head;  // of the queries: the whole group, or a *split* of it
+  u32 is_head_by_head;       // the order of its steps: see steps.cuh
   u32 turn;                  // which of `key_turns` the splits share
   u32 weight;                // about its steps, and no less than those of a later tile of keys
 

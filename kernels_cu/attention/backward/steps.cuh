@@ -2,6 +2,10 @@
 //
 // A task takes its tiles of queries from the last to the first, and each for one head after another. Under the causal
 // rule, all tiles of keys so start at the same queries, and one that follows another never catches up with it.
+//
+// Under a sliding window, each starts a little later than the one before, and would come to the same queries a few
+// steps later for each head. By then they would have left the L2 cache. So there, and where heads have masks of their
+// own, a task goes *head by head* through all of its tiles.
 #pragma once
 #include "attention/backward/problem.cuh"
 
@@ -38,7 +42,7 @@ __device__ inline Place find_visible(const Backward& p, const Task& task, Place 
       else if (sum.every[1].holds(own)) place.first_query = tile_before(sum.every[1].first);
       else return place;
     }
-    if (!HEAD_MASKS || place.head + 1 == task.end_head) return Place::none();
+    if (!task.is_head_by_head || place.head + 1 == task.end_head) return Place::none();
   }
 }
 
@@ -102,15 +106,16 @@ template <u32 SIZE> struct Steps {
 
     u32 flags = FINISHED, distance = 0;
     if (place.exists()) {
-      if (opens || HEAD_MASKS || place.head == __shfl_sync(FULL_WARP, task.first_head, 0)) {
+      const bool by_head = task.is_head_by_head;
+      if (__shfl_sync(FULL_WARP, by_head || place.head == task.first_head, 0)) {
         const Range queries = query_tile(task.sequence, place.first_query);
         const int later = p.next_key_tile(task.sequence, place.head, queries, task.keys().end);
         flags = flags_of_tile(p, task, place) | (later < 0 ? COMPLETES : 0), distance = later - task.key_tile();
       } else {
         flags = previous.flags & ~(OPENS | RAGGED_KEYS), distance = previous.distance;
       }
-      if (!HEAD_MASKS && place.head + 1 < task.end_head) next = {place.head + 1, place.first_query};
-      else next = find_visible(p, task, {HEAD_MASKS ? place.head : task.first_head, place.first_query - TILE_QUERIES});
+      if (!by_head && place.head + 1 < task.end_head) next = {place.head + 1, place.first_query};
+      else next = find_visible(p, task, {by_head ? place.head : task.first_head, place.first_query - TILE_QUERIES});
       if (opens) flags |= OPENS | (p.seen_keys(task.sequence).holds(task.keys()) ? 0 : RAGGED_KEYS);
       if (!next.exists()) flags |= CLOSES;
     }

@@ -7,6 +7,7 @@
 //   - Long sequences come first. No result depends on the order of those that are about as long.
 //   - A head's tiles of keys follow each other closely, so that they find its queries and sums in the L2 cache. Short
 //     tasks would start too close together and wait for their turns, so those of a *section* of heads alternate.
+//     A sliding window keeps them apart by itself.
 //   - The last tasks are sorted by their steps, so that the blocks finish together.
 //
 // Compiled in:
@@ -24,12 +25,31 @@ struct Division {
 
 __device__ inline int length_of(Range range) { return range.is_empty() ? 0 : range.end - range.first; }
 
+// The queries of the first head that see a tile of keys.
+struct Reach {
+  u32 steps;
+  int end;
+};
+
+__device__ inline Reach reach_of(const Backward& p, const Sequence& sequence, u32 tile) {
+  const Range queries = p.mask.queries_of(sequence, {int(tile * TILE_KEYS), int((tile + 1) * TILE_KEYS)});
+  int count = length_of(queries), end = queries.end;
+  if (MASK_COLUMNS) {
+    const Summary& sum = p.flashmask.summary(sequence.index, 0, 0, tile);
+    const Range first = sum.every[0].common(queries), second = sum.every[1].common(queries);
+    count -= length_of(first) + (length_of(second) - length_of(first.common(second)));
+    end = first.holds(end - 1) ? first.first : second.holds(end - 1) ? second.first : end;
+  }
+  return {ceil_div<u32>(count, TILE_QUERIES), end};
+}
+
 // One sequence's tasks.
 struct Tasks {
   Sequence sequence;
   u32 tiles;           // of keys
   u32 longest, usual;  // the steps of a tile for one head
   u32 splits;
+  u32 slides;  // whether later keys are mostly seen by later queries, as under a window
 
   // Never fewer than for a later tile.
   __device__ static u32 weight_of(const Mask& mask, const Sequence& sequence, u32 tile) {
@@ -38,29 +58,19 @@ struct Tasks {
     return ceil_div<u32>(lesser<u32>(greater(sequence.queries - first_query, 0), window), TILE_QUERIES);
   }
 
-  // Of the first head.
-  __device__ static u32 steps_of(const Backward& p, const Sequence& sequence, u32 tile) {
-    const Range queries = p.mask.queries_of(sequence, {int(tile * TILE_KEYS), int((tile + 1) * TILE_KEYS)});
-    int count = length_of(queries);
-    if (MASK_COLUMNS) {
-      const Summary& sum = p.flashmask.summary(sequence.index, 0, 0, tile);
-      const Range first = sum.every[0].common(queries), second = sum.every[1].common(queries);
-      count -= length_of(first) + (length_of(second) - length_of(first.common(second)));
-    }
-    return ceil_div<u32>(count, TILE_QUERIES);
-  }
-
   // From a few tiles, the first and the last among them.
   __device__ static Tasks of(const Backward& p, int index) {
     constexpr u32 SAMPLES = 4;
     const Sequence sequence = p.batch[index];
     const u32 tiles = ceil_div<u32>(sequence.keys, TILE_KEYS);
-    u32 longest = 0, sum = 0;
+    u32 longest = 0, sum = 0, moves = 0;
+#pragma unroll 1
     for (u32 i = 0; tiles && i < SAMPLES; ++i) {
-      const u32 steps = steps_of(p, sequence, ((tiles - 1) * i + 1) / (SAMPLES - 1));
-      longest = greater(longest, steps), sum += steps;
+      const u32 tile = ((tiles - 1) * i + 1) / (SAMPLES - 1);
+      const Reach own = reach_of(p, sequence, tile), next = reach_of(p, sequence, lesser(tile + 1, tiles - 1));
+      longest = greater(longest, own.steps), sum += own.steps, moves += next.end > own.end;
     }
-    return {sequence, tiles, longest, ceil_div(sum, SAMPLES), 1};
+    return {sequence, tiles, longest, ceil_div(sum, SAMPLES), 1, moves >= SAMPLES / 2};
   }
 
   // So that no task has more than `limit` steps. The splits add up one after another, which takes about a step each.
@@ -75,13 +85,14 @@ struct Tasks {
 
   __device__ Task task(const Backward& p, const Division& division, u32 number, u32 place) const {
     const u32 heads = ceil_div<u32>(GROUP, splits), all = KEY_HEADS * splits, steps = greater(usual * heads, 1u);
-    const u32 size = lesser(greater((division.section_steps + steps / 2) / steps, 1u), all);
+    const u32 size = slides ? 1 : lesser(greater((division.section_steps + steps / 2) / steps, 1u), all);
     const u32 section = number / (size * tiles) * size, own_size = lesser(size, all - section);
     const u32 tile = (number - section * tiles) / own_size, member = section + (number - section * tiles) % own_size;
     const u32 head = member / splits, split = member % splits, weight = weight_of(p.mask, sequence, tile) * heads;
     const int first_head = head * GROUP + GROUP * split / splits;
     const int end_head = head * GROUP + GROUP * (split + 1) / splits;
-    return {sequence, int(tile * TILE_KEYS), first_head, end_head, place + tile * KEY_HEADS + head, weight};
+    const u32 turn = place + tile * KEY_HEADS + head;
+    return {sequence, int(tile * TILE_KEYS), first_head, end_head, HEAD_MASKS || slides, turn, weight};
   }
 };
 

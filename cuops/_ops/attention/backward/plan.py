@@ -21,7 +21,7 @@ CACHED_BYTES = 24 * 2**20
 MOST_SPLITS = 16
 SECTION_STEPS = 2
 """How far apart two tasks that take turns should start."""
-_MOST_SORTED, _TASK_INTS = 1024, 10
+_MOST_SORTED, _TASK_INTS = 1024, 11
 _PREPARE_THREADS, _SINK_THREADS = 256, 1024
 
 

@@ -24,7 +24,7 @@ enum Job { SCHEDULER = CONSUMER_THREADS / 32, LOADER, FIRST_WRITER };
 extern "C" __global__ void __launch_bounds__(THREADS, 1) differentiate(const __grid_constant__ Params p) {
   Shared& shared = dynamic_shared<Shared>();
   if (threadIdx.x == 0) {
-    shared.step_ring.initialize(1, 1 + WRITERS);
+    shared.step_ring.initialize(32, 32 + WRITERS);
     shared.key_ring.initialize(1, CONSUMER_THREADS);
     shared.query_ring.initialize(1 + 32, CONSUMER_THREADS);  // the TMA's, and each lane's statistics
     shared.d_out_ring.initialize(1, CONSUMER_THREADS);

@@ -26,14 +26,12 @@ __device__ __forceinline__ void schedule_steps(const Params& p, Shared& shared) 
   for (u32 n = 0;; ++n) {
     shared.steps.find(p, n);
     const Step& step = shared.steps[n];
-    if (fresh_thread() % 32 == 0) {
-      shared.step_ring.wait_until_empty(n).arrive();
-      // There is one buffer for keys, so the consumers wait for them. They should at least come from the L2 cache.
-      if (const Task& task = step.task; step.flags & OPENS) {
-        const int token = task.sequence.first_key + task.first_key;
-        prefetch(shared.keys, p.key_map, task.sequence, token, task.key_head());
-        prefetch(shared.values, p.value_map, task.sequence, token, task.key_head());
-      }
+    shared.step_ring.wait_until_empty(n).arrive();
+    // There is one buffer for keys, so the consumers wait for them. They should at least come from the L2 cache.
+    if (const Task& task = step.task; fresh_thread() % 32 == 0 && step.flags & OPENS) {
+      const int token = task.sequence.first_key + task.first_key;
+      prefetch(shared.keys, p.key_map, task.sequence, token, task.key_head());
+      prefetch(shared.values, p.value_map, task.sequence, token, task.key_head());
     }
     if (__shfl_sync(FULL_WARP, step.flags, 0) & FINISHED) return;
   }
@@ -72,9 +70,9 @@ __device__ __forceinline__ void load_tiles(const Params& p, Shared& shared) {
         fetch(shared.keys, p.key_map, keys, sequence, first, step.task.key_head());
         fetch(shared.values, p.value_map, keys, sequence, first, step.task.key_head());
       }
-      shared.step_ring.release(n);
     }
     __syncwarp();
+    shared.step_ring.release(n);
   }
 }
 
