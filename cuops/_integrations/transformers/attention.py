@@ -9,6 +9,7 @@ from typing import Any
 
 import torch
 
+from cuops._integrations.transformers import formulas
 from cuops._integrations.transformers.functions import globals_of
 from cuops._integrations.transformers.masks import Contents
 from cuops._integrations.transformers.tensors import MIXED_DTYPES, OTHER_LAYOUT, attempt, products_take, refusal
@@ -33,14 +34,17 @@ def attend_in_cuops(query: Any, key: Any, value: Any, seen: Visibility, scale: A
     if isinstance(scale, torch.Tensor) or isinstance(softcap, torch.Tensor) or (softcap is not None and softcap <= 0):
         return "its scale or its softcap is no number that the op takes"
     device = "cuda" if query.is_cuda else "cpu"
-    if torch.is_autocast_enabled(device) and query.dtype != torch.get_autocast_dtype(device):
-        return "autocast would change its dtype"
+    if torch.is_autocast_enabled(device):  # as for SDPA, or the products of eager attention
+        dtype = torch.get_autocast_dtype(device)
+        query, key, value = [each if each.dtype == torch.float64 else each.to(dtype) for each in (query, key, value)]
     op = (_new_op if torch.compiler.is_dynamo_compiling() else _known_op)(scale, softcap, seen.window)
-    new = attempt(op, (query, key, value, seen.lengths, seen.left_pads, seen.ranges, sinks), _refusal)
+    values = query, key, value, seen.lengths, seen.left_pads, seen.ranges, sinks, None
+    new = attempt(op, values, _refusal, formulas.attention)
     return new if isinstance(new, str) else new[0]
 
 
-def _refusal(query: Any, key: Any, value: Any, lengths: Any, left_pads: Any, ranges: Any, sinks: Any) -> str | None:
+def _refusal(query: Any, key: Any, value: Any, *others: Any) -> str | None:
+    *_, sinks, _ = others
     if reason := refusal(query, key, value, sinks):
         return reason
     if not query.dtype == key.dtype == value.dtype:

@@ -11,7 +11,9 @@ from typing import Any
 import torch
 from torch.compiler import is_dynamo_compiling
 
+from cuops._arrays.library import NoGradientError
 from cuops._core import Op
+from cuops._integrations.torch import autograd
 from cuops._integrations.transformers.deferred import Deferred
 from cuops._integrations.transformers.internals import is_in_a_mode, is_transformed
 
@@ -19,7 +21,8 @@ IN_A_MODE = "a mode of PyTorch's is on, which has to see each operation"
 OTHER_ARGUMENTS = "it was called with other arguments than it was probed with"
 OTHER_LAYOUT = "its tensors have shapes or strides that the op does not take"
 MIXED_DTYPES = "its tensors differ in dtype"
-NEEDS_GRADIENT = "autograd records it"
+NEEDS_GRADIENT = "autograd asks for a gradient that the op lacks"
+_EXPORTED = "autograd records it for torch.export, whose programs cannot take the gradient of an op"
 
 _PLAIN = (torch.Tensor, torch.nn.Parameter, Deferred)
 _DTYPES = (torch.bfloat16, torch.float16, torch.float32)
@@ -39,22 +42,25 @@ def _has_kernels(gpu: int, least_arch: int) -> bool:
     return _arch(gpu) >= least_arch
 
 
+@torch.compiler.assume_constant_result  # type: ignore[untyped-decorator]
+def _is_exporting() -> bool:
+    """Traced, PyTorch 2.11's function says so of torch.compile too."""
+    return bool(torch.compiler.is_exporting())
+
+
 def has_ops(tensor: Any) -> bool:
     """Whether cuops runs on its device."""
     return bool(_has_kernels(tensor.get_device(), _OLDEST_ARCH) if tensor.is_cuda else tensor.is_cpu)
 
 
 def refusal(first: Any, *others: Any) -> str | None:
-    """None for ordinary floats with contiguous rows, on a device that cuops has, that need no gradient.
+    """None for ordinary floats with contiguous rows, on a device that cuops has.
 
     Any but the first may be None.
     """
-    recording = torch.is_grad_enabled()
     for tensor in (first, *[each for each in others if each is not None]):
         if type(tensor) not in _PLAIN:
             return "it is given something other than a plain tensor"
-        if recording and tensor.requires_grad:
-            return NEEDS_GRADIENT
         if tensor.dtype not in _DTYPES:
             return "its dtype is not float16, bfloat16 or float32"
         if tensor.is_nested or tensor.stride()[-1:] != (1,):
@@ -62,6 +68,11 @@ def refusal(first: Any, *others: Any) -> str | None:
     if not has_ops(first):
         return "cuops has no kernels for its device"
     return "torch.func, forward-mode autograd or torch.jit.trace is at work" if is_transformed() else None
+
+
+def widens(tensor: Any, other: Any) -> bool:
+    """Whether PyTorch would compute with a tensor of 16 bits in the float32 of another, as it does under autocast."""
+    return bool(other.dtype == torch.float32 and getattr(tensor, "dtype", None) in _DTYPES[:2])
 
 
 def products_take(tensor: torch.Tensor) -> bool:
@@ -80,10 +91,13 @@ def linear_refusal(x: Any, *others: Any) -> str | None:
     return None if products_take(x) else "tensor cores do not take its dtype"
 
 
-def attempt(op: Op, values: tuple[Any, ...], refuse: Callable[..., str | None]) -> Sequence[torch.Tensor] | str:
+def attempt(
+    op: Op, values: tuple[Any, ...], refuse: Callable[..., str | None], formula: autograd.Formula | None = None
+) -> Sequence[torch.Tensor] | str:
     """The op's new tensors, or why it cannot take the values. `refuse` says so of all that it is likely to meet.
 
-    Decoding is bound by the host, so it is asked only about a kind of call that has not run before.
+    Decoding is bound by the host, so it is asked only about a kind of call that has not run before. `formula` gives
+    a second derivative.
     """
     if is_in_a_mode():
         return IN_A_MODE
@@ -92,6 +106,14 @@ def attempt(op: Op, values: tuple[Any, ...], refuse: Callable[..., str | None]) 
     if deferred := [value for value in values if type(value) is Deferred]:
         return deferred[0].step.attempt(op, values, refuse)  # type: ignore[no-any-return]
     try:
-        return refuse(*values) or op._run(values)
+        if reason := refuse(*values):
+            return reason
+        if not autograd.is_recording(values):
+            return op._run(values)
+        if _is_exporting():
+            return _EXPORTED
+        return autograd.run(op, values, None if is_dynamo_compiling() else formula)
+    except NoGradientError:
+        return NEEDS_GRADIENT
     except ValueError:  # shapes that only broadcast, or rows that do not start on 16 bytes. Nothing has been written
         return OTHER_LAYOUT
