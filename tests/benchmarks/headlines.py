@@ -10,9 +10,12 @@ ROWS = {
     "Paged decode": ("PagedAttention, decode", best_peer),
     "Prefill": ("Attention, prefill", best_peer),
     "Attention on random batches": ("Attention, random batches", best_peer),
+    "Backward pass, deterministic on both sides": ("Attention.backward", best_peer),
+    "Backward pass, in any order": ("Attention.backward, in any order", best_peer),
     "Latent and sparse attention": ("DeepSeek attention", best_peer),
     "`MaskedAttention`": ("MaskedAttention", lambda times: "FlexAttention" if "FlexAttention" in times else None),
     "A patched Llama's prefill": ("A patched model, prefill", best_peer),
+    "Its LoRA step": ("A patched model, LoRA step", best_peer),
     "`Sampler`": ("Sampler", best_peer),
     "`FusedRotary`": ("FusedRotary", best_peer),
     "`MergePrefillDecode`": ("MergePrefillDecode", limit),
@@ -42,6 +45,11 @@ def model_sentence(results):
     )
 
 
+def training_sentence(results):
+    ratios = [times["FA2"] / times["cuops"] for times in results.times.get("A patched model, LoRA step", {}).values()]
+    return f"{min(ratios):.2f}x to {max(ratios):.2f}x as fast as with FlashAttention-2"
+
+
 def host_sentence(results):
     shapes = dict(results.times.get("Host time, beside a peer", {}))
     rotary, decode = shapes["rotary call"], shapes["paged attention, decode"]
@@ -51,7 +59,7 @@ def host_sentence(results):
     )
 
 
-FIGURES = {"speeds": speed_table, "model": model_sentence, "host": host_sentence}
+FIGURES = {"speeds": speed_table, "model": model_sentence, "training": training_sentence, "host": host_sentence}
 
 
 def filled_in(text, results):

@@ -6,8 +6,7 @@ import pytest
 import samples
 
 # The dense mask's result alone would be 25 GiB, and the long einsum takes minutes.
-# Attention's backward pass holds the gradients of keys and values in float32.
-_LEFT_OUT = ("mask_to_dense", "fp8_einsum_long", "flex_blocks", "attention_backward", "masked_attention_backward")
+_LEFT_OUT = ("mask_to_dense", "fp8_einsum_long", "flex_blocks")
 NAMES = [name for name in samples.KERNEL_NAMES if name not in _LEFT_OUT]
 
 
