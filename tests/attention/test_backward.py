@@ -59,6 +59,7 @@ FURTHER = {
     "Hopper, heads of 72": (90, Case(LONG, (3, 1), (72, 88), sinks=True, settings={"softcap": 2.0, "window": 150})),
     "Hopper, heads of 192": (90, Case(MIXED, (2, 1), (192, 128), "bfloat16", settings={"scale": -0.1})),
     "Hopper, wide values": (90, Case([(70, 140)], (2, 1), (24, 136), settings=ENCODER)),
+    "Hopper, sliding": (90, Case([(520, 520)], (4, 2), settings={"window": 70})),
     "Hopper, any order": (90, Case([(70, 520)], (1, 1), settings={"deterministic": False, **ENCODER})),
     "Hopper, masks for each head": (
         90,

@@ -6,7 +6,7 @@ import numpy as np
 import pytest
 import samples
 from backends import CuPy, run_python
-from test_backward import ALL
+from test_backward import ALL, VARIANTS
 
 import cuops
 from cuops._runtime.device import get_device
@@ -25,16 +25,19 @@ def arrays_of(op, tokens, heads, size, *indices):
 
 @each_kernel
 @pytest.mark.parametrize("deterministic", [True, False])
-@pytest.mark.parametrize("size", [64, 128, 256])
-def test_long_sequence_against_pytorch(portable, deterministic, size):
+@pytest.mark.parametrize(("size", "window"), [(64, None), (128, None), (256, None), (128, 300)])
+def test_long_sequence_against_pytorch(portable, deterministic, size, window):
     torch = pytest.importorskip("torch")
-    op = cuops.Attention(causal=True, portable=portable, deterministic=deterministic)
+    op = cuops.Attention(causal=True, window=window, portable=portable, deterministic=deterministic)
+    seen = torch.ones(3001, 3001, dtype=torch.bool, device="cuda").tril().triu(1 - (window or 3001))
     d_out, *inputs = (arrays := arrays_of(op, 3001, (8, 2), size))[:4]
 
     def by_autograd(dtype):
         leaves = [tensor.to(dtype).detach().requires_grad_() for tensor in inputs]
         views = [leaf.transpose(0, 1)[None] for leaf in leaves]
-        out = torch.nn.functional.scaled_dot_product_attention(*views, is_causal=True, enable_gqa=True)
+        out = torch.nn.functional.scaled_dot_product_attention(
+            *views, **{"attn_mask": seen} if window else {"is_causal": True}, enable_gqa=True
+        )
         return torch.autograd.grad(out[0].transpose(0, 1), leaves, d_out.to(dtype))
 
     for ours, pytorchs, exact in zip(
@@ -77,7 +80,7 @@ def exercise():
     backend = CuPy()
     backend.put = lambda array, **placement: tight(backend, np.ascontiguousarray(array))
     own = get_device(0).gpu
-    for name in ("packed", "masks for each head", "Hopper, packed", "Hopper, documents", "Hopper, heads of 256"):
+    for name in (*VARIANTS, "Hopper, sliding"):
         arch, case = ALL[name]
         get_device(0).gpu = samples.gpu(arch, 4) if arch <= own.arch == 90 else own
         case.check(backend)

@@ -143,6 +143,7 @@ def _batch(lengths, heads=(32, 8), size=128, causal=True):
 SHAPES = {
     **{f"{b} x {n}": _batch([n] * b) for b, n in [(64, 256), (16, 1024), (4, 4096), (1, 2048), (1, 16384)]},
     "7 documents in 16384 tokens": _batch([300, 5000, 1111, 77, 2900, 4096, 2900]),
+    "1 x 16384, window 1024": _batch([16384])._replace(window=1024),
     "4 x 4096, 32/8 heads of 64": _batch([4096] * 4, size=64),
     "4 x 4096, 16/8 heads of 256": _batch([4096] * 4, (16, 8), 256),
     "32 x 512, 16/16 heads of 64, not causal": _batch([512] * 32, (16, 16), 64, False),

@@ -254,3 +254,44 @@ def test_strictly_exported_program_can_be_trained():
     model = patched("llama", "sdpa", num_hidden_layers=1)
     program = torch.export.export(model, (batch()[0],), {"use_cache": False}, strict=True).module()
     assert program(batch()[0], use_cache=False).logits.requires_grad
+
+
+@pytest.mark.parametrize("family", ["llama", "phi3", "deepseek_v3"])
+def test_batches_of_gradients(family):
+    def run(model):
+        x = torch.randn(1, 5, 64, generator=torch.Generator().manual_seed(0), requires_grad=True)
+        out = model(inputs_embeds=x).logits[0, -1, :3]
+        by_vmap = torch.vmap(lambda row: torch.autograd.grad(out, x, row, retain_graph=True)[0])(torch.eye(3))
+        return torch.cat([by_vmap, *torch.autograd.grad(out, x, torch.eye(3), is_grads_batched=True)])
+
+    changes = {"first_k_dense_replace": LAYERS}
+    assert_close(run(patched(family, **changes)), run(build(family, **changes)))
+
+
+def test_gradients_that_are_not_ordinary_tensors():
+    def run(model, loss):
+        loss(model.model(batch()[0]).last_hidden_state).backward()
+        return model.model.norm.weight.grad
+
+    assert not run(patched("llama"), lambda hidden: hidden.sgn().sum()).any()
+    sparse = lambda hidden: hidden.gather(2, torch.ones(3, 9, 1).long(), sparse_grad=True).sum()  # noqa: E731
+    assert_close(run(patched("llama"), sparse), run(build("llama"), lambda hidden: hidden[..., 1].sum()))
+
+
+def test_hooks_that_edit_in_place_or_end_before_the_backward_pass():
+    def ablate(module, given):
+        given[0][..., :16] = 0
+
+    def run(model):
+        layer = model.model.layers[0]
+        model.gradient_checkpointing_enable(gradient_checkpointing_kwargs={"use_reentrant": False})
+        layer.self_attn.o_proj.register_forward_pre_hook(ablate)
+        with (
+            layer.mlp.act_fn.register_forward_hook(lambda *given: None),
+            model.model.layers[1].self_attn.register_forward_hook(lambda *given: None),
+        ):
+            loss = model.train()(**arguments(None)).loss
+        loss.backward()
+        return {name: weight.grad for name, weight in model.named_parameters()}
+
+    assert_same_gradients(run(patched("llama")), run(build("llama")))

@@ -8,6 +8,7 @@ from typing import Any, TypeAlias
 
 import torch
 from torch import Tensor
+from torch._C._functorch import is_batchedtensor, is_legacy_batchedtensor
 from torch.compiler import is_dynamo_compiling
 
 from cuops._arrays import Array
@@ -16,7 +17,7 @@ from cuops._arrays.library import NoGradientError
 from cuops._core import Backward, Op
 
 Formula: TypeAlias = Callable[..., Array]
-"""An op's first result in PyTorch's own operations, from the op and the values that it saves."""
+"""An op's first result, or all of a linear op's, in PyTorch's own operations, from the op and its values."""
 
 
 def is_recording(values: Sequence[Any]) -> bool:
@@ -73,11 +74,19 @@ def _with_plain_rows(gradient: Array) -> Array:
     """The gradient of a sum, for one, is a single broadcast element. A graph does not know the strides yet."""
     if is_dynamo_compiling() or type(gradient) is not Tensor:
         return gradient.contiguous()
+    if gradient._is_zerotensor():  # which has no memory
+        return torch.zeros(gradient.shape, dtype=gradient.dtype, device=gradient.device)
+    gradient = gradient.to_dense().resolve_neg()
     if gradient.data_ptr() % WIDEST_ACCESS:
         return gradient.clone(memory_format=torch.contiguous_format)
     *outer, last = gradient.stride()
     width = WIDEST_ACCESS // gradient.itemsize
     return gradient if last == 1 and not any([stride % width for stride in outer]) else gradient.contiguous()
+
+
+def _is_batched(gradient: Array) -> bool:
+    """As `vectorize=True` and `torch.vmap` make it."""
+    return gradient is not None and (is_legacy_batchedtensor(gradient) or is_batchedtensor(gradient))
 
 
 class _Recorded(torch.autograd.Function):  # type: ignore[misc]
@@ -103,9 +112,16 @@ class _Recorded(torch.autograd.Function):  # type: ignore[misc]
         if first is None:
             shape, dtype, device = ctx.first
             first = torch.zeros(shape, dtype=dtype, device=device)
-        incoming = tuple([None if each is None else _with_plain_rows(each) for each in (first, *further)])
-        given = Backward(values, tuple(saved[count:]), incoming, ctx.needed)
-        if is_dynamo_compiling() or not torch.is_grad_enabled() or _is_linear(op):
+        given = Backward(values, tuple(saved[count:]), (first, *further), ctx.needed)
+        is_batched = not is_dynamo_compiling() and any(map(_is_batched, given.gradients))
+        if not is_batched:
+            incoming = [None if each is None else _with_plain_rows(each) for each in given.gradients]
+            given = given._replace(gradients=tuple(incoming))
+        if is_batched:
+            if not ctx.formula:
+                raise NotImplementedError(f"{type(op).__name__} is given a batch of gradients, but takes one at a time")
+            gradients = _by_formula(op, given, ctx.formula)
+        elif is_dynamo_compiling() or not torch.is_grad_enabled() or _is_linear(op):
             gradients = op._backward(given)
         else:  # create_graph=True
             gradients = _by_formula(op, given, ctx.formula) if ctx.formula else _only_once(op, given)
@@ -124,11 +140,17 @@ def _copied(value: Any) -> Any:
 
 
 def _by_formula(op: Op, given: Backward, formula: Formula) -> Sequence[Array]:
-    # Views, so that the gradient of one argument does not count the way through another that follows from it.
-    values = [value.view_as(value) if isinstance(value, Tensor) else value for value in given.values]
-    inputs = [values[slot] for slot, wanted in zip(_differentiable(op), given.needed, strict=True) if wanted]
-    found = iter(torch.autograd.grad(formula(op, *values), inputs, given.gradients[0], create_graph=True))
-    return [next(found) if wanted else None for wanted in given.needed]
+    slots, is_recorded = _differentiable(op), torch.is_grad_enabled()
+    with torch.enable_grad():
+        # Views, so that the gradient of one argument does not count the way through another that follows from it.
+        values = [value.view_as(value) if isinstance(value, Tensor) else value for value in given.values]
+        incoming = [each for each in given.gradients[: None if _is_linear(op) else 1] if each is not None]
+        for slot, each in zip(slots, incoming if _is_linear(op) else (), strict=False):  # it has not saved them
+            values[slot] = torch.zeros(each.shape, dtype=each.dtype, device=each.device, requires_grad=True)
+        inputs = {slot: values[slot] for slot, wanted in zip(slots, given.needed, strict=True) if wanted}
+        inputs = {slot: value for slot, value in inputs.items() if value is not None}
+        found = torch.autograd.grad(formula(op, *values), list(inputs.values()), incoming, create_graph=is_recorded)
+    return [dict(zip(inputs, found, strict=True)).get(slot) for slot in slots]
 
 
 def _only_once(op: Op, given: Backward) -> Sequence[Array]:

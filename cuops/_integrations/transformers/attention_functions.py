@@ -63,7 +63,8 @@ class AttentionFunction:
 
     def _attend(self, module: Any, record: Record, options: dict[str, Any], *arrays: Any) -> Any:
         """The result, or a string that says why the model's own function has to run."""
-        if reason := self.settings.change(module) or self._option_refusal(module, record, options):
+        reason = self.settings.change(module) or self._option_refusal(module, record, options)
+        if reason := internals.as_in_the_forward_pass(reason, record.refusals):
             return reason
         query, key, value, mask = arrays
         blind = None
@@ -88,6 +89,8 @@ class AttentionFunction:
         if blind is not None and sinks is None and is_recording((query, key)):
             return _BLIND_GRADIENT
         result = attention.attend_in_cuops(query, key, value, seen, options.get("scaling"), softcap, sinks)
+        if self.is_eager and not isinstance(result, str) and result.requires_grad:
+            result = result.clone()  # the op has saved it, and eager attention's may be changed in place
         if blind is None or sinks is not None or isinstance(result, str):
             return result
         # An additive mask makes all of such a query's scores equal. Some models let the result reach other tokens.

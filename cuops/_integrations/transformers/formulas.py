@@ -1,4 +1,4 @@
-"""The patch's ops in PyTorch's own operations. A model has a second derivative, which their kernels lack."""
+"""The patch's ops in PyTorch's own operations. A model has second derivatives and batched ones, and kernels do not."""
 
 from __future__ import annotations
 
@@ -10,6 +10,7 @@ from torch.nn import functional
 from cuops._integrations.transformers.visibility import Visibility
 from cuops._ops.layer.gated_activation import GatedActivation
 from cuops._ops.layer.rms_norm import RmsNorm
+from cuops._ops.rotary.by_token import RotaryByToken, members
 
 
 def rms_norm(op: RmsNorm, x: Any, weight: Any, *absent: None) -> Any:
@@ -24,6 +25,17 @@ def gated_activation(op: GatedActivation, gate: Any, up: Any = None, *absent: No
     if op.kind == "silu":
         return functional.silu(gate) * up
     return functional.gelu(gate, approximate="none" if op.kind == "gelu" else "tanh") * up
+
+
+def rotation(op: RotaryByToken, query: Any, key: Any, cos: Any, sin: Any) -> list[Any]:
+    pairs, axis = cos.shape[-1] // op.columns_per_pair, 2 if op.token_major else 1
+    (cos_x, cos_y), (sin_x, sin_y) = (members(each.unsqueeze(axis), op.angles, pairs) for each in (cos, sin))
+    results = []
+    for heads in (query,) if key is None else (query, key):
+        x, y = members(heads, op.source, pairs)
+        rotated = torch.stack([x * cos_x - y * sin_x, y * cos_y + x * sin_y], -2 if op.target == "halves" else -1)
+        results.append(torch.cat([rotated.flatten(-2).to(heads.dtype), heads[..., 2 * pairs :]], -1))
+    return results
 
 
 def attention(op: Any, query: Any, key: Any, value: Any, *others: Any) -> Any:

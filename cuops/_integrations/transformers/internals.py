@@ -6,7 +6,6 @@ here too, and so before any model has changed.
 
 from __future__ import annotations
 
-import collections
 import contextlib
 import functools
 from collections.abc import Callable, Iterator
@@ -58,6 +57,7 @@ OTHER_LOOPS = {"_beam_search": "it searches with beams", "_assisted_decoding": "
 CHILDREN = "_modules"
 TENSOR_PROPERTIES, TENSOR_METHODS = ["_base"], ["_is_view"]
 """What torch.compile asks of an input, besides public names."""
+_MOST_CHANGES = 1024
 
 
 def implementation_of(module: Any) -> str | None:
@@ -104,24 +104,23 @@ def _is_checkpointed() -> bool:
     return hooks is not None and getattr(hooks[0], "__module__", None) == "torch.utils.checkpoint"
 
 
-def _as_in_the_forward_pass(ask: Callable[[], bool]) -> Callable[[], bool]:
-    """For a state that may have changed when the backward pass recomputes a layer, which has to take the same way.
+def as_in_the_forward_pass(state: Any, changes: list[tuple[int, Any]]) -> Any:
+    """A state as it was when a layer first ran. The backward pass may recompute that, and has to take the same way.
 
-    Autograd numbers its nodes in order, and so the node that is running tells which answer the layer had.
+    Autograd numbers its nodes in order, and so the node that is running tells which of the `changes` the layer saw.
     """
-    changes = collections.deque([(0, False)], maxlen=1024)
-
-    @functools.wraps(ask)
-    def answer() -> bool:
-        if not torch.is_grad_enabled() or is_dynamo_compiling() or not _is_checkpointed():
-            return ask()
-        if (node := _current_autograd_node()) is not None:
-            return next((state for start, state in reversed(changes.copy()) if start <= node._sequence_nr()), False)
-        if (state := ask()) != changes[-1][1]:
-            changes.append((_get_sequence_nr(), state))
+    if not torch.is_grad_enabled() or is_dynamo_compiling() or not _is_checkpointed():
         return state
+    if (node := _current_autograd_node()) is not None:
+        return next((then for start, then in changes[::-1] if start <= node._sequence_nr()), state)
+    if not changes or state != changes[-1][1]:
+        changes[:] = *changes[-_MOST_CHANGES:], (_get_sequence_nr(), state)
+    return state
 
-    return answer
+
+def _as_in_the_forward_pass(ask: Callable[[], bool]) -> Callable[[], bool]:
+    changes: list[tuple[int, Any]] = []
+    return functools.wraps(ask)(lambda: as_in_the_forward_pass(ask(), changes))
 
 
 @_as_in_the_forward_pass

@@ -15,7 +15,7 @@ from cuops._integrations.transformers.deferred import Deferred
 from cuops._integrations.transformers.functions import names_in
 from cuops._integrations.transformers.internals import children_of, is_plain
 from cuops._integrations.transformers.plain_gradients import OTHER_GRADIENT
-from cuops._integrations.transformers.records import record_of
+from cuops._integrations.transformers.records import Record, record_of
 from cuops._integrations.transformers.settings import Settings
 from cuops._integrations.transformers.tensors import (
     IN_A_MODE,
@@ -51,9 +51,10 @@ class Gate:
                 return change
         return self.settings.change(module)
 
-    def refusal(self, module: Any) -> str | None:
+    def refusal(self, module: Any, record: Record) -> str | None:
         """Why this call has to run the module's own code, whatever its tensors are."""
-        return OTHER_GRADIENT if not self.has_plain_gradient and torch.is_grad_enabled() else self.change(module)
+        reason = OTHER_GRADIENT if not self.has_plain_gradient and torch.is_grad_enabled() else self.change(module)
+        return internals.as_in_the_forward_pass(reason, record.refusals)  # type: ignore[no-any-return]
 
     def attempt(self, gate: Any, up: Any = None, *, out: Any = None) -> Any:
         return attempt(self.op, (gate, up, out), _gate_refusal, formulas.gated_activation)
@@ -95,13 +96,13 @@ class Mlp:
                 return formulas.gated_activation(gate.op, *inputs), new  # hooks and adapters must not run twice
             return inputs[0] if out is not None else new[0], None
 
-        def run(module: Any, x: Any) -> tuple[Any, str | None]:
+        def run(module: Any, record: Record, x: Any) -> tuple[Any, str | None]:
             """The result, or None if the module's own code has to give it, and the reason for a fallback."""
             children = children_of(module)
             projections = [children[name] for name in names if name in children]
             if len(projections) < len(names):
                 return None, "a projection is no longer a module"
-            if reason := gate.refusal(module):
+            if reason := gate.refusal(module, record):
                 return None, reason
             if (result := in_two_calls(projections, x)) is not None:
                 return result, None
@@ -114,7 +115,7 @@ class Mlp:
         def forward(module: Any, /, *arguments: Any, **options: Any) -> Any:
             if record := record_of(module):
                 is_as_probed = len(arguments) == 1 and not options and isinstance(arguments[0], torch.Tensor)
-                result, reason = run(module, arguments[0]) if is_as_probed else (None, OTHER_ARGUMENTS)
+                result, reason = run(module, record, arguments[0]) if is_as_probed else (None, OTHER_ARGUMENTS)
                 record.count("activation", reason)
                 if result is not None:
                     return result
@@ -155,7 +156,7 @@ class Experts:
 
         def apply_gate(module: Any, gate_up: Any) -> Any:
             if record := record_of(module):
-                new = gate.refusal(module) or gate.attempt(gate_up)
+                new = gate.refusal(module, record) or gate.attempt(gate_up)
                 if not isinstance(new, str):
                     record.count("activation")
                     return new[0]

@@ -20,6 +20,8 @@ class Record:
     """The class of a module that may use the weights of this one's eager attention, without saying so in the call."""
     generates: bool = True
     """Whether a model's `generate` is to run in cuops."""
+    refusals: list[tuple[int, Any]] = field(default_factory=list)
+    """The changes in why it ran its own code, for `as_in_the_forward_pass`."""
     calls: dict[tuple[str, str | None], int] = field(default_factory=lambda: defaultdict(int))
     """By kind, and by the reason for a fallback or None."""
 

@@ -11,6 +11,7 @@ from typing import Any
 
 import torch
 
+from cuops._integrations.transformers import formulas
 from cuops._integrations.transformers.bindings import Bindings
 from cuops._integrations.transformers.plain_gradients import OTHER_GRADIENT, has_plain_gradient
 from cuops._integrations.transformers.probing import agree, normal, outcome
@@ -89,7 +90,7 @@ class Variant:
             if not (self.mixed_dtype == torch.float32 and widens(query, cos) and (key is None or widens(key, cos))):
                 return MIXED_DTYPES
             values = query.float(), None if key is None else key.float(), cos, sin
-        return attempt(self.op, values, self._refusal)
+        return attempt(self.op, values, self._refusal, formulas.rotation)
 
     def _refusal(self, query: Any, key: Any, cos: Any, sin: Any) -> str | None:
         if reason := refusal(query, key, cos, sin):

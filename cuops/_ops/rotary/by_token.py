@@ -24,6 +24,13 @@ PAIRINGS = ("halves", "neighbours", "shared")
 """Of P pairs, pair i is at (i, i + P), at (2i, 2i + 1), or, for angles alone, at (i, i)."""
 
 
+def members(rows: Any, pairing: str, pairs: int) -> tuple[Any, Any]:
+    """Views of the first and the second member of each pair."""
+    if pairing == "neighbours":
+        return rows[..., : 2 * pairs : 2], rows[..., 1 : 2 * pairs : 2]
+    return rows[..., :pairs], rows[..., pairs : 2 * pairs] if pairing == "halves" else rows[..., :pairs]
+
+
 @dataclass(frozen=True)
 class RotaryByToken(Op):
     """Rotates the start of each head, by cosines and sines that have a row for each token.
@@ -96,21 +103,16 @@ class RotaryByToken(Op):
         )
 
     def _reference(self, pairs: int, *arrays: NDArray[Any]) -> None:
-        def members(rows: NDArray[Any], pairing: str) -> tuple[NDArray[Any], NDArray[Any]]:
-            if pairing == "neighbours":
-                return rows[..., : 2 * pairs : 2], rows[..., 1 : 2 * pairs : 2]
-            return rows[..., :pairs], rows[..., pairs : 2 * pairs] if pairing == "halves" else rows[..., :pairs]
-
         query, key, query_out, key_out, cos, sin = arrays
         for heads, out in ((query, query_out), (key, key_out)):
             out[..., 2 * pairs :] = heads[..., 2 * pairs :]
             for piece in pieces(heads.shape[:2], heads.shape[2] * heads.shape[3]):
-                x, y = members(heads[piece].astype(np.float32), self.source)
-                cos_x, cos_y = members(cos[piece][:, :, None].astype(np.float32), self.angles)
-                sin_x, sin_y = members(sin[piece][:, :, None].astype(np.float32), self.angles)
+                x, y = members(heads[piece].astype(np.float32), self.source, pairs)
+                cos_x, cos_y = members(cos[piece][:, :, None].astype(np.float32), self.angles, pairs)
+                sin_x, sin_y = members(sin[piece][:, :, None].astype(np.float32), self.angles, pairs)
                 if self.transposed:
                     sin_x, sin_y = -sin_y, -sin_x
-                new_x, new_y = members(out[piece], self.target)
+                new_x, new_y = members(out[piece], self.target, pairs)
                 new_x[...], new_y[...] = x * cos_x - y * sin_x, y * cos_y + x * sin_y
 
     def _launch(self, gpu: Gpu, pairs: int, *arrays: Layout) -> Plan:
