@@ -265,6 +265,7 @@ def test_wrong_kind_of_object(name, thing):
     sample = samples.make(name)
     optional = ("out", "attn_mask_kv", "k_scale", "q_norm_weight", "k_norm_weight", "sinks", "lengths")
     optional += ("d_sum", "d_lse")
+    optional += ("norm_weight", "residual", "second_weight", "first_bias") * name.startswith("decode_linear")
     optional += ("cu_seqlens_q", "tree_mask") * name.startswith(("attention", "paged"))
     optional += ("weight", "residual", "up") * name.startswith(("rms_norm", "gated"))
     numbers = ("k_scale", "temperature", "top_p", "min_p")

@@ -56,9 +56,9 @@ def _arguments_of(name: str) -> tuple[Argument, ...]:
 
 def _build(name: str, fields: list[list[Any]]) -> Op:
     kind, settings = _kind_of(name), dict(MIGRATIONS[name].settings if name in MIGRATIONS else {})
-    nested = {field.name for field in dataclasses.fields(kind) if field.type in OPS}
+    nested = {field.name for field in dataclasses.fields(kind) if str(field.type).removesuffix(" | None") in OPS}
     for field, value in fields:
-        settings[RENAMED_SETTINGS.get(field, field)] = _build(*value) if field in nested else value
+        settings[RENAMED_SETTINGS.get(field, field)] = _build(*value) if field in nested and value else value
     return kind._from_settings(settings)
 
 

@@ -56,7 +56,11 @@ class DecodeLinear(Op):
         read("norm_weight", optional=True),
         read("residual", optional=True),
         written("out", optional=True),
-        *[read(f"{part}_{kind}", optional=True) for part in _PARTS for kind in _Part._fields],
+        *[
+            read(f"{part}_{kind}", optional=(part, kind) != ("first", "weight"))
+            for part in _PARTS
+            for kind in _Part._fields
+        ],
     )
 
     @property
@@ -94,13 +98,14 @@ class DecodeLinear(Op):
         )
 
     def _reference(self, out: NDArray[Any], x: NDArray[Any], norm_weight: Any, residual: Any, *parts: _Part) -> None:
-        weights = [part.weight.T.astype(np.float32, copy=False) for part in parts]
+        real = np.float32 if x.itemsize == 4 else np.float64  # so that the order of a sum does not show in 16 bits
+        weights = [part.weight.T.astype(real, copy=False) for part in parts]
         biases = [np.float32(0) if part.bias is None else part.bias.astype(np.float32) for part in parts]
         for piece in pieces(x.shape[:-1], max(x.shape[-1], out.shape[-1])):
             rows = x[piece].copy()
             if norm_weight is not None:
                 rms_norm(rows, None, rows, norm_weight, None, self.eps, self.weight_offset)
-            sums = [rows.astype(np.float32) @ weight + bias for weight, bias in zip(weights, biases, strict=True)]
+            sums = [rows.astype(real) @ weight + bias for weight, bias in zip(weights, biases, strict=True)]
             if self.activation:
                 gated_activation(out[piece], sums[0], sums[1], self.activation.kind, self.activation.limit)
             else:
