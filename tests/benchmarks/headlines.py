@@ -15,7 +15,7 @@ ROWS = {
     "Latent and sparse attention": ("DeepSeek attention", best_peer),
     "`MaskedAttention`": ("MaskedAttention", lambda times: "FlexAttention" if "FlexAttention" in times else None),
     "A patched Llama's prefill": ("A patched model, prefill", best_peer),
-    "Its LoRA step": ("A patched model, LoRA step", best_peer),
+    "Its LoRA step, against Liger with its fused loss": ("A patched model, LoRA step", best_peer),
     "`Sampler`": ("Sampler", best_peer),
     "`FusedRotary`": ("FusedRotary", best_peer),
     "`MergePrefillDecode`": ("MergePrefillDecode", limit),
