@@ -73,7 +73,8 @@ struct Loader {
     const int row = threadIdx.x % 32 / PIECES, column = column_of(0, threadIdx.x % PIECES);
     rows[0] = part.weight.row(first + row) + column, strides[0] = CONTIGUOUS ? WIDTH : part.weight.stride[0];
     rows[1] = up.weight.row(first + row + (GATED ? 0 : 8)) + column, strides[1] = CONTIGUOUS ? WIDTH : up.weight.stride[0];
-    target = &shared.ring[0][threadIdx.x / 32][row][swizzled(row, threadIdx.x % PIECES)], rows_left = count - row;
+    target = &shared.ring[0][threadIdx.x / 32][row][swizzled(row, threadIdx.x % PIECES)];
+    rows_left = count - row;
   }
 
   // Rows that a tile lacks stay as they are, since they give only sums that nothing uses. Columns have to be zeros.
@@ -178,7 +179,9 @@ extern "C" __global__ void __launch_bounds__(THREADS, 2) decode_linear(const __g
   Shared& shared = as_lane_varying(dynamic_shared<Shared>());
   const Parts& parts = p.parts;
   const int lane = threadIdx.x % 32, block = u32(block_index()) % p.blocks;
-  const Part& part = block >= parts.third.first_block ? parts.third : block >= parts.second.first_block ? parts.second : parts.first;
+  const Part& part = block >= parts.third.first_block    ? parts.third
+                     : block >= parts.second.first_block ? parts.second
+                                                         : parts.first;
   const Part& up = GATED ? parts.second : part;
   const int place = block - part.first_block, each = part.outputs / part.blocks, spare = part.outputs % part.blocks;
   const int first = place * each + lesser(place, spare), count = each + (place < spare);
@@ -214,13 +217,15 @@ extern "C" __global__ void __launch_bounds__(THREADS, 2) decode_linear(const __g
   if constexpr (NORM) x.normalize(p, shared.squares);
   for (int done = 0; done < count; done += TILE_OUTPUTS) {
     const bool stores = has_result && done + own_row < count;
-    const Data bias = stores && terms[0] ? terms[0][done] : Data{}, other = stores && terms[1] ? terms[1][done] : Data{};
+    const Data bias = stores && terms[0] ? terms[0][done] : Data{};
+    const Data other = stores && terms[1] ? terms[1][done] : Data{};
     float sums[TOKENS / 8][4] = {};
     multiply_tile(sums, shared, loader, x);
 
     auto& of_warp = shared.sums[done / TILE_OUTPUTS % 2];  // two sets, so that one barrier to a tile will do
     for (int n = 0; n < TOKENS / 8; ++n)
-      for (int j = 0; j < 4; ++j) of_warp[threadIdx.x / 32][8 * n + lane % 4 * 2 + j % 2][lane / 4 + j / 2 * 8] = sums[n][j];
+      for (int j = 0; j < 4; ++j)
+        of_warp[threadIdx.x / 32][8 * n + lane % 4 * 2 + j % 2][lane / 4 + j / 2 * 8] = sums[n][j];
     __syncthreads();
     if (!stores) continue;
     float value = widen(bias), rest = widen(other);

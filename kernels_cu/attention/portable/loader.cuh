@@ -18,7 +18,8 @@ struct Stage {
 // to do while one kernel ends and the next finds its work. A wrong guess only costs time.
 template <int COUNT> __device__ void prefetch_keys(const KeyValueProblem& p, u32 worker, bool has_time) {
   const Schedule<true>& schedule = p.schedule.early();
-  // Else finding the job twice takes longer than it saves, unless memory is the limit. The first sequence stands for all.
+  // In a kernel that starts late, finding the job twice takes longer than it saves, unless memory is the limit. The
+  // first sequence stands for all.
   if (!has_time && u64(schedule.steps_of(schedule.batch[0])) * schedule.batch.count < 6 * schedule.shares) return;
   const Job job = schedule.find_job(worker / HEAD_SLICES, worker % HEAD_SLICES);
   if (job.steps == 0) return;
