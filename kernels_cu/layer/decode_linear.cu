@@ -71,8 +71,10 @@ struct Loader {
 
   __device__ Loader(Shared& shared, const Part& part, const Part& up, int first, int count) {
     const int row = threadIdx.x % 32 / PIECES, column = column_of(0, threadIdx.x % PIECES);
-    rows[0] = part.weight.row(first + row) + column, strides[0] = CONTIGUOUS ? WIDTH : part.weight.stride[0];
-    rows[1] = up.weight.row(first + row + (GATED ? 0 : 8)) + column, strides[1] = CONTIGUOUS ? WIDTH : up.weight.stride[0];
+    rows[0] = part.weight.row(first + row) + column;
+    strides[0] = CONTIGUOUS ? WIDTH : part.weight.stride[0];
+    rows[1] = up.weight.row(first + row + (GATED ? 0 : 8)) + column;
+    strides[1] = CONTIGUOUS ? WIDTH : up.weight.stride[0];
     target = &shared.ring[0][threadIdx.x / 32][row][swizzled(row, threadIdx.x % PIECES)];
     rows_left = count - row;
   }
