@@ -10,6 +10,8 @@ from attention_oracle import sees
 import cuops
 from cuops._ops.layer.head_major import HeadMajorAttention
 
+torch = pytest.importorskip("torch")
+
 TOLERANCES = {"float16": 3e-3, "bfloat16": 2.4e-2, "float32": 2e-5, "float64": 1e-6}
 """Of a row's L2 error, relative to its norm plus the mean norm, or 1 if that is more: terms of that size may cancel."""
 
@@ -76,7 +78,6 @@ class Case:
 
     def by_autograd(self, dtype):
         """The result, the LSE and the gradients, with each operation's result rounded to `dtype`."""
-        torch = pytest.importorskip("torch")
         given = {
             name: torch.tensor(array.astype(np.float64)).to(getattr(torch, dtype))
             for name, array in self.inputs.items()
