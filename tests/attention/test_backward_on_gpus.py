@@ -1,11 +1,10 @@
 """What only a real GPU shows of attention's backward pass: real sizes, blocks that race, and compute-sanitizer."""
 
-import shutil
-
 import numpy as np
 import pytest
 import samples
-from backends import CuPy, run_python
+from backends import CuPy
+from sanitizer import VERDICTS, assert_is_clean, needs_sanitizer, tight_backend
 from test_backward import ALL, VARIANTS
 
 import cuops
@@ -75,10 +74,7 @@ def test_d_out_from_the_kernel_just_before(portable):
 
 def exercise():
     """Each kind of shape of both kernels, on arrays of their exact sizes."""
-    from test_sanitizer import tight
-
-    backend = CuPy()
-    backend.put = lambda array, **placement: tight(backend, np.ascontiguousarray(array))
+    backend = tight_backend(np.ascontiguousarray)
     own = get_device(0).gpu
     for name in (*VARIANTS, "Hopper, sliding"):
         arch, case = ALL[name]
@@ -87,12 +83,7 @@ def exercise():
     print("all ran")
 
 
-@pytest.mark.skipif(not shutil.which("compute-sanitizer"), reason="compute-sanitizer is not on PATH")
-@pytest.mark.parametrize(
-    ("tool", "verdict"), [("memcheck", "ERROR SUMMARY: 0 errors"), ("racecheck", "0 hazards displayed")]
-)
-def test_sanitizer_is_clean(tool, verdict):
-    code = "import cupy, test_backward_on_gpus as t; cupy.cuda.set_allocator(None); t.exercise()"
-    report = run_python(code, under=("compute-sanitizer", "--tool", tool, "--report-api-errors", "no"))
-    assert "all ran" in report
-    assert verdict in report, report[:4000]
+@needs_sanitizer
+@pytest.mark.parametrize("tool", VERDICTS)
+def test_sanitizer_is_clean(tool):
+    assert_is_clean(tool, "test_backward_on_gpus", "exercise()")

@@ -1,13 +1,12 @@
 """What only a real GPU shows of latent attention: real sizes, graphs, and compute-sanitizer."""
 
-import shutil
-
 import numpy as np
 import pytest
 import samples
 from attention_oracle import assert_close
-from backends import CuPy, run_python
+from backends import CuPy
 from latent_oracle import Dense, Sparse
+from sanitizer import VERDICTS, assert_is_clean, needs_sanitizer, tight_backend
 
 import cuops
 from cuops._runtime.device import get_device
@@ -61,10 +60,7 @@ def test_graph_replay_with_other_lengths_over_dirty_scratch(gpu_backend, heads):
 
 def exercise():
     """Both loops, on pages and on lists, on arrays of their exact sizes."""
-    from test_sanitizer import tight
-
-    backend = CuPy()
-    backend.put = lambda array, **placement: tight(backend, np.asarray(array))
+    backend = tight_backend()
     get_device(0).gpu = samples.gpu(min(get_device(0).gpu.arch, 90), 4)
     for heads in (3, 17):
         Dense([(1, 300), (0, 9), (3, 70)], heads=heads, sizes=(160, 128), page_size=3, padding=1).check(backend)
@@ -73,12 +69,7 @@ def exercise():
     print("all ran")
 
 
-@pytest.mark.skipif(not shutil.which("compute-sanitizer"), reason="compute-sanitizer is not on PATH")
-@pytest.mark.parametrize(
-    ("tool", "verdict"), [("memcheck", "ERROR SUMMARY: 0 errors"), ("racecheck", "0 hazards displayed")]
-)
-def test_sanitizer_is_clean(tool, verdict):
-    code = "import cupy, test_latent_on_gpus; cupy.cuda.set_allocator(None); test_latent_on_gpus.exercise()"
-    report = run_python(code, under=("compute-sanitizer", "--tool", tool, "--report-api-errors", "no"))
-    assert "all ran" in report
-    assert verdict in report, report[:4000]
+@needs_sanitizer
+@pytest.mark.parametrize("tool", VERDICTS)
+def test_sanitizer_is_clean(tool):
+    assert_is_clean(tool, "test_latent_on_gpus", "exercise()")

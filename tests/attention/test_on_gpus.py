@@ -1,12 +1,11 @@
 """What only a real GPU shows of attention: real sizes, graphs, and compute-sanitizer."""
 
-import shutil
-
 import numpy as np
 import pytest
 import samples
 from attention_oracle import Case, assert_close, attend
-from backends import CuPy, run_python
+from backends import CuPy
+from sanitizer import VERDICTS, assert_is_clean, needs_sanitizer, tight_backend
 from schedules import WAYS, force
 
 import cuops
@@ -105,10 +104,7 @@ def test_lengths_and_pages_that_the_previous_kernel_writes():
 
 def exercise(way):
     """Both loops and shapes, on arrays of their exact sizes."""
-    from test_sanitizer import tight
-
-    backend = CuPy()
-    backend.put = lambda array, **placement: tight(backend, np.asarray(array))
+    backend = tight_backend()
     get_device(0).gpu = samples.gpu(min(get_device(0).gpu.arch, 90), 4)
     lengths = [(1, 300), (0, 9), (37, 37), (3, 1), (70, 1100)]
     force(pytest.MonkeyPatch(), way)
@@ -122,13 +118,8 @@ def exercise(way):
     print("all ran")
 
 
-@pytest.mark.skipif(not shutil.which("compute-sanitizer"), reason="compute-sanitizer is not on PATH")
-@pytest.mark.parametrize(
-    ("tool", "verdict"), [("memcheck", "ERROR SUMMARY: 0 errors"), ("racecheck", "0 hazards displayed")]
-)
+@needs_sanitizer
+@pytest.mark.parametrize("tool", VERDICTS)
 @pytest.mark.parametrize("way", WAYS)
-def test_sanitizer_is_clean(tool, verdict, way):
-    code = f"import cupy, test_on_gpus; cupy.cuda.set_allocator(None); test_on_gpus.exercise({way!r})"
-    report = run_python(code, under=("compute-sanitizer", "--tool", tool, "--report-api-errors", "no"))
-    assert "all ran" in report
-    assert verdict in report, report[:4000]
+def test_sanitizer_is_clean(tool, way):
+    assert_is_clean(tool, "test_on_gpus", f"exercise({way!r})")

@@ -1,34 +1,21 @@
 """Every op under compute-sanitizer's memcheck, on arrays that are allocations of their exact size."""
 
 import itertools
-import shutil
 
 import numpy as np
 import pytest
 import samples
-from backends import CuPy, run_python
+from backends import CuPy
+from sanitizer import needs_sanitizer, report_of, tight
 
 import cuops
 
-pytestmark = [
-    pytest.mark.gpu,
-    pytest.mark.skipif(not shutil.which("compute-sanitizer"), reason="compute-sanitizer is not on PATH"),
-]
+pytestmark = [pytest.mark.gpu, needs_sanitizer]
 PARTS = 6
 
 
 def memcheck(call):
-    """What the sanitizer prints about a call of a function of this file."""
-    # CuPy probes for features with calls that may fail, which are no memory errors.
-    tool = ("compute-sanitizer", "--tool", "memcheck", "--report-api-errors", "no", "--padding", "256")
-    code = f"import cupy, test_sanitizer; cupy.cuda.set_allocator(None); test_sanitizer.{call}"
-    return run_python(code, under=tool)
-
-
-def tight(backend, array):
-    buffer = backend.buffer(array.nbytes)
-    backend.write(buffer, 0, np.ascontiguousarray(array).reshape(-1).view(np.uint8))
-    return backend.view(buffer, array.dtype, array.shape, [stride // array.itemsize for stride in array.strides], 0)
+    return report_of("memcheck", "test_sanitizer", call, "--padding", "256")
 
 
 def with_wild_indices(sample):
