@@ -15,7 +15,7 @@ import samples
 
 import cuops
 from cuops._arrays import Layout
-from cuops._core import specialise
+from cuops._core import Op, specialise
 from cuops._core.call import Call
 from cuops._core.symbols import Trace
 from cuops._runtime.device import DEVICES
@@ -359,7 +359,7 @@ def test_repeat_is_matched_in_each_mode_and_counts_versions(tensors, monkeypatch
                 placed()
             assert placed.arrays["query"]._version == before + 1
         if not repeat:
-            monkeypatch.delattr(cuops.FusedRotary.__base__, "_run_unmatched")
+            monkeypatch.delattr(Op, "_run_unmatched")
 
 
 def test_modes_see_a_call_that_is_remembered(tensors):

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import math
 import operator
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator
 from dataclasses import dataclass, replace
 from typing import Any
 
@@ -12,10 +12,11 @@ import numpy as np
 from numpy.typing import NDArray
 
 from cuops._arrays import Array, Layout
-from cuops._core import Backward, Example, Gradient, Inputs, Job, Op, on_host, read
+from cuops._core import Example, Inputs, Job, Op, on_host, read
 from cuops._ops import checks
 from cuops._ops.layer.rows import DTYPES
 from cuops._ops.pieces import pieces
+from cuops._ops.rotary.gradient import Rotation
 from cuops._runtime.fields import Fields
 from cuops._runtime.plan import Constants, Gpu, Plan, ceil_div, plan_launch
 
@@ -32,7 +33,7 @@ def members(rows: Any, pairing: str, pairs: int) -> tuple[Any, Any]:
 
 
 @dataclass(frozen=True)
-class RotaryByToken(Op):
+class RotaryByToken(Rotation):
     """Rotates the start of each head, by cosines and sines that have a row for each token.
 
     Args:
@@ -50,21 +51,13 @@ class RotaryByToken(Op):
     transposed: bool = False
 
     _ARGUMENTS = (read("query"), read("key", optional=True), read("cos"), read("sin"))
-    _GRADIENT = Gradient(("query", "key"), linear=True)
 
     def __call__(self, query: Array, key: Array | None, cos: Array, sin: Array) -> tuple[Array, ...]:
         """Returns a new query, and a new key if there is one. `cos` and `sin` are `[B or 1, S, columns]`."""
         return tuple(self._run((query, key, cos, sin)))
 
-    def _saved(self, values: tuple[Any, ...], new: tuple[Array, ...]) -> tuple[tuple[Any, ...], tuple[Array, ...]]:
-        return (None, None, *values[2:]), ()
-
     def _new_backward_op(self) -> Op:
         return replace(self, source=self.target, target=self.source, transposed=not self.transposed)
-
-    def _backward(self, given: Backward) -> Sequence[Array]:
-        query, key = (*given.gradients, None)[:2]
-        return self._backward_op()._run((query, key, *given.values[2:]))
 
     def _prepare(self, query: Layout, key: Layout | None, cos: Layout, sin: Layout) -> Job:
         checks.dtype(query, DTYPES)

@@ -8,8 +8,9 @@ from dataclasses import KW_ONLY, dataclass, field, replace
 from typing import Any, Literal
 
 from cuops._arrays import Array, Layout
-from cuops._core import Backward, Example, Gradient, Inputs, Job, Op, number, on_host, written
+from cuops._core import Example, Inputs, Job, Op, number, on_host, written
 from cuops._ops import checks
+from cuops._ops.rotary.gradient import Rotation
 from cuops._ops.rotary.reference import RotarySettings, fused_rotary
 from cuops._ops.rotary.rope import BAD_EXAMPLE, ROPE_ARGUMENTS, Rope, check_table, spread_heads, table_arrays
 from cuops._runtime.fields import Fields
@@ -21,7 +22,7 @@ _WAVE = 2048
 
 
 @dataclass(frozen=True)
-class FusedRotary(Op):
+class FusedRotary(Rotation):
     """Rotary position embedding of query and key, in one launch.
 
     Args:
@@ -54,7 +55,6 @@ class FusedRotary(Op):
     """`position_ids` may have room for more tokens than `query` has, as in FastDeploy."""
 
     _ARGUMENTS = (written("query"), written("key", optional=True), *ROPE_ARGUMENTS, number("inplace", bool))
-    _GRADIENT = Gradient(("query", "key"), linear=True)
 
     def __post_init__(self) -> None:
         head_size = checks.integer("head_size", self.head_size, 1)
@@ -90,16 +90,9 @@ class FusedRotary(Op):
     def _written(self, values: Sequence[Any]) -> Sequence[int]:
         return (0, 1) if values[-1] else ()
 
-    def _saved(self, values: tuple[Any, ...], new: tuple[Array, ...]) -> tuple[tuple[Any, ...], tuple[Array, ...]]:
-        return (None, None, *values[2:]), ()
-
     def _new_backward_op(self) -> Op:
         """The transpose of [[cos, -sin], [sin, cos]] has the sine negated, whatever gain the table carries."""
         return replace(self, inverse=not self.inverse)
-
-    def _backward(self, given: Backward) -> Sequence[Array]:
-        query, key = (*given.gradients, None)[:2]
-        return self._backward_op()._run((query, key, *given.values[2:]))
 
     def _rope(self, positions: Layout, table: Layout, sines: Layout | None) -> tuple[Rope, bool]:
         """The checked positions and table, and whether the positions have a batch axis."""
