@@ -51,7 +51,7 @@ def _refuse_without_gradient(op: Op, values: tuple[Any, ...], recorded: list[int
     for slot in op._written(values):
         if values[slot] is not None:
             name = _name(op, slot)
-            advice = "leave out away" if name == "out" else "pass inplace=False"
+            advice = "do not pass out" if name == "out" else "pass inplace=False"
             raise _no_gradient(op, recorded[0], f"a call that writes to {name} has none: {advice},")
     for slot in recorded:
         if op._ARGUMENTS[slot].name not in op._GRADIENT.of:

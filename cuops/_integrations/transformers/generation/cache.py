@@ -38,9 +38,11 @@ def _window_of(layer: Any) -> int:
 
 def steps_with_room(cache: Any) -> int:
     """For a round. Each makes the cache larger by a share of it, so that all of the copies take linear time."""
+    if reason := cache_refusal(cache):
+        raise Unsuited(reason)
     arrays = [array for layer in cache.layers for array in (layer.keys, layer.values)]
-    if cache_refusal(cache) or not arrays or not all(torch.is_tensor(each) and each.ndim == 4 for each in arrays):
-        raise Unsuited(cache_refusal(cache) or "some of its layers keep no keys and values")
+    if not arrays or not all(torch.is_tensor(each) and each.ndim == 4 for each in arrays):
+        raise Unsuited("some of its layers keep no keys and values")
     spare = _SPARE_BYTES + _SPARE_SHARE * sum(array.nbytes for array in arrays)
     return max(int(spare // sum(array.nbytes // array.shape[2] for array in arrays)), _FEWEST_STEPS)
 

@@ -56,8 +56,8 @@ class Choice:
         self._pad = None if pad is None or batch == 1 else int(pad)
         self._is_end = torch.isin(torch.arange(vocabulary, device=device), torch.cat(ends).to(device)) if ends else None
 
-        self._options = {_WARPERS[type(p)]: getattr(p, _WARPERS[type(p)]) for p in processors if type(p) in _WARPERS}
-        self._samples, self._options = samples, self._options if samples else {"temperature": 0.0}
+        warpers = {_WARPERS[type(p)]: getattr(p, _WARPERS[type(p)]) for p in processors if type(p) in _WARPERS}
+        self._samples, self._options = samples, warpers if samples else {"temperature": 0.0}
         self._seeds = torch.randint(2**62, (batch,), device=device) if samples else self.state.new_zeros(batch)
 
         self._bans: dict[int, list[Any]] = {}
@@ -68,10 +68,8 @@ class Choice:
                 end = each.min_length if type(each) is _BANS[0] else each.prompt_length_to_skip + each.min_new_tokens
                 self._bans.setdefault(end, []).append(each.eos_token_id.to(device).flatten())
             elif type(each) is _PENALTY:  # whether padding counts differs between releases, so it says so itself
-                self._penalty, self._seen = (
-                    each.penalty,
-                    each(prompts, torch.ones((batch, vocabulary), device=device)) != 1,
-                )
+                self._penalty = each.penalty
+                self._seen = each(prompts, torch.ones((batch, vocabulary), device=device)) != 1
         self._banned = torch.zeros(vocabulary, dtype=torch.bool, device=device) if self._bans else None
         self._ban_the_rest()
 

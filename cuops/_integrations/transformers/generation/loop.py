@@ -91,4 +91,5 @@ class Loop:
 def _failure(error: Exception) -> str:
     if isinstance(error, torch.OutOfMemoryError):  # its text is another each time
         return "there was no memory for a captured step"
-    return f"capturing its step raised {type(error).__name__}: {str(error).partition(chr(10))[0]}"
+    first_line = str(error).partition("\n")[0]
+    return f"capturing its step raised {type(error).__name__}: {first_line}"
