@@ -195,10 +195,31 @@ template <class T> struct Parked {
   }
 };
 
-// Combines a value over each aligned run of LANES lanes, a power of two. The whole warp has to call it.
+// Combines a value of any type that is made of words over each aligned run of LANES lanes, a power of two. The whole
+// warp has to call it.
 template <int LANES, class T, class Combine> __device__ T reduce_lanes(T value, Combine combine) {
+  constexpr int WORDS = sizeof(T) / 4;
 #pragma unroll
-  for (int distance = LANES / 2; distance > 0; distance /= 2)
-    value = combine(value, __shfl_xor_sync(FULL_WARP, value, distance));
+  for (int distance = LANES / 2; distance > 0; distance /= 2) {
+    auto other = bit_cast<Vec<u32, WORDS>>(value);
+#pragma unroll
+    for (int i = 0; i < WORDS; ++i) other[i] = __shfl_xor_sync(FULL_WARP, other[i], distance);
+    value = combine(value, bit_cast<T>(other));
+  }
   return value;
+}
+
+// N sums over each COUNT threads: a power of two up to 32, or else the whole block. Their order follows from COUNT
+// alone. `of_warp` is shared memory.
+template <int COUNT, int N, int WARPS>
+__device__ Vec<float, N> sum_over_threads(Vec<float, N> values, float (&of_warp)[N][WARPS]) {
+  const auto add = [](float a, float b) { return a + b; };
+  for (int i = 0; i < N; ++i) values[i] = reduce_lanes<lesser(COUNT, 32)>(values[i], add);
+  if constexpr (COUNT > 32) {
+    const int lane = threadIdx.x % 32;
+    for (int i = 0; i < N && lane == 0; ++i) of_warp[i][threadIdx.x / 32] = values[i];
+    __syncthreads();
+    for (int i = 0; i < N; ++i) values[i] = reduce_lanes<32>(lane < WARPS ? of_warp[i][lane] : 0.0f, add);
+  }
+  return values;
 }

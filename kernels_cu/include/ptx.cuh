@@ -126,16 +126,19 @@ __device__ inline uint2 fp8x4_to_half4(unsigned codes) {
 
 __device__ inline unsigned shared_address(const void* pointer) { return __cvta_generic_to_shared(pointer); }
 
+// Starts a copy of one float from global to shared memory (cp.async), or of a zero if it is not `wanted`. Before sm_80,
+// the copy happens at once.
+__device__ inline void copy_async(float* to, const float* from, bool wanted = true) {
 #if ARCH >= 80
-// Starts a copy of one float from global to shared memory (cp.async).
-__device__ inline void copy_async(float* to, const float* from) {
-  asm volatile("cp.async.ca.shared.global [%0], [%1], 4;" ::"r"(shared_address(to)), "l"(from) : "memory");
-}
+  asm volatile("cp.async.ca.shared.global [%0], [%1], 4, %2;" ::"r"(shared_address(to)), "l"(from), "r"(wanted ? 4 : 0)
+               : "memory");
+#else
+  *to = wanted ? *from : 0;
 #endif
+}
 
-// Starts a copy of 8 or 16 bytes from global to shared memory, or of zeros if they are not `wanted`. What is READ_ONCE
-// leaves the L2 cache first, and `to` then has to derive from `as_lane_varying`. Before sm_80, the copy happens at
-// once.
+// The same for 8 or 16 bytes. What is READ_ONCE leaves the L2 cache first, and `to` then has to derive from
+// `as_lane_varying`.
 template <int BYTES, bool READ_ONCE> __device__ void copy_async(void* to, const void* from, bool wanted) {
 #if ARCH >= 80
   const unsigned address = shared_address(to), size = wanted ? BYTES : 0;
@@ -199,16 +202,6 @@ __device__ inline void load_matrices(unsigned (&words)[4], const void* row) {
                : "=r"(words[0]), "=r"(words[1]), "=r"(words[2]), "=r"(words[3])
                : "r"(shared_address(row))
                : "memory");
-}
-
-// Starts a copy of one float, or of a zero if it is not `wanted`. Before sm_80, the copy happens at once.
-__device__ inline void copy_async(float* to, const float* from, bool wanted) {
-#if ARCH >= 80
-  asm volatile("cp.async.ca.shared.global [%0], [%1], 4, %2;" ::"r"(shared_address(to)), "l"(from), "r"(wanted ? 4 : 0)
-               : "memory");
-#else
-  *to = wanted ? *from : 0;
-#endif
 }
 
 // A counter between blocks. Who reads a sum also sees all that was written before the additions that made it.

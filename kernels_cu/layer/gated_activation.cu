@@ -3,12 +3,9 @@
 //   for row, column:
 //     out = activation(min(gate, limit)) * clamp(up, -limit, limit)
 //
-// Compiled in, beside the constants of activation.cuh:
-//   Data          the element type
-//   AXES, WIDTH   the axes before the last, and the length of that in `out`
-//   VEC           elements per access, and per thread
-#include "include/axes.cuh"
+// The constants are those of activation.cuh and elementwise.cuh.
 #include "layer/activation.cuh"
+#include "layer/elementwise.cuh"
 
 struct Params {
   View<const Data, AXES> gate, up;
@@ -20,18 +17,11 @@ struct Params {
 };
 
 extern "C" __global__ void __launch_bounds__(THREADS, ONE_BLOCK) gated_activation(const __grid_constant__ Params p) {
-  constexpr int PER_ROW = WIDTH / VEC;
-  const u64 thread = thread_index();
-  const i64 row = thread / PER_ROW;
-  if (row >= p.rows) return;
-  const int column = thread % PER_ROW * VEC;
-  const Vec<u32, AXES> index = p.axes.index_of(row);
-  begin_kernel(p.pdl);
-
-  const Vec<float, VEC> gate = widen<float>(load<VEC>(row_at(p.gate, index) + column));
-  const Vec<float, VEC> up = widen<float>(load<VEC>(row_at(p.up, index) + column));
-  Vec<float, VEC> result;
+  at_own_place(p, [&](const Place& place) {
+    const Floats gate = place.read(p.gate), up = place.read(p.up);
+    Floats result;
 #pragma unroll
-  for (int i = 0; i < VEC; ++i) result[i] = gated(gate[i], up[i], p.limit);
-  store(row_at(p.out, index) + column, narrow<Data>(result));
+    for (int i = 0; i < VEC; ++i) result[i] = gated(gate[i], up[i], p.limit);
+    place.write(p.out, result);
+  });
 }

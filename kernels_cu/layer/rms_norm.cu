@@ -7,14 +7,14 @@
 // A team of threads takes a row, and holds it in registers while they sum its squares. Only a row that is too wide for
 // that is read twice. The order of the sum follows from the constants alone, so no row's bits depend on the batch.
 //
-// Compiled in, beside the constants of team.cuh:
+// Compiled in, beside the constants of row_team.cuh:
 //   Data, Weight     element types
 //   ADDS, WEIGHTED   whether there is a residual, and a weight
 //   AXES             the axes before the last
 //   WEIGHT_VEC       elements per access
 #include "include/axes.cuh"
 #include "include/numbers.cuh"
-#include "layer/team.cuh"
+#include "layer/row_team.cuh"
 
 struct Params {
   View<const Data, AXES> x, residual;
@@ -59,7 +59,7 @@ extern "C" __global__ void __launch_bounds__(THREADS, ONE_BLOCK) rms_norm(const 
     });
   }
 
-  const float scale = rsqrtf(sum_over_team<1>({squares}, of_warp)[0] * (1.0f / WIDTH) + p.eps);
+  const float scale = rsqrtf(sum_over_threads<TEAM, 1>({squares}, of_warp)[0] * (1.0f / WIDTH) + p.eps);
 
   for (int start = 0; live && start < WIDTH; start += ROUND) {
     if (!FITS)

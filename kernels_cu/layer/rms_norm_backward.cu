@@ -8,7 +8,7 @@
 // For d_weight, a block walks many rows and leaves its sum in a row of `partials`, which sum_partials.cu adds up.
 // No addition is atomic, so the bits are the same on every run.
 //
-// Compiled in, beside the constants of team.cuh:
+// Compiled in, beside the constants of row_team.cuh:
 //   Data, Weight     element types
 //   ADDS, WEIGHTED   whether there is a d_sum, and a weight
 //   SUMS             whether d_weight is wanted
@@ -17,7 +17,7 @@
 //   BLOCKS           that fit a multiprocessor
 #include "include/axes.cuh"
 #include "include/numbers.cuh"
-#include "layer/team.cuh"
+#include "layer/row_team.cuh"
 
 struct Params {
   View<const Data, AXES> d_out, x, d_sum;
@@ -65,7 +65,7 @@ __device__ inline void differentiate(const Params& p, i64 row, float (&of_warp)[
       for (int j = 0; j < VEC; ++j) totals[0] += value[j] * value[j], totals[1] += product[j] * value[j];
     });
   }
-  totals = sum_over_team(totals, of_warp);
+  totals = sum_over_threads<TEAM>(totals, of_warp);
   const float scale = rsqrtf(totals[0] * (1.0f / WIDTH) + p.eps), along_x = totals[1] * (1.0f / WIDTH) * scale;
 
   for (int start = 0; live && start < WIDTH; start += ROUND) {

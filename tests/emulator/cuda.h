@@ -131,12 +131,6 @@ void hand_over(Queue& from, Queue& to);
 // A copy may read its source as soon as it is issued, which has to be allowed by then.
 inline void touch(const void* source) { *static_cast<const volatile char*>(source); }
 
-inline void copy_async(float* to, const float* from) {
-  touch(from);
-  memset(to, POISON, sizeof(float));
-  defer(thread_queue(COPIES), [=] { *to = *from; });
-}
-
 template <int BYTES, bool READ_ONCE> void copy_async(void* to, const void* from, bool wanted) {
   struct alignas(BYTES) Bytes { char bytes[BYTES]; };
   if (wanted) touch(from);
@@ -144,7 +138,7 @@ template <int BYTES, bool READ_ONCE> void copy_async(void* to, const void* from,
   defer(thread_queue(COPIES), [=] { *static_cast<Bytes*>(to) = wanted ? *static_cast<const Bytes*>(from) : Bytes{}; });
 }
 
-inline void copy_async(float* to, const float* from, bool wanted) { copy_async<4, false>(to, from, wanted); }
+inline void copy_async(float* to, const float* from, bool wanted = true) { copy_async<4, false>(to, from, wanted); }
 
 template <class T> T& as_lane_varying(T& object) { return object; }
 inline void commit_copies() { commit_group(thread_queue(COPIES)); }

@@ -13,8 +13,8 @@ from cuops._core import Backward, Example, Gradient, Inputs, Job, Op, number, on
 from cuops._ops import checks
 from cuops._ops.layer.reference import rms_norm
 from cuops._ops.layer.rms_norm_backward import RmsNormBackward
+from cuops._ops.layer.row_team import RowTeam
 from cuops._ops.layer.rows import as_rows, as_weight, row_fields, rows_like
-from cuops._ops.layer.team import Team
 from cuops._runtime.fields import Fields
 from cuops._runtime.plan import Gpu, Plan, plan_launch
 
@@ -109,7 +109,7 @@ class RmsNorm(Op):
     def _launch(
         self, gpu: Gpu, out: Layout, total: Layout | None, x: Layout, weight: Layout | None, residual: Layout | None
     ) -> Plan:
-        team, absent = Team.of(x, out, residual or x), Layout.null(x.dtype, x.ndim)
+        team, absent = RowTeam.of(x, out, residual or x), Layout.null(x.dtype, x.ndim)
         constants = {**team.constants(x, weight), "ADDS": residual is not None}
         fields: Fields = {
             "x": x,

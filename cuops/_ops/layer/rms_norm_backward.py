@@ -8,8 +8,8 @@ from dataclasses import dataclass
 from cuops._arrays import Array, Layout
 from cuops._core import Example, Inputs, Job, Op, number, on_host, read
 from cuops._ops.layer.reference import rms_norm_backward
+from cuops._ops.layer.row_team import RowTeam
 from cuops._ops.layer.rows import as_rows, as_weight, row_fields, rows_like
-from cuops._ops.layer.team import Team
 from cuops._runtime.fields import Fields
 from cuops._runtime.plan import Constants, Gpu, Plan, ceil_div, plan_launch
 
@@ -65,7 +65,7 @@ class RmsNormBackward(Op):
         weight: Layout | None,
         d_sum: Layout | None,
     ) -> list[Plan]:
-        team = Team.of(x, d_x, d_out, d_sum or x)
+        team = RowTeam.of(x, d_x, d_out, d_sum or x)
         resident = ceil_div(_RESIDENT_THREADS, team.block) if team.held <= 2 else 1
         blocks, partials = team.blocks(x), Layout.null("float32")
         if d_weight:

@@ -1,4 +1,4 @@
-"""The threads that share a row of a norm. The counterpart of team.cuh."""
+"""The threads that share a row of a norm. The counterpart of row_team.cuh."""
 
 from __future__ import annotations
 
@@ -16,7 +16,7 @@ _THREADS, _MOST_THREADS = 128, 512
 """Of a block of several rows, and of one that has a row to itself."""
 
 
-class Team(NamedTuple):
+class RowTeam(NamedTuple):
     width: int
     vec: int
     """Elements per access."""
@@ -25,7 +25,7 @@ class Team(NamedTuple):
     """The vectors that a thread holds at once."""
 
     @staticmethod
-    def of(x: Layout, *others: Layout) -> Team:
+    def of(x: Layout, *others: Layout) -> RowTeam:
         """For the rows of these arrays, which have one shape."""
         checks.row_size(x, x.shape[-1])
         width = operator.index(x.shape[-1])
@@ -33,7 +33,7 @@ class Team(NamedTuple):
         vectors = max(width // vec, 1)
         wanted = ceil_div(vectors, _HELD)
         threads = power_of_two_above(wanted) if wanted <= 32 else min(ceil_div(wanted, 32) * 32, _MOST_THREADS)
-        return Team(width, vec, threads, min(ceil_div(vectors, threads), _MOST_HELD))
+        return RowTeam(width, vec, threads, min(ceil_div(vectors, threads), _MOST_HELD))
 
     @property
     def block(self) -> int:

@@ -19,16 +19,3 @@ template <class Visit> __device__ void for_each_held(int start, Visit visit) {
     if (WIDTH % ROUND == 0 || column < WIDTH) visit(i, column);
   }
 }
-
-// N sums, in an order that follows from the constants alone. `of_warp` is shared memory.
-template <int N> __device__ Vec<float, N> sum_over_team(Vec<float, N> values, float (&of_warp)[N][THREADS / 32]) {
-  const auto add = [](float a, float b) { return a + b; };
-  for (int i = 0; i < N; ++i) values[i] = reduce_lanes<lesser(TEAM, 32)>(values[i], add);
-  if constexpr (TEAM > 32) {
-    const int lane = threadIdx.x % 32;
-    for (int i = 0; i < N && lane == 0; ++i) of_warp[i][threadIdx.x / 32] = values[i];
-    __syncthreads();
-    for (int i = 0; i < N; ++i) values[i] = reduce_lanes<32>(lane < TEAM / 32 ? of_warp[i][lane] : 0.0f, add);
-  }
-  return values;
-}
