@@ -11,7 +11,8 @@ from typing import Any, TypeVar
 from cuops._arrays import Layout
 from cuops._core.arguments import plain_number
 
-FLOATS = ("float16", "bfloat16", "float32", "float64")
+FLOATS_TO_32_BITS = ("float16", "bfloat16", "float32")
+FLOATS = (*FLOATS_TO_32_BITS, "float64")
 INTEGERS = ("int32", "int64")
 MAX_TOKENS = 2**31 - 1
 MAX_ROW_BYTES = 2**30

@@ -11,7 +11,7 @@ from typing import Any
 import torch
 
 from cuops._integrations.transformers import probing
-from cuops._integrations.transformers.internals import GATE
+from cuops._integrations.transformers.internals import GATE, tensors_of
 from cuops._integrations.transformers.mlps import Experts, Gate, Mlp
 from cuops._integrations.transformers.plain_gradients import has_plain_gradient
 from cuops._integrations.transformers.probing import Unsuited, agree, normal, outcome
@@ -22,11 +22,11 @@ _WIDTH = 16
 
 
 def recognise_activation(module: Any) -> Mlp | Experts | None:
-    projections = [name for name, child in module.named_children() if probing.tensors_of(child)]
+    projections = [name for name, child in module.named_children() if any(map(tensors_of, child.modules()))]
     others = {name: child for name, child in module.named_children() if name not in projections}
     if hasattr(type(module), GATE) and getattr(module, "has_gate", True):
         return _recognise_experts(module, others)
-    holds_tensors = probing.tensors_of(module, recurse=False)
+    holds_tensors = tensors_of(module)
     might_be = len(projections) in (2, 3) and not holds_tensors and probing.takes_one_input(type(module).forward)
     if might_be and (mlp := _recognise_mlp(module, projections, others)):
         return mlp

@@ -165,9 +165,9 @@ def parameters_of(module: Any) -> dict[str, Any]:
     return module._parameters  # type: ignore[no-any-return]
 
 
-def tensors_of(module: Any) -> list[Any]:
+def tensors_of(module: Any) -> dict[str, Any]:
     """Its own parameters and buffers."""
-    return [each for each in (*module._parameters.values(), *module._buffers.values()) if each is not None]
+    return {name: each for name, each in (module._parameters | module._buffers).items() if each is not None}
 
 
 def members_of(module: Any) -> dict[str, Any]:

@@ -9,7 +9,7 @@ from typing import Any
 
 import torch
 
-from cuops._integrations.transformers import formulas, probing
+from cuops._integrations.transformers import formulas, internals, probing
 from cuops._integrations.transformers.plain_gradients import OTHER_GRADIENT, has_plain_gradient
 from cuops._integrations.transformers.probing import Unsuited, agree, normal, outcome
 from cuops._integrations.transformers.records import record_of
@@ -69,7 +69,7 @@ def recognise_norm(module: Any) -> Norm | None:
 
 
 def _probe(module: Any) -> Norm | None:
-    shapes = {name: tensor.shape for name, tensor in probing.tensors_of(module).items()}
+    shapes = {name: tensor.shape for name, tensor in internals.tensors_of(module).items()}
     epsilons = [number for number in probing.numbers_of(module) if number < 1]
     weight_name, shape = next(iter(shapes.items()), (None, (_WEIGHTLESS_WIDTH,)))
     if len(shapes) > 1 or len(shape) != 1 or not epsilons or not probing.takes_one_input(type(module).forward):

@@ -47,10 +47,6 @@ def stand_in(module: Any, *, training: bool = False, **members: Any) -> Any:
     return other
 
 
-def tensors_of(module: Any, *, recurse: bool = True) -> dict[str, torch.Tensor]:
-    return dict([*module.named_parameters(recurse=recurse), *module.named_buffers(recurse=recurse)])
-
-
 def numbers_of(module: Any) -> list[float]:
     """The settings that might be an epsilon or a limit."""
     return [value for value in vars(module).values() if type(value) in (int, float) and 0 <= value < 1e30]

@@ -15,6 +15,7 @@ from numpy.typing import NDArray
 from cuops._arrays import Array, Layout
 from cuops._core import Example, Inputs, Job, Op, on_host, read, written
 from cuops._ops import checks
+from cuops._ops.attention.problem import check_gpu_dtype
 from cuops._ops.layer.gated_activation import GatedActivation
 from cuops._ops.layer.reference import gated_activation, rms_norm
 from cuops._ops.layer.rms_norm import RmsNorm
@@ -27,9 +28,16 @@ _PARTS = ("first", "second", "third")
 _THREADS, _STEP, _MOST_STAGES = 256, 64, 6
 
 
-class _Part(NamedTuple):
+class Weights(NamedTuple):
+    """Of one linear layer, as layouts or as arrays of any library."""
+
     weight: Any
     bias: Any
+
+    def rows(self, start: int, count: int) -> Weights:
+        if count == self.weight.shape[0]:
+            return self
+        return Weights(*[None if each is None else each[start : start + count] for each in self])
 
 
 @dataclass(frozen=True)
@@ -59,7 +67,7 @@ class DecodeLinear(Op):
         *[
             read(f"{part}_{kind}", optional=(part, kind) != ("first", "weight"))
             for part in _PARTS
-            for kind in _Part._fields
+            for kind in Weights._fields
         ],
     )
 
@@ -97,7 +105,7 @@ class DecodeLinear(Op):
             on_host(self._reference, *checked), lambda gpu: [self._launch(gpu, *checked)], () if out else (result,)
         )
 
-    def _reference(self, out: NDArray[Any], x: NDArray[Any], norm_weight: Any, residual: Any, *parts: _Part) -> None:
+    def _reference(self, out: NDArray[Any], x: NDArray[Any], norm_weight: Any, residual: Any, *parts: Weights) -> None:
         real = np.float32 if x.itemsize == 4 else np.float64  # so that the order of a sum does not show in 16 bits
         weights = [part.weight.T.astype(real, copy=False) for part in parts]
         biases = [np.float32(0) if part.bias is None else part.bias.astype(np.float32) for part in parts]
@@ -112,10 +120,9 @@ class DecodeLinear(Op):
                 out[piece] = np.concatenate(sums, -1) + (0 if residual is None else residual[piece].astype(np.float32))
 
     def _launch(
-        self, gpu: Gpu, out: Layout, x: Layout, norm_weight: Layout | None, residual: Layout | None, *parts: _Part
+        self, gpu: Gpu, out: Layout, x: Layout, norm_weight: Layout | None, residual: Layout | None, *parts: Weights
     ) -> Plan:
-        if x.dtype == "float32" or (x.dtype == "bfloat16" and gpu.arch < 80):
-            raise TypeError(f"x has dtype {x.dtype}, but needs 16 bits on a GPU, and before sm_80, float16")
+        check_gpu_dtype(gpu, x)
         checks.row_size(x, x.shape[-1])
         activation, outputs, warps = self.activation or GatedActivation(), out.shape[-1], _THREADS // 32
         # With PDL, the next kernel's block has to fit beside this one's. Each takes 1 KiB more than it asks for.
@@ -190,16 +197,16 @@ def linear_for(tokens: int, norm: RmsNorm | None, activation: GatedActivation | 
     return DecodeLinear(activation, norm.eps, norm.weight_offset, 8 if tokens <= 8 else 16, True)
 
 
-def _checked_part(x: Layout, weight: Layout, bias: Layout | None) -> _Part:
+def _checked_part(x: Layout, weight: Layout, bias: Layout | None) -> Weights:
     checks.same_dtype(weight, x)
     checks.shape(weight, "outputs", x.shape[-1])
     if bias:
         checks.same_dtype(bias, x)
         checks.shape(bias, weight.shape[0])
-    return _Part(_aligned(weight), bias and checks.contiguous_rows(bias))
+    return Weights(_aligned(weight), bias and checks.contiguous_rows(bias))
 
 
-def _part_fields(parts: Sequence[_Part], counts: Sequence[int], blocks: Sequence[int]) -> Fields:
+def _part_fields(parts: Sequence[Weights], counts: Sequence[int], blocks: Sequence[int]) -> Fields:
     """With the outputs and the blocks of those that have their own."""
     fields, dtype = dict[str, Fields](), parts[0].weight.dtype
     for place, name in enumerate(_PARTS):

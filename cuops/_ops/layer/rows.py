@@ -8,12 +8,10 @@ from cuops._arrays import Layout
 from cuops._ops import checks
 from cuops._runtime.fields import Fields
 
-DTYPES = ("float16", "bfloat16", "float32")
-
 
 def as_rows(array: Layout) -> Layout:
     """Checks a call's first array. A single row gains a leading axis."""
-    checks.dtype(array, DTYPES)
+    checks.dtype(array, checks.FLOATS_TO_32_BITS)
     if array.ndim == 0:
         raise checks.wrong_shape(array, "at least one axis")
     checks.token_count(array, math.prod(array.shape[:-1]))
@@ -30,7 +28,7 @@ def rows_like(array: Layout, first: Layout, shape: tuple[int, ...]) -> Layout:
 
 def as_weight(weight: Layout, x: Layout) -> Layout:
     """Checks a factor for each column."""
-    checks.dtype(weight, DTYPES)
+    checks.dtype(weight, checks.FLOATS_TO_32_BITS)
     checks.shape(weight, x.shape[-1])
     return checks.contiguous_rows(weight)
 

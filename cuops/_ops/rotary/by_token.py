@@ -14,7 +14,6 @@ from numpy.typing import NDArray
 from cuops._arrays import Array, Layout
 from cuops._core import Example, Inputs, Job, Op, on_host, read
 from cuops._ops import checks
-from cuops._ops.layer.rows import DTYPES
 from cuops._ops.pieces import pieces
 from cuops._ops.rotary.gradient import Rotation
 from cuops._runtime.fields import Fields
@@ -60,7 +59,7 @@ class RotaryByToken(Rotation):
         return replace(self, source=self.target, target=self.source, transposed=not self.transposed)
 
     def _prepare(self, query: Layout, key: Layout | None, cos: Layout, sin: Layout) -> Job:
-        checks.dtype(query, DTYPES)
+        checks.dtype(query, checks.FLOATS_TO_32_BITS)
         order = (0, 1, 2, 3) if self.token_major else (0, 2, 1, 3)  # to `[B, S, H, D]`, and back
         checks.shape(query, *["BSHD"[axis] for axis in order])
         batch, length, _, head_size = query.permute(*order).shape
@@ -68,7 +67,7 @@ class RotaryByToken(Rotation):
         if key:
             checks.same_dtype(key, query)
             checks.shape(key, *[(batch, length, "Hk", head_size)[axis] for axis in order])
-        checks.dtype(cos, DTYPES)
+        checks.dtype(cos, checks.FLOATS_TO_32_BITS)
         checks.shape(cos, 1 if cos.shape[:1] == (1,) else batch, length, "columns")
         checks.same_dtype(sin, cos)
         checks.shape(sin, *cos.shape)

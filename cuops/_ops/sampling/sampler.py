@@ -18,7 +18,6 @@ from cuops._ops.sampling.reference import BAD_LOGITS, sample
 from cuops._runtime.fields import Fields, indices
 from cuops._runtime.plan import MAX_GRID, Constants, Gpu, Plan, ceil_div, plan_launch, power_of_two_above
 
-_DTYPES = ("float16", "bfloat16", "float32")
 _TOKENS_OF_THREAD = 8
 """Until the team is as large as it can be."""
 _MOST_BLOCKS, _CLUSTERED_THREADS = 8, 256
@@ -81,7 +80,7 @@ class Sampler(Op):
 
     def _prepare(self, logits: Layout, seeds: Layout, positions: Layout, *rest: Any) -> Job:
         options, out = Options(*rest[:-1]), rest[-1]
-        checks.dtype(logits, _DTYPES)
+        checks.dtype(logits, checks.FLOATS_TO_32_BITS)
         if logits.ndim != 2 or logits.shape[1] == 0:
             raise checks.wrong_shape(logits, "[B, V], with a V of at least 1")
         logits, rows = checks.contiguous_rows(logits), logits.shape[0]

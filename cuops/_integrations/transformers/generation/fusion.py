@@ -11,7 +11,7 @@ from __future__ import annotations
 import weakref
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
-from typing import Any, NamedTuple, TypeVar
+from typing import Any, TypeVar
 
 import torch
 from torch import Tensor
@@ -21,7 +21,7 @@ from cuops._core import Op
 from cuops._integrations.transformers import tensors
 from cuops._integrations.transformers.deferred import Deferred, Pending, Value
 from cuops._ops.cache.rotary_append import RotaryAppend
-from cuops._ops.layer.decode_linear import beats_matrix_library, linear_for
+from cuops._ops.layer.decode_linear import Weights, beats_matrix_library, linear_for
 from cuops._ops.layer.gated_activation import GatedActivation
 from cuops._ops.layer.rms_norm import RmsNorm
 from cuops._ops.rotary.by_token import RotaryByToken
@@ -38,18 +38,6 @@ class Norm(Pending):
 
     def launch(self) -> None:
         self.op(self.x.ready(), self.weight, out=self.out)
-
-
-class Weights(NamedTuple):
-    weight: Tensor
-    bias: Tensor | None
-
-    def rows(self, start: int, count: int) -> Weights:
-        if count == self.weight.shape[0]:
-            return self
-        return Weights(
-            self.weight[start : start + count], self.bias if self.bias is None else self.bias[start : start + count]
-        )
 
 
 @dataclass(eq=False)

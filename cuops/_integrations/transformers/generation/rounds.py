@@ -59,7 +59,7 @@ class Round:
         cache = RoundCache(self._cache, self.steps, self._left_pads, starts)
         positions, rows = cache.counters["position"][:, None], cache.counters["row"]
         # The graph has their addresses, and a streamer or another thread may replace them.
-        weights = [each.detach() for module in self._modules for each in internals.tensors_of(module)]
+        weights = [each.detach() for module in self._modules for each in internals.tensors_of(module).values()]
         is_training = any(module.training for module in self._modules)
         model = angles.with_tables(self._model, self._embeddings, positions, rows, self.steps)
 
