@@ -295,3 +295,101 @@ def test_hooks_that_edit_in_place_or_end_before_the_backward_pass():
         return {name: weight.grad for name, weight in model.named_parameters()}
 
     assert_same_gradients(run(patched("llama")), run(build("llama")))
+
+
+def layer_in_place(self, x, attention_mask, position_embeddings, **options):
+    x = x.clone()
+    x += self.self_attn(self.input_layernorm(x), position_embeddings, attention_mask)[0]
+    x += self.mlp(self.post_attention_layernorm(x))
+    return x
+
+
+def in_16_bits(make, device, checkpoint=None, forward=None):
+    """The checkpoint is None, or whether it is reentrant."""
+    model = make("llama", "sdpa", use_cache=False).to(device, torch.float16)
+    for layer in model.model.layers if forward else ():
+        layer.forward = functools.partial(forward, layer)
+    for layer in model.model.layers if checkpoint is not None else ():
+        layer.forward = functools.partial(checkpointed, layer.forward, checkpoint)
+    return model
+
+
+def checkpointed(function, reentrant, x, **options):
+    return torch.utils.checkpoint.checkpoint(functools.partial(function, **options), x, use_reentrant=reentrant)
+
+
+@pytest.mark.parametrize("checkpoint", [None, False, True])
+def test_layer_that_adds_in_place(checkpoint, model_device):
+    stock, model = (in_16_bits(make, model_device, checkpoint, layer_in_place) for make in (build, patched))
+    for _ in range(3):
+        assert_same_gradients(gradients(model), gradients(stock), 3e-2)
+    assert cuops.report(model).fell_back == NONE
+
+
+def test_layer_that_adds_in_place_compiled():
+    torch.compiler.reset()
+    stock, model = (in_16_bits(make, "cpu", None, layer_in_place) for make in (build, patched))
+    model.model.layers[0].compile(fullgraph=True, backend="aot_eager")
+    assert_same_gradients(gradients(model), gradients(stock), 3e-2)
+
+
+def test_norms_copy_nothing_after_the_first_step_until_their_caller_is_replaced(monkeypatch):
+    stock, model = (in_16_bits(make, "cpu") for make in (build, patched))
+    for each in (stock, model):
+        gradients(each)
+    inputs, saved = [], []
+    for module in model.modules():
+        if isinstance(module, llama.LlamaRMSNorm):
+            module.register_forward_pre_hook(lambda _, given: inputs.append(given[0]))
+    with torch.autograd.graph.saved_tensors_hooks(lambda each: saved.append(each) or each, lambda each: each):
+        model(batch()[0])
+    assert len(inputs) == 2 * LAYERS + 1 and {x.data_ptr() for x in inputs} <= {x.data_ptr() for x in saved}
+    monkeypatch.setattr(llama.LlamaDecoderLayer, "forward", layer_in_place)
+    assert_same_gradients(gradients(model), gradients(stock), 3e-2)
+
+
+@pytest.mark.parametrize("checkpoint", [None, False])
+def test_caller_that_starts_to_write_late_is_told_once(checkpoint):
+    def forward(layer, x, **options):
+        x = x.clone()
+        change = layer.mlp(layer.input_layernorm(x))
+        return layer.post_attention_layernorm(x.add_(change) if in_place else x + change)
+
+    stock, model = (in_16_bits(make, "cpu", checkpoint, forward) for make in (build, patched))
+    in_place = False
+    gradients(model)
+    in_place = True
+    with pytest.raises(RuntimeError, match=r"changed in place.*run the forward and backward pass again"):
+        gradients(model)
+    model.zero_grad()
+    assert_same_gradients(gradients(model), gradients(stock), 3e-2)
+
+
+def test_norm_of_a_tensor_from_inference_mode():
+    with torch.inference_mode():
+        x = torch.randn(3, 64).half()
+    stock, norm = (in_16_bits(make, "cpu").model.norm for make in (build, patched))
+    for each in (stock, norm, stock, norm):
+        each(x).sum().backward()
+    assert_close(norm.weight.grad, stock.weight.grad, 1e-2)
+
+
+@pytest.mark.parametrize("reentrant", [False, True])
+@pytest.mark.parametrize("calls", ["patch", "unpatch", "patch patch", "patch unpatch patch"])
+def test_patch_and_unpatch_before_a_checkpointed_backward_pass(calls, reentrant):
+    """A forward pass comes before each call, and one backward pass takes them all."""
+
+    def run(model, change):
+        model.train().gradient_checkpointing_enable({"use_reentrant": reentrant})
+        loss = 0
+        for name in calls.split():
+            loss = loss + model(**arguments("right")).loss
+            change(name, model)
+        kinds = [(type(module), set(vars(module))) for module in model.modules()]
+        loss.backward()
+        assert [(type(module), set(vars(module))) for module in model.modules()] == kinds
+        return {name: weight.grad for name, weight in model.named_parameters()}
+
+    model = (patched if calls == "unpatch" else build)("llama", "sdpa")
+    found = run(model, lambda name, model: getattr(cuops, name)(model))
+    assert_same_gradients(found, run(build("llama", "sdpa"), lambda name, model: None))

@@ -6,6 +6,8 @@ plain_gradients.py, formulas.py
                  learn whether an op's gradient may stand for a module's, and give its second derivative
 norms.py, activations.py, attention_modules.py, mask_makers.py
                  recognise one kind of module each, and say what it then runs
+saved_inputs.py, checkpoints.py
+                 keep what a backward pass needs, if a norm's input or the patch itself changes before it
 generation/      the loop of `generate`, whose steps run on the tensors of deferred.py
 records.py       counts the calls, for report.py
 named.py         the implementation "cuops", which shares attention.py and masks.py with the patch

@@ -1,12 +1,26 @@
-"""Who gets the result of an attention module. Eager attention has weights in it, which other code may read."""
+"""Who calls a module. That code may read the weights of eager attention, or overwrite the input of a norm."""
 
 from __future__ import annotations
 
 import sys
-from types import CodeType
+from types import CodeType, FrameType
 
 _GO_BETWEENS = ("cuops.", "torch.nn.", "transformers.utils.", "kernels.", "accelerate.")
 """The files that only hand the result on."""
+
+
+def _beyond_go_betweens(frame: FrameType) -> tuple[int, FrameType]:
+    """The first such frame, and how far up it is."""
+    depth = 0
+    # The copy of a module's forward has no file.
+    while frame.f_globals.get("__name__", "cuops.").startswith(_GO_BETWEENS) and frame.f_back:
+        depth, frame = depth + 1, frame.f_back
+    return depth, frame
+
+
+def calling_code() -> CodeType:
+    """Of the module that is running."""
+    return _beyond_go_betweens(sys._getframe(1))[1].f_code
 
 
 class Caller:
@@ -22,11 +36,8 @@ class Caller:
                 return True
         except ValueError:  # the stack is not that deep
             pass
-        depth, frame = 0, sys._getframe()
-        # The copy of the module's forward has no file.
-        while (file := frame.f_globals.get("__name__", "cuops.")).startswith(_GO_BETWEENS) and frame.f_back:
-            depth, frame = depth + 1, frame.f_back
-        if not file.startswith("transformers."):
+        depth, frame = _beyond_go_betweens(sys._getframe())
+        if not frame.f_globals.get("__name__", "").startswith("transformers."):
             return False
         self._found = depth, frame.f_code
         return True

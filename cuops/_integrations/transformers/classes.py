@@ -68,7 +68,7 @@ def runs_class_forward(module: Any) -> bool:
     return "forward" not in module.__dict__ or any([_is_bound(module, name) for name in _BOUND_FORWARDS])
 
 
-def _set_class(module: Any, kind: Any) -> None:
+def set_class(module: Any, kind: Any) -> None:
     for name in _BOUND_FORWARDS:
         if _is_bound(module, name):
             vars(module)[name] = types.MethodType(kind.forward, module)
@@ -76,12 +76,12 @@ def _set_class(module: Any, kind: Any) -> None:
 
 
 def replace(module: Any, part: Part) -> None:
-    _set_class(module, _subclass(_Origin(type(module), part)))
+    set_class(module, _subclass(_Origin(type(module), part)))
 
 
 def put_back(module: Any) -> None:
     if (kind := own_class(type(module))) is not type(module):
-        _set_class(module, kind)
+        set_class(module, kind)
 
 
 def _derive(base: Any, members: dict[str, Any], metaclass: Any = type) -> Any:

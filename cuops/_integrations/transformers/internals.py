@@ -8,6 +8,7 @@ from __future__ import annotations
 
 import contextlib
 import functools
+import gc
 from collections.abc import Callable, Iterator
 from typing import Any
 
@@ -36,6 +37,7 @@ try:
     from torch.utils._device import DeviceContext
     from torch.utils._python_dispatch import _disable_current_modes
     from torch.utils._pytree import tree_leaves, tree_map_only
+    from torch.utils.checkpoint import _CheckpointFrame
     from transformers.utils.output_capturing import _active_collector
 except ImportError as error:
     raise ImportError(
@@ -96,6 +98,20 @@ def decoding(model: Any) -> Any:
 
 def pad_token_of(config: Any) -> Any:
     return config._pad_token_tensor
+
+
+def watch_for_writes(tensor: Any) -> Callable[[], bool]:
+    """Gives a function that says whether it, or a view of it, has been written since. That holds none of its memory."""
+    alias, version = tensor.detach(), tensor._version
+    alias.data = tensor.new_empty(0)
+    return lambda: bool(alias._version != version)
+
+
+def wrap_recomputations(decorator: Callable[[Any], Any]) -> None:
+    """Of every non-reentrant checkpoint that still awaits its backward pass. PyTorch keeps no list of them."""
+    for frame in gc.get_referrers(_CheckpointFrame):
+        if type(frame) is _CheckpointFrame:
+            frame.recompute_fn = decorator(frame.recompute_fn)
 
 
 def _is_checkpointed() -> bool:

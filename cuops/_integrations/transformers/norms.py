@@ -12,7 +12,8 @@ import torch
 from cuops._integrations.transformers import formulas, internals, probing
 from cuops._integrations.transformers.plain_gradients import OTHER_GRADIENT, has_plain_gradient
 from cuops._integrations.transformers.probing import Unsuited, agree, normal, outcome
-from cuops._integrations.transformers.records import record_of
+from cuops._integrations.transformers.records import Record, record_of
+from cuops._integrations.transformers.saved_inputs import run_norm
 from cuops._integrations.transformers.settings import Settings
 from cuops._integrations.transformers.tensors import MIXED_DTYPES, OTHER_ARGUMENTS, attempt, refusal, widens
 from cuops._ops.layer.rms_norm import RmsNorm
@@ -33,7 +34,7 @@ class Norm:
     def members(self, base: Any) -> dict[str, Any]:
         op, weight_name, mixed_dtype, change = self.op, self.weight_name, self.mixed_dtype, self.settings.change
 
-        def normalise(module: Any, x: Any) -> Any:
+        def normalise(module: Any, record: Record, x: Any) -> Any:
             if not self.has_plain_gradient and torch.is_grad_enabled():
                 return OTHER_GRADIENT
             weight = getattr(module, weight_name) if weight_name else None
@@ -41,13 +42,14 @@ class Norm:
                 if not (mixed_dtype == torch.float32 and widens(x, weight)):
                     return MIXED_DTYPES
                 x = x.float()
-            return attempt(op, (x, weight, None, None, None), refusal, formulas.rms_norm)
+            values = x, weight, None, None, None
+            return attempt(op, values, refusal, formulas.rms_norm, functools.partial(run_norm, record))
 
         @functools.wraps(base.forward)
         def forward(module: Any, /, *arguments: Any, **options: Any) -> Any:
             if record := record_of(module):
                 is_as_probed = len(arguments) == 1 and not options and isinstance(arguments[0], torch.Tensor)
-                new = (change(module) or normalise(module, arguments[0])) if is_as_probed else OTHER_ARGUMENTS
+                new = (change(module) or normalise(module, record, arguments[0])) if is_as_probed else OTHER_ARGUMENTS
                 if not isinstance(new, str):
                     record.count("norm")
                     return new[0]

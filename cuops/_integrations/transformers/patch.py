@@ -16,6 +16,7 @@ from cuops._integrations.transformers.attention_modules import (
     uses_interface,
     weights_readers,
 )
+from cuops._integrations.transformers.checkpoints import sparing_checkpoints
 from cuops._integrations.transformers.generation.entry import Generator
 from cuops._integrations.transformers.mask_makers import recognise_mask_maker
 from cuops._integrations.transformers.norms import recognise_norm
@@ -28,7 +29,17 @@ def modules_of(models: list[Any]) -> list[Any]:
 
 
 def apply(models: list[Any], generate: bool) -> None:
-    restore(models)
+    with sparing_checkpoints(modules_of(models)):
+        _put_back(models)
+        _replace(models, generate)
+
+
+def restore(models: list[Any]) -> None:
+    with sparing_checkpoints(modules_of(models)):
+        _put_back(models)
+
+
+def _replace(models: list[Any], generate: bool) -> None:
     readers = {module: reader for model in models for module, reader in weights_readers(model)}
     records = {module: Record(weights_reader=readers.get(module), generates=generate) for module in modules_of(models)}
     with probing():
@@ -49,7 +60,7 @@ def apply_again(module: Any) -> None:
         classes.replace(module, part)
 
 
-def restore(models: list[Any]) -> None:
+def _put_back(models: list[Any]) -> None:
     for module in modules_of(models):
         classes.put_back(module)
         vars(module).pop(RECORD, None)

@@ -92,12 +92,16 @@ def linear_refusal(x: Any, *others: Any) -> str | None:
 
 
 def attempt(
-    op: Op, values: tuple[Any, ...], refuse: Callable[..., str | None], formula: autograd.Formula | None = None
+    op: Op,
+    values: tuple[Any, ...],
+    refuse: Callable[..., str | None],
+    formula: autograd.Formula | None = None,
+    run_recorded: Callable[..., Sequence[torch.Tensor]] = autograd.run,
 ) -> Sequence[torch.Tensor] | str:
     """The op's new tensors, or why it cannot take the values. `refuse` says so of all that it is likely to meet.
 
     Decoding is bound by the host, so it is asked only about a kind of call that has not run before. `formula` gives
-    a second derivative.
+    a second derivative, and `run_recorded` makes a call that autograd records.
     """
     if is_in_a_mode():
         return IN_A_MODE
@@ -112,7 +116,7 @@ def attempt(
             return op._run(values)
         if _is_exporting():
             return _EXPORTED
-        return autograd.run(op, values, None if is_dynamo_compiling() else formula)
+        return run_recorded(op, values, None if is_dynamo_compiling() else formula)
     except NoGradientError:
         return NEEDS_GRADIENT
     except ValueError:  # shapes that only broadcast, or rows that do not start on 16 bytes. Nothing has been written
