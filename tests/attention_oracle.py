@@ -8,6 +8,7 @@ import numpy as np
 from backends import FP8
 
 import cuops
+from cuops._ops.attention.dropout import gains
 
 TOLERANCES = {"float16": 2e-3, "bfloat16": 1.2e-2, "float32": 2e-5, "float64": 1e-12}
 """Of a row's L2 error, relative to its norm. Weights and results are each rounded once to the dtype."""
@@ -29,8 +30,8 @@ def sees(queries, keys, i, causal=True, window=None, tree=None):
     return seen
 
 
-def attend(query, key, value, *, scale=None, softcap=None, sinks=None, shown=None, **mask):
-    """One sequence: `[nq, H, Dv]` and its LSE. `shown` is a further mask `[H, nq, nk]`."""
+def attend(query, key, value, *, scale=None, softcap=None, sinks=None, shown=None, slopes=None, gain=None, **mask):
+    """One sequence: `[nq, H, Dv]` and its LSE. `shown` is a further mask `[H, nq, nk]`, and `gain` that of dropout."""
     query, key, value = (np.asarray(array, np.float64) for array in (query, key, value))
     (queries, heads, size), group = query.shape, query.shape[1] // key.shape[1]
     out, lse = np.zeros((queries, heads, value.shape[2])), np.full((queries, heads), -np.inf)
@@ -41,9 +42,25 @@ def attend(query, key, value, *, scale=None, softcap=None, sinks=None, shown=Non
             keys, values = key[own, head // group], value[own, head // group]
             scores = keys @ query[i, head] * (size**-0.5 if scale is None else scale)
             scores = softcap * np.tanh(scores / softcap) if softcap else scores
+            if slopes is not None:
+                scores -= float(slopes[head]) * abs(len(key) - queries + i - np.flatnonzero(own))
             lse[i, head] = np.logaddexp.reduce([*scores, -np.inf if sinks is None else float(sinks[head])])
-            out[i, head] = np.exp(scores - lse[i, head]) @ values
+            out[i, head] = np.exp(scores - lse[i, head]) * (1 if gain is None else gain[head, i, own]) @ values
     return out, lse
+
+
+SEED = 2**40 + 7
+
+
+def gain_of(op, sequence, heads, queries, keys, seed=SEED):
+    """Any mask would be right, so this one is the op's own. test_alibi_and_dropout.py shows that it is random."""
+    chance = getattr(op, "dropout", 0)
+    return gains(chance, seed, sequence, heads, np.arange(queries), np.arange(keys)) if chance else None
+
+
+def slopes_for(sequences, heads):
+    """Steep, flat and negative ones."""
+    return np.resize(np.float32([0.5, 0.01, -0.3, 0.1, 0.04]), (sequences, heads))
 
 
 def assert_close(actual, expected, dtype, lse_tolerance=2e-4):
@@ -68,6 +85,7 @@ class Case:
     fp8: tuple = (False, False)
     padding: int = 0
     sinks: bool = False
+    alibi: bool = False
     tree: int = 0
     offsets: bool = True
     gaps: int = 0
@@ -86,6 +104,7 @@ class Case:
         self.query = rng.standard_normal((tokens, heads, self.sizes[0])).astype(self.dtype)
         self.query[self.starts[-1] :] = np.nan
         self.sink_values = rng.standard_normal(heads).astype(self.dtype) if self.sinks else None
+        self.slopes = slopes_for(len(self.lengths), heads) if self.alibi else None
         self.tree_mask = rng.random((tokens, self.tree)) < 0.6 if self.tree else None
         self.scales = [rng.uniform(0.5, 2, key_heads).astype(np.float32) if fp8 else None for fp8 in self.fp8]
         self.keys, self.seen = [], []
@@ -114,9 +133,10 @@ class Case:
     def expected(self):
         scoring, results = {"scale": self.op.scale, "softcap": self.op.softcap, "sinks": self.sink_values}, []
         nothing = [np.zeros((0, self.heads[1], size)) for size in self.sizes]
-        for (start, end), pair in zip(
-            itertools.pairwise([*self.starts, len(self.query)]), [*self.keys, nothing], strict=True
-        ):
+        rows = itertools.pairwise([*self.starts, len(self.query)])
+        for b, ((start, end), pair) in enumerate(zip(rows, [*self.keys, nothing], strict=True)):
+            scoring["slopes"] = self.slopes[b] if self.alibi and b < len(self.slopes) else None
+            scoring["gain"] = gain_of(self.op, b, self.heads[0], end - start, len(pair[0]))
             scaled = [
                 a if s is None else a.astype(np.float64) * s[:, None] for a, s in zip(pair, self.scales, strict=True)
             ]
@@ -128,8 +148,9 @@ class Case:
         """By the op's names."""
         counts = [keys for _, keys in self.lengths]
         arrays = {"query": self.query, "cu_seqlens_q": np.int32(self.starts) if self.offsets else None}
-        arrays |= {"sinks": self.sink_values}
+        arrays |= {"sinks": self.sink_values, "alibi_slopes": self.slopes}
         if not self.page_size:
+            arrays["seed"] = np.int64([SEED]) if self.op.dropout else None
             tail = [np.full((3 * self.offsets, self.heads[1], size), np.nan, self.dtype) for size in self.sizes]
             key, value = (np.concatenate(parts) for parts in zip(*self.keys, tail, strict=True))
             return arrays | {

@@ -5,7 +5,7 @@ import functools
 
 import numpy as np
 import pytest
-from attention_oracle import sees
+from attention_oracle import SEED, gain_of, sees, slopes_for
 
 import cuops
 from cuops._ops.layer.head_major import HeadMajorAttention
@@ -36,6 +36,7 @@ class Case:
     padding: int = 0
     sinks: bool = False
     d_lse: bool = False
+    alibi: bool = False
     flashmask: np.ndarray | None = None
     settings: dict = dataclasses.field(default_factory=dict)
 
@@ -70,6 +71,10 @@ class Case:
         inputs = {name: rng.standard_normal(shape).astype(self.dtype) for name, shape in shapes.items()}
         return inputs | {"d_lse": rng.standard_normal((entries, queries, heads), np.float32) * self.d_lse}
 
+    @property
+    def slopes(self):
+        return slopes_for(len(self.lengths), self.heads[0])
+
     def in_reach(self, queries, keys):
         """By their positions."""
         count, mask = keys.stop - keys.start, {"causal": self.op.causal, "window": self.op.window}
@@ -87,7 +92,7 @@ class Case:
         ]
         out, lse = torch.zeros_like(given["d_out"]), torch.full_like(given["d_lse"], -torch.inf)
         loss, group = sum(leaf.sum() * 0 for leaf in leaves), self.heads[0] // self.heads[1]
-        for b, queries, keys in self.sequences:
+        for number, (b, queries, keys) in enumerate(self.sequences):
             visible = np.tile(self.in_reach(queries, keys), (self.heads[0], 1, 1))
             if self.flashmask is not None:
                 shown = shown_by(self.flashmask[b % len(self.flashmask)], visible.shape[1], self.op.causal)
@@ -95,10 +100,16 @@ class Case:
             own_key, own_value = (array[b, keys].repeat_interleave(group, 1) for array in (key, value))
             scores = torch.einsum("qhd,khd->hqk", query[b, queries], own_key) * (self.op.scale or self.sizes[0] ** -0.5)
             scores = self.op.softcap * torch.tanh(scores / self.op.softcap) if self.op.softcap else scores
+            if self.alibi:
+                _, nq, nk = scores.shape
+                distance = torch.tensor(abs(nk - nq + np.arange(nq)[:, None] - np.arange(nk)))
+                scores = scores - (torch.tensor(self.slopes[number])[:, None, None].double() * distance).to(scores)
+            gain = gain_of(self.op, number, *scores.shape)
             has_weights = torch.tensor(visible.any(axis=2) | self.sinks).T
             sink = sinks[:, None].expand(scores.shape[:2]) if self.sinks else torch.where(has_weights.T, -torch.inf, 0)
             scores = torch.cat([scores.masked_fill(~torch.tensor(visible), -torch.inf), sink[..., None].to(scores)], 2)
-            own_out = torch.einsum("hqk,khd->qhd", scores.softmax(2)[..., :-1], own_value)
+            weights = scores.softmax(2)[..., :-1] * (1 if gain is None else torch.tensor(gain).to(scores))
+            own_out = torch.einsum("hqk,khd->qhd", weights, own_value)
             own_lse = scores.logsumexp(2).T
             loss = loss + (own_out * given["d_out"][b, queries]).sum() + (own_lse * given["d_lse"][b, queries]).sum()
             out[b, queries], lse[b, queries] = own_out.detach(), own_lse.detach().masked_fill(~has_weights, -torch.inf)
@@ -144,13 +155,14 @@ class Case:
         elif self.flashmask is not None:
             arrays["startend_row_indices"] = self.flashmask
         optional = {name: self.in_form(name, self.inputs[name]) for name in ("sinks", "d_lse") if getattr(self, name)}
-        return arrays | optional
+        return arrays | optional | ({"alibi_slopes": self.slopes} if self.alibi else {})
 
     def put(self, backend):
         return {name: None if array is None else backend.put(array) for name, array in self.arrays.items()}
 
     def call(self, arrays):
-        options = {name: array for name, array in arrays.items() if name in ("sinks", "d_lse")}
+        options = {name: array for name, array in arrays.items() if name in ("sinks", "d_lse", "alibi_slopes")}
+        options |= {"seed": SEED} if self.settings.get("dropout") else {}
         return self.op.backward(*[array for name, array in arrays.items() if name not in options], **options)
 
     def run(self, backend, **changes):

@@ -202,13 +202,14 @@ class Op(Plannable):
     def _new_backward_op(self) -> Op:
         raise NotImplementedError
 
+    @not_converted
     def _backward_op(self) -> Op:
         """Made only once, outside a graph."""
         return self._new_backward_op() if is_traced() else self._kept_backward_op
 
     @functools.cached_property
     def _kept_backward_op(self) -> Op:
-        return self._new_backward_op()
+        return untranslated(self._new_backward_op)
 
     @not_converted
     def _run(self, values: tuple[Any, ...]) -> Sequence[Array]:

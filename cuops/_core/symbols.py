@@ -149,6 +149,7 @@ class Symbol:
     __mod__, __rmod__ = _arithmetic(operator.mod, "%", None), _arithmetic(operator.mod, "%", None, swapped=True)
     __floordiv__ = _arithmetic(operator.floordiv, "//", 1)
     __rfloordiv__ = _arithmetic(operator.floordiv, "//", None, swapped=True)
+    __rtruediv__ = _arithmetic(operator.truediv, "/", None, swapped=True)
     __eq__, __ne__ = _comparison(operator.eq, "==", 0, 1), _comparison(operator.ne, "!=", 0, 1)
     __lt__, __le__ = _comparison(operator.lt, "<", 0), _comparison(operator.le, "<=", 1)
     __gt__, __ge__ = _comparison(operator.gt, ">", 1), _comparison(operator.ge, ">=", 0)

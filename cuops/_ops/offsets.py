@@ -10,7 +10,8 @@ from numpy.typing import NDArray
 from cuops._runtime.faults import IndexRule
 
 
-def checked_offsets(offsets: NDArray[Any], limit: int, rule: IndexRule) -> NDArray[np.int64]:
+def checked_offsets(offsets: NDArray[Any], limit: int, rule: IndexRule, any_start: bool = False) -> NDArray[np.int64]:
     offsets = offsets.astype(np.int64)
-    rule.enforce(offsets, np.append(offsets[0] != 0, offsets[1:] < offsets[:-1]) | (offsets > limit))
+    starts_badly = offsets[0] < 0 if any_start else offsets[0] != 0
+    rule.enforce(offsets, np.append(starts_badly, offsets[1:] < offsets[:-1]) | (offsets > limit))
     return offsets

@@ -45,6 +45,10 @@ class Field(NamedTuple):
     offset: int
 
 
+def ints(numbers: Mapping[str, int]) -> Fields:
+    return {name: Int(number) for name, number in numbers.items()}
+
+
 def indices(array: Layout) -> Fields:
     """An `Indices`."""
     return {"bytes": array.elements().as_bytes(), "width": array.itemsize}

@@ -39,8 +39,9 @@ extern "C" __global__ void __launch_bounds__(THREADS) append_to_cache(const __gr
   if (index >= p.batch.sequences || token >= (head < 0 ? p.batch.queries : p.batch.added)) return;
 
   const Sequence sequence = p.batch[index];
-  if (sequence.keys < p.batch.added) return;  // its length is bad
-  const i64 place = sequence.first_key + sequence.keys - p.batch.added + token * (head < 0 ? p.query_step : 1);
+  const int keys = sequence.keys - sequence.hidden_keys();
+  if (keys < p.batch.added) return;  // its length or its padding is bad
+  const i64 place = sequence.first_key + keys - p.batch.added + token * (head < 0 ? p.query_step : 1);
   const Rope* rope = head < KEY_HEADS ? &p.rope : nullptr;
   if (rope && !rope->accepts({place}, index, true)) return;
   if (head < 0) {

@@ -2,6 +2,7 @@
 //
 // Compiled in:
 //   QUERY_OFFSETS, KEY_OFFSETS   whether sequences are packed, or else are the entries of a batch axis
+//   ANY_START                    whether offsets may start above 0
 //   LENGTHS, LEFT_PADS           whether arrays say where a sequence's keys end, and where they start
 //   EXTRA, EXTRA_LENGTHS         whether a second list of keys follows the first, and whether an array says its length
 //   QueryOffset, KeyOffset, Length, LeftPad, ExtraLength   the types of the index arrays
@@ -11,9 +12,13 @@
 
 struct Sequence {
   int index, first_query, queries, first_key, keys;
+
+  // In pages, keys have to count from the first slot. So there the left padding stays among them, and is masked.
+  __device__ int hidden_keys() const { return PAGE_SIZE && LEFT_PADS ? first_key : 0; }
 };
 
-// Padding rows act as further sequences, from `sequences` to `count`, which have no keys. For EARLY, see TypedIndices.
+// Padding rows act as further sequences, from `sequences` to `count`, which have no keys. With ANY_START, the last of
+// those is the rows before the first offset. For EARLY, see TypedIndices.
 template <bool EARLY = false> struct Batch {
   int sequences, count;
   int queries, keys;  // of each sequence, or of all if they are packed. With pages, the most keys that the table holds
@@ -37,8 +42,10 @@ template <bool EARLY = false> struct Batch {
     const bool real = index < sequences;
     Sequence sequence{index, 0, queries, 0, real ? keys : 0};
     if (QUERY_OFFSETS) {
-      sequence.first_query = query_offsets[index];
-      sequence.queries = greater((real ? query_offsets[index + 1] : queries) - sequence.first_query, 0);
+      const bool leads = ANY_START && index > sequences;
+      sequence.first_query = leads ? 0 : query_offsets[index];
+      const int end = real || leads ? query_offsets[leads ? 0 : index + 1] : queries;
+      sequence.queries = greater(end - sequence.first_query, 0);
     }
     if (KEY_OFFSETS && real) {
       sequence.first_key = key_offsets[index];
@@ -51,7 +58,7 @@ template <bool EARLY = false> struct Batch {
     if (LEFT_PADS && real) {
       const LeftPad pad = left_pads(u32(index));
       sequence.first_key = 0 <= pad && pad <= sequence.keys - added ? pad : sequence.keys;
-      sequence.keys -= sequence.first_key;
+      if (!PAGE_SIZE) sequence.keys -= sequence.first_key;
     }
     if (EXTRA && real) sequence.keys += extra_keys_of(index);
     return sequence;
@@ -67,8 +74,8 @@ template <bool EARLY = false> struct Batch {
   __device__ void check() const {
 #pragma unroll 1
     for (i64 i = thread_index(); i <= sequences; i += i64(gridDim.x) * gridDim.y * blockDim.x) {
-      if (QUERY_OFFSETS) query_offsets.check(i);
-      if (KEY_OFFSETS) key_offsets.check(i);
+      if (QUERY_OFFSETS) query_offsets.check(i, ANY_START);
+      if (KEY_OFFSETS) key_offsets.check(i, ANY_START);
       if (i == sequences) break;
       const i64 length = LENGTHS ? lengths(i) : keys - added;
       if (LENGTHS && (length < 0 || length > keys - added)) bad_length.report(i, length);

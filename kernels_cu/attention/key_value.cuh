@@ -47,6 +47,7 @@ struct KeyValueProblem : Problem {
   }
 
   __device__ float score_factor(const WorkTile& tile) const { return scoring.factor(keys.scale(tile.head())); }
+  __device__ float value_scale(const WorkTile& tile) const { return scoring.dropout.scaled(values.scale(tile.head())); }
 
   // For redo.cuh.
   __device__ Chunk query_at(const WorkTile& tile, int row, int element) const {
@@ -78,6 +79,36 @@ struct KeyValueProblem : Problem {
 template <class Stored> using OperandOf = Choice<is_same<Stored, Fp8>, Half, Data>;
 using ValueOperand = OperandOf<ValueStored>;
 using Output = Accumulators<WARP_ROWS, SLICE>;
+
+// ALiBi and dropout for a lane's rows of a work tile. Without them it takes no registers.
+struct RowOptions {
+  Bias biases[LANE_ROWS];
+  Draw draws[LANE_ROWS];
+
+  __device__ __forceinline__ void open(const Scoring& scoring, const WorkTile& tile) {
+#pragma unroll
+    for (int r = 0; r < LANE_ROWS; ++r) {
+      const int head = tile.head_of(own_row(r)), query = tile.query_of(own_row(r));
+      biases[r] = scoring.alibi.of(tile.sequence, head).moved(query, Scores::column(0));
+      draws[r] = scoring.dropout.of(tile.sequence.index, head).moved(query, Scores::column(0));
+    }
+  }
+
+  __device__ __forceinline__ void add_bias(Scores& logits, int first_key) const {
+    logits.for_each([&](float& own, int r, int i) { own = biases[r].moved(0, first_key).add_to(own, 0, offset_of(i)); });
+  }
+
+  // After they have been added up.
+  __device__ __forceinline__ void drop(const Dropout& dropout, Probabilities& probabilities, int first_key) const {
+#pragma unroll
+    for (int i = 0; DROPOUT && i < Scores::LANE_COLUMNS; i += 2)
+#pragma unroll
+      for (int r = 0; r < LANE_ROWS; ++r) {
+        const auto keeps = [&](int j) { return dropout.keeps(draws[r].moved(0, first_key), 0, offset_of(i + j)); };
+        probabilities.pair(r, i) &= (keeps(0) ? 0xffff : 0) | (keeps(1) ? 0xffff0000 : 0);
+      }
+  }
+};
 
 __device__ inline void apply_mask(const HiddenBits& bits, const WorkTile& tile, Scores& scores) {
 #pragma unroll

@@ -24,7 +24,8 @@ struct Mask {
   __device__ Range keys_of(const Sequence& sequence, int first, int last) const {
     const int past = sequence.keys - sequence.queries;
     if (has_tree(sequence)) return {greater(past - left, 0), sequence.keys};
-    return {greater(past + first - left, 0), lesser(past + last + right, sequence.keys - 1) + 1};
+    const int first_key = greater(past + first - left, sequence.hidden_keys());
+    return {first_key, lesser(past + last + right, sequence.keys - 1) + 1};
   }
 
   __device__ Range keys_of(const Sequence& sequence) const { return keys_of(sequence, 0, sequence.queries - 1); }

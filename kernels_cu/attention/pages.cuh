@@ -30,8 +30,8 @@ template <bool EARLY = false> struct PageTable {
 
   __device__ int page_of(u32 sequence, u32 key) const { return checked(entry_of(sequence, key), sequence, key); }
 
-  // `origin` is the slot of the sequence's key 0.
-  __device__ static u32 slot_of(u32 origin, u32 key) { return origin + (PAGE_SIZE ? key % PAGE : key); }
+  // Without pages, `origin` is the slot of the sequence's key 0.
+  __device__ static u32 slot_of(u32 origin, u32 key) { return PAGE_SIZE ? key % PAGE : origin + key; }
 };
 
 __device__ constexpr int common_divisor(int a, int b) { return b ? common_divisor(b, a % b) : a; }

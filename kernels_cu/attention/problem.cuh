@@ -31,7 +31,7 @@ __device__ inline void apply_mask(const Mask& mask, const WorkTile& tile, int fi
     const Range keys = mask.keys_of(tile.sequence, query, query), own{keys.first - origin, keys.end - origin};
 #pragma unroll
     for (int i = 0; i < Scores::LANE_COLUMNS; ++i) {
-      const int key = i / 2 * 8 + i % 2;
+      const int key = offset_of(i);
       if (!own.holds(key) || !mask.tree_shows(tile.sequence, query, origin + key)) scores.at(r, i) = -infinity();
     }
   }

@@ -49,6 +49,8 @@ __device__ __forceinline__ bool redo_row(const Params& p, const WorkTile& tile, 
   }
   if (!unexplained) return false;
 
+  const Bias bias = p.scoring.alibi.of(tile.sequence, tile.head_of(row));
+  const Draw draw = p.scoring.dropout.of(tile.sequence.index, tile.head_of(row));
   sums = {};
   float row_max = -infinity(), row_sum = 0;
   p.for_each_visible(tile, query, [&](int own_key, bool visible) {
@@ -58,14 +60,15 @@ __device__ __forceinline__ bool redo_row(const Params& p, const WorkTile& tile, 
       const Chunk a = p.query_at(tile, row, element), b = visible ? p.key_at(tile, own_key, element) : Chunk{};
       for (int i = 0; i < 8; ++i) score += a[i] * b[i];
     }
-    const float own_logit = p.scoring.logit(score, p.score_factor(tile));
+    const float own_logit = bias.moved(query, own_key).add_to(p.scoring.logit(score, p.score_factor(tile)), 0, 0);
 #pragma unroll 1
     for (u32 left = __ballot_sync(FULL_WARP, visible && own_logit > -infinity()); left; left &= left - 1) {
       const int lane = __ffs(left) - 1, key = __shfl_sync(FULL_WARP, own_key, lane);
       const float logit = __shfl_sync(FULL_WARP, own_logit, lane), top = fmaxf(row_max, logit);
       const float kept = fast_exp2(row_max - top), probability = fast_exp2(logit - top);
       const Chunk value = column >= 0 ? p.value_at(tile, key, column) : Chunk{};
-      for (int i = 0; i < 8; ++i) sums[i] = sums[i] * kept + probability * value[i];
+      const float weight = p.scoring.dropout.keeps(draw, query, key) ? probability : 0;
+      for (int i = 0; i < 8; ++i) sums[i] = sums[i] * kept + weight * value[i];
       row_max = top, row_sum = row_sum * kept + probability;
     }
     return true;

@@ -3,12 +3,16 @@
 //
 // Compiled in:
 //   SOFTCAP
-//   FUSES_SCALE   whether the softmax may scale the scores itself, which takes no softcap and one factor for all rows
+//   FUSES_SCALE   whether the softmax may scale the scores itself, which takes no softcap or bias, and one factor for all rows
 #pragma once
+#include "attention/alibi.cuh"
+#include "attention/dropout.cuh"
 #include "include/mma/accumulators.cuh"
 
 struct Scoring {
   float scale, cap;
+  Alibi alibi;
+  Dropout dropout;
 
   // What a product of query and key is multiplied by first, given the gains of the two.
   __device__ float factor(float gain) const { return gain * (SOFTCAP ? scale / cap : scale * LOG2_E); }

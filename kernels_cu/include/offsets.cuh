@@ -13,8 +13,8 @@ template <class Values> struct PackedOffsets {
     return value < 0 ? 0 : value < decltype(value)(limit) ? value : limit;
   }
 
-  __device__ void check(i64 i) const {
+  __device__ void check(i64 i, bool any_start = false) const {
     const i64 value = values(i);
-    if (i == 0 ? value != 0 : value < values(i - 1) || value > limit) bad_offset.report(i, value);
+    if (value < (i == 0 ? 0 : values(i - 1)) || value > (i > 0 || any_start ? limit : 0)) bad_offset.report(i, value);
   }
 };

@@ -19,9 +19,10 @@ DECODES = [(1, keys) for keys in (0, 1, 15, 16, 17, 31, 33, 0, 150, 2, 64)]
 MIXED = [(1, 70), (0, 9), (37, 37), (3, 1), (9, 130), (2, 0), (70, 100), (4, 33)]
 DRAFTS = [(5, 70), (5, 3), (4, 200), (9, 20)]
 LONG = [(1, 70), (0, 9), (37, 37), (6, 1), (9, 530), (7, 0), (70, 256), (20, 129)]
+DROPOUT = {"dropout": 0.3}
 
 VARIANTS = {
-    "decode": (80, Case(DECODES, (8, 2), (128, 128), "bfloat16", 16, offsets=False, padding=2)),
+    "decode": (80, Case(DECODES, (8, 2), (128, 128), "bfloat16", 16, offsets=False, padding=2, alibi=True)),
     "decode, FP8": (90, Case(DECODES, (7, 1), (64, 128), "bfloat16", 3, (True, True), offsets=False, sinks=True)),
     "decode, 16 heads": (
         75,
@@ -64,6 +65,8 @@ VARIANTS = {
         Case([(140, 281)], (1, 1), (192, 128), offsets=False, settings={"window": (130, 3), "causal": False}),
     ),
     "Hopper, heads of 256": (90, Case([(70, 170), (20, 40)], (2, 1), (256, 256), page_size=32)),
+    "ALiBi, dropout": (80, Case(MIXED, (3, 1), (64, 64), padding=2, alibi=True, settings=DROPOUT | {"softcap": 3.0})),
+    "Hopper, ALiBi, dropout": (90, Case(LONG, (3, 1), padding=2, alibi=True, settings=DROPOUT | {"causal": False})),
     "heads of 512": (75, Case([(1, 40), (18, 20)], (1, 1), (512, 504), page_size=16, sinks=True)),
 }
 

@@ -32,7 +32,7 @@ def holes(heads, queries, keys, columns):
     return np.int32(bounds.repeat(128, axis=2)[:, :, :keys] + rng.integers(0, 3, (1, heads, keys, columns)))
 
 
-ENCODER = {"causal": False}
+ENCODER, DROPOUT = {"causal": False}, {"dropout": 0.3}
 VARIANTS = {
     "packed": (80, Case(MIXED, (2, 1), (64, 40), "bfloat16", padding=5, sinks=True, d_lse=True)),
     "Hopper, packed": (90, Case(LONG, (2, 1), (128, 128), "bfloat16", padding=5)),
@@ -41,12 +41,16 @@ VARIANTS = {
         Case([(400, 400)], (2, 1), (64, 64), form="head major", flashmask=documents(400, 9, 270), settings=ENCODER),
     ),
     "Hopper, heads of 256": (90, Case([(70, 130)], (1, 1), (256, 256), form="batch", settings={"window": 100})),
+    "Hopper, ALiBi, dropout": (90, Case(LONG, (2, 1), (64, 64), alibi=True, settings=DROPOUT | ENCODER)),
     "masks for each head": (
         75,
         Case([(100, 200)], (2, 1), (24, 8), form="batch", flashmask=holes(2, 100, 200, 4), settings=ENCODER),
     ),
 }
 FURTHER = {
+    "ALiBi, dropout": (80, Case(MIXED, (3, 1), sinks=True, alibi=True, settings=DROPOUT | {"softcap": 2.0})),
+    "Hopper, dropout": (90, Case(MIXED, (2, 2), (128, 128), "bfloat16", d_lse=True, settings=DROPOUT)),
+    "Hopper, dropout, wide": (90, Case([(70, 140)] * 2, (1, 1), (256, 256), form="batch", settings=DROPOUT)),
     "heads of 128": (80, Case(LONG, (3, 1), (128, 128), settings={"window": (40, 3), **ENCODER})),
     "heads of 80, one stage": (120, Case([(90, 90)] * 2, (2, 2), (80, 80), form="batch", settings={"softcap": 2.0})),
     "heads of 192": (86, Case([(70, 81)], (1, 1), (192, 128), "bfloat16", settings={"scale": -0.1})),

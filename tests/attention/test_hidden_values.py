@@ -7,7 +7,7 @@ import pytest
 from attention_oracle import Case, assert_close, attend
 from backends import FP8
 from schedules import force
-from test_attention import like
+from test_attention import VARIANTS, like
 from test_latent import variant
 
 import cuops
@@ -50,6 +50,14 @@ def test_later_token_does_not_spoil_earlier_ones(backend, pretend, monkeypatch, 
     pretend(backend, arch, 9)
     force(monkeypatch, way)
     assert_same_where_finite(case.run(backend), case.expected, case.dtype, 2 * case.heads[0] // case.heads[1])
+
+
+@pytest.mark.parametrize("name", ["ALiBi, dropout", "Hopper, ALiBi, dropout"])
+def test_row_that_is_done_again_keeps_its_bias_and_its_dropout(backend, pretend, name):
+    arch, case = like(name, [(19, 300), (2, 9)], padding=0, settings=VARIANTS[name][1].settings | {"causal": True})
+    case.keys[0][1][-2, 0, -3] = np.nan
+    pretend(backend, arch)
+    assert_same_where_finite(case.run(backend), case.expected, case.dtype, 2 * case.heads[0])
 
 
 @pytest.mark.parametrize("name", ["mixed", "FP8, bfloat16, odd heads", "V3.2, pages", "wide, mixed"])

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import operator
 from dataclasses import dataclass, field
-from typing import Any
+from typing import Any, ClassVar
 
 from cuops._arrays import Layout
 from cuops._core import Job, Op, number, on_host, read, written
@@ -14,6 +14,7 @@ from cuops._ops.attention.problem import LIMIT, Batch, Problem, Scoring, check_r
 from cuops._ops.attention.reference import attention
 
 RESULT_ARGUMENTS = (read("sinks", optional=True), written("out", optional=True), number("return_lse", bool))
+SLOPES = read("alibi_slopes", optional=True)
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -22,6 +23,8 @@ class AttentionOp(Op):
     """The version of FlashAttention whose conventions the op follows."""
 
     _WRITES_AND_RETURNS = True
+    _RETURN_LSE_AT: ClassVar[int] = -1
+    """Its place among the arguments, from the end. Saved programs need any that were added later to come after it."""
 
     @property
     def _lse_by_head(self) -> bool:
@@ -41,10 +44,10 @@ class AttentionOp(Op):
         return lse.permute(*range(lse.ndim - 2), lse.ndim - 1, lse.ndim - 2) if self._lse_by_head else lse
 
     def _attend(self, *values: Any) -> Any:
-        """Runs a call whose last values are `out` and `return_lse`, and returns what that asks for."""
-        new = self._run(values)
-        out = new[0] if values[-2] is None else values[-2]
-        return (out, new[-1]) if values[-1] else out
+        """Runs a call, and returns what its `out` and `return_lse` ask for."""
+        new, out, return_lse = self._run(values), values[self._RETURN_LSE_AT - 1], values[self._RETURN_LSE_AT]
+        out = new[0] if out is None else out
+        return (out, new[-1]) if return_lse else out
 
     def _results(
         self, query: Layout, value_size: int, sinks: Layout | None, out: Layout | None, return_lse: bool

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from cuops._arrays import Layout
 from cuops._ops.attention.problem import Problem
-from cuops._runtime.fields import Fields, Int
+from cuops._runtime.fields import Fields, Int, ints
 from cuops._runtime.plan import Constants, Gpu, Plan, ceil_div, plan_launch
 
 _THREADS, _SUMMARY_INTS = 128, 8
@@ -39,7 +39,7 @@ def flashmask_parts(gpu: Gpu, problem: Problem, tile_keys: int) -> tuple[Constan
             "attention/summarize.cu",
             "summarize",
             constants,
-            {"mask": fields, **{name: Int(size) for name, size in sizes.items()}},
+            {"mask": fields, **ints(sizes)},
             thread_blocks=ceil_div(32 * sequences * heads * count, _THREADS),
             threads=_THREADS,
             scratch=(summaries,),

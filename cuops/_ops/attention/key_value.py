@@ -44,7 +44,7 @@ def key_value_loop(gpu: Gpu, problem: Problem, sizes: Sizes, shape: Shape) -> Lo
         "ValueStored": FP8 if value.itemsize == 1 else value.dtype,
         "HEAD_SIZE": sizes.head_size,
         "HEAD_COPIES": copies,
-        "FUSES_SCALE": scoring.softcap is None and shape.on_wgmma,
+        "FUSES_SCALE": scoring.softcap is None and problem.slopes is None and shape.on_wgmma,
         **mask_constants,
         **own_constants,
     }

@@ -13,9 +13,9 @@ from numpy.typing import NDArray
 from cuops._arrays import Layout
 from cuops._core import Example, Inputs, Job, index, number, on_host, read, written
 from cuops._ops import checks
-from cuops._ops.attention.base import RESULT_ARGUMENTS, AttentionBase
+from cuops._ops.attention.base import RESULT_ARGUMENTS, SLOPES, AttentionBase
 from cuops._ops.attention.flash import refuse_unsupported
-from cuops._ops.attention.problem import LIMIT, Batch, check_heads, check_rows
+from cuops._ops.attention.problem import LIMIT, Batch, check_heads, check_rows, checked_slopes
 from cuops._ops.attention.reference import check_pages, extents_of
 from cuops._ops.pieces import pieces
 from cuops._ops.rotary.reference import RotarySettings, rotate
@@ -55,7 +55,7 @@ def _check(
     checks.shape(query, "B", "S", "H", "D")
     for cache in (keys, values):
         checks.same_dtype(cache, query)
-        checks.shape(cache, "entries", "slots", "Hk", query.shape[3])
+        checks.shape(cache, "entries", "slots", "Hk", "D")
     keys, values = check_rows(keys), check_rows(values)
     check_heads(query, keys, values)
     sequences, room = query.shape[0], checks.within("the length of k_cache's second axis", keys.shape[1], 0, LIMIT)
@@ -65,10 +65,7 @@ def _check(
 
     batch = Batch(sequences, sequences, query.shape[1], room, lengths=lengths, added=added, left_pads=left_pads)
     if table:
-        if entries or left_pads:
-            raise NotImplementedError(
-                "block_table is given, but cuops has no pages with cache_batch_idx or cache_leftpad"
-            )
+        assert not entries, "the caller picks the rows of the table"
         checks.dtype(table, checks.INTEGERS)
         checks.shape(table, sequences, "max_pages")
         checks.token_count(table, table.size)
@@ -88,11 +85,18 @@ def _check(
 
 @dataclass(frozen=True, kw_only=True)
 class AttentionOverCache(AttentionBase):
-    _ARGUMENTS = (read("q"), read("k_cache"), read("v_cache"), number("added", int), *_SEQUENCES, *RESULT_ARGUMENTS)
+    _ARGUMENTS = (
+        *(read("q"), read("k_cache"), read("v_cache"), number("added", int)),
+        *(*_SEQUENCES, *RESULT_ARGUMENTS, SLOPES),
+    )
+    _RETURN_LSE_AT = -2
 
     def _prepare(self, query: Layout, *others: Any) -> Job:
-        batch, keys, values = _check(query, *others[:-3])
-        return self._job(batch, query, keys, values, *others[-3:])
+        *sequences, sinks, out, return_lse, slopes = others
+        batch, keys, values = _check(query, *sequences)
+        return self._job(
+            batch, query, keys, values, sinks, out, return_lse, slopes=checked_slopes(slopes, batch, query)
+        )
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -110,6 +114,7 @@ class AppendToCache(AttentionBase):
         read("rotary_cos", optional=True),
         read("rotary_sin", optional=True),
         *_SEQUENCES,
+        SLOPES,
     )
 
     def __post_init__(self) -> None:
@@ -125,11 +130,15 @@ class AppendToCache(AttentionBase):
         value: Layout,
         cos: Layout | None,
         sin: Layout | None,
-        *sequences: Any,
+        *rest: Any,
     ) -> Job:
+        *sequences, slopes = rest
         refuse_unsupported(key, value)
         checks.shape(key, "B", "S", "Hk", "D")
         batch, key_cache, value_cache = _check(query, key_cache, value_cache, key.shape[1], *sequences)
+        checked_slopes(slopes, batch, query)  # only so that nothing is written if the attention would refuse them
+        with checks.as_not_implemented():  # values with a head size of their own
+            checks.shape(value_cache, *key_cache.shape)
         for array in (key, value):
             checks.same_dtype(array, query)
             checks.shape(array, batch.sequences, batch.added, *key_cache.shape[2:])
@@ -155,7 +164,7 @@ class AppendToCache(AttentionBase):
             "kvcache_append",
             AppendToCache(),
             {**rows, "rotary_cos": cos.copy(), "rotary_sin": sin.copy(), "cache_seqlens": lengths},
-            call=lambda op, **arrays: op._run((*arrays.values(), None, None, None, None))[0],
+            call=lambda op, **arrays: op._run((*arrays.values(), *[None] * 5))[0],
             written=("k_cache", "v_cache"),
             aligned=tuple(rows),
             bad=("cache_seqlens", 1, 4),
@@ -168,7 +177,7 @@ def _append(batch: Batch, rope: Any, step: int, reach: int, *rows: NDArray[Any])
     query, rotated, key, value, key_cache, value_cache = rows
     _, _, first_key, keys = extents_of(batch)
     if batch.table is not None:
-        check_pages(batch, np.maximum(keys - max(reach, batch.added), 0), keys, len(key_cache))
+        check_pages(batch, first_key + np.maximum(keys - max(reach, batch.added), 0), first_key + keys, len(key_cache))
     start = (first_key + keys - batch.added)[:, None]
     query_positions, positions = start + step * np.arange(rotated.shape[1]), start + np.arange(batch.added)
     if rope.pairs:

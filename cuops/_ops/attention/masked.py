@@ -55,7 +55,7 @@ class MaskedAttention(WithGradient):
         False    a, b         a and later, and those before b
         False    a, b, c, d   [a, b) and [c, d)
 
-    The settings are `Attention`'s.
+    The settings are `Attention`'s, without dropout.
 
     Example:
         >>> import numpy as np
@@ -103,11 +103,11 @@ class MaskedAttention(WithGradient):
         d_lse: Array | None = None,
     ) -> tuple[Array, ...]:
         """Returns the gradients of query, key and value, and with sinks of those too, as `Attention.backward` does."""
-        backward = MaskedAttentionBackward.of(self)
-        return backward(d_out, query, key, value, out, lse, startend_row_indices, sinks=sinks, d_lse=d_lse)
+        return self._differentiate(d_out, query, key, value, out, lse, startend_row_indices, sinks, d_lse)
 
-    def _new_backward_op(self) -> MaskedAttentionBackward:
-        return MaskedAttentionBackward.of(self)
+    @staticmethod
+    def _backward_kind() -> type[AttentionBackwardBase]:
+        return MaskedAttentionBackward
 
     def _prepare(self, query: Layout, key: Layout, value: Layout, mask: Layout, *results: Any) -> Job:
         batch, key, value = _checked_batch(self, query, key, value, mask)

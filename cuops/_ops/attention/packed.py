@@ -9,15 +9,25 @@ from typing import Any
 import numpy as np
 
 from cuops._arrays import Array, Layout
-from cuops._core import Example, Inputs, Job, index, read
+from cuops._core import Example, Inputs, Job, index, read, written
 from cuops._ops import checks
-from cuops._ops.attention.backward.base import AttentionBackwardBase, backward_arguments, example_arrays
+from cuops._ops.attention.backward.base import AttentionBackwardBase, Differentiable, backward_arguments, example_arrays
 from cuops._ops.attention.backward.declaration import WithGradient
-from cuops._ops.attention.base import RESULT_ARGUMENTS, AttentionBase
+from cuops._ops.attention.base import RESULT_ARGUMENTS, SLOPES
+from cuops._ops.attention.dropout import SEED, checked_seed
 from cuops._ops.attention.flash import refuse_unsupported
-from cuops._ops.attention.problem import BAD_KEY_OFFSET, BAD_SHARED_OFFSET, LIMIT, Batch, check_heads, check_rows
+from cuops._ops.attention.problem import (
+    BAD_KEY_OFFSET,
+    BAD_SHARED_OFFSET,
+    LIMIT,
+    Batch,
+    Scoring,
+    check_heads,
+    check_rows,
+    checked_slopes,
+)
 
-_OFFSETS = index("cu_seqlens_q", optional=True), index("cu_seqlens_k", optional=True)
+OFFSETS = index("cu_seqlens_q", optional=True), index("cu_seqlens_k", optional=True)
 
 
 def equal_sequences(query: Layout, key: Layout, value: Layout) -> tuple[Batch, Layout, Layout]:
@@ -34,10 +44,8 @@ def equal_sequences(query: Layout, key: Layout, value: Layout) -> tuple[Batch, L
 
 
 def _checked_batch(
-    op: AttentionBase, query: Layout, key: Layout, value: Layout, cu_q: Layout | None, cu_k: Layout | None
+    query: Layout, key: Layout, value: Layout, cu_q: Layout | None, cu_k: Layout | None
 ) -> tuple[Batch, Layout, Layout]:
-    if op._flash_version:
-        refuse_unsupported(query, key, value)
     checks.dtype(query, checks.FLOATS)
     if cu_k and not cu_q:
         raise ValueError("cu_seqlens_k is given, but needs cu_seqlens_q as well")
@@ -58,7 +66,32 @@ def _checked_batch(
 
 
 @dataclass(frozen=True, kw_only=True)
-class Attention(WithGradient):
+class Packed(Differentiable):
+    """What `Attention` shares with the private ops that repeat its scores."""
+
+    dropout: float = 0.0
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        self._set(dropout=checks.float32("dropout", self.dropout, 0))
+        if self.dropout > 0.99999:
+            raise ValueError(f"dropout is {self.dropout}, but needs to be at most 0.99999")
+
+    def _scoring(self, head_size: int) -> Scoring:
+        return super()._scoring(head_size)._replace(dropout=self.dropout)
+
+    def _checked(self, query: Layout, key: Layout, value: Layout, *rest: Any) -> tuple[Batch, Layout, Layout, Any]:
+        """From the offsets, the slopes and the seed too. At the end come those two as fields of a `Problem`."""
+        cu_q, cu_k, slopes, seed = rest
+        if self._flash_version:
+            refuse_unsupported(query, key, value)
+        batch, key, value = _checked_batch(query, key, value, cu_q, cu_k)
+        extras = {"slopes": checked_slopes(slopes, batch, query), "seed": checked_seed(seed, self.dropout)}
+        return batch.with_any_start() if self._flash_version else batch, key, value, extras
+
+
+@dataclass(frozen=True, kw_only=True)
+class Attention(Packed, WithGradient):
     """Attention over packed sequences, one sequence, or a batch of equal ones.
 
     Query i of a sequence with nq queries and nk keys stands at position p = nk - nq + i.
@@ -72,6 +105,7 @@ class Attention(WithGradient):
         batch_invariant: A sequence's bits do not depend on the other sequences. Long, few sequences get slower.
         portable: Runs the kernel that every other GPU gets on Hopper too.
         deterministic: `backward` gives the same bits on every run. Without it, blocks add in any order, and sooner.
+        dropout: The chance that a probability becomes 0, after the softmax. The rest are divided by 1 - dropout.
 
     Example:
         >>> import numpy as np
@@ -82,7 +116,8 @@ class Attention(WithGradient):
 
     causal: bool = field()
 
-    _ARGUMENTS = (read("query"), read("key"), read("value"), *_OFFSETS, *RESULT_ARGUMENTS)
+    _ARGUMENTS = (read("query"), read("key"), read("value"), *OFFSETS, *RESULT_ARGUMENTS, SLOPES, SEED)
+    _RETURN_LSE_AT = -3
 
     def __call__(
         self,
@@ -93,6 +128,8 @@ class Attention(WithGradient):
         cu_seqlens_k: Array | None = None,
         *,
         sinks: Array | None = None,
+        alibi_slopes: Array | None = None,
+        seed: Array | int | None = None,
         out: Array | None = None,
         return_lse: bool = False,
     ) -> Any:
@@ -105,10 +142,12 @@ class Attention(WithGradient):
             cu_seqlens_q: `[B + 1]`, from 0: where each sequence's queries start. Rows past the last are padding.
             cu_seqlens_k: The same for keys, by default `cu_seqlens_q`.
             sinks: `[H]`, one more logit for each head, whose value is zero.
+            alibi_slopes: float32 `[H]` or `[B, H]`. A score gets `-slope * abs(p - j)` added, after the softcap.
+            seed: For dropout, which needs one: an int, or an int64 array of one element. It decides the mask.
             out: The array to fill and return.
             return_lse: Also returns each row's log-sum-exp, to base e.
         """
-        return self._attend(query, key, value, cu_seqlens_q, cu_seqlens_k, sinks, out, return_lse)
+        return self._attend(query, key, value, cu_seqlens_q, cu_seqlens_k, sinks, out, return_lse, alibi_slopes, seed)
 
     def backward(
         self,
@@ -123,6 +162,8 @@ class Attention(WithGradient):
         *,
         sinks: Array | None = None,
         d_lse: Array | None = None,
+        alibi_slopes: Array | None = None,
+        seed: Array | int | None = None,
     ) -> tuple[Array, ...]:
         """Returns the gradients of query, key and value, and with sinks of those too, each like its array.
 
@@ -142,17 +183,17 @@ class Attention(WithGradient):
             >>> d_value[:, 0, 0].round(6).tolist()
             [1.5, 0.5]
         """
-        backward = AttentionBackward.of(self)
-        return backward(d_out, query, key, value, out, lse, cu_seqlens_q, cu_seqlens_k, sinks=sinks, d_lse=d_lse)
+        arrays = d_out, query, key, value, out, lse, cu_seqlens_q, cu_seqlens_k
+        return self._differentiate(*arrays, sinks, d_lse, alibi_slopes, seed)
 
-    def _new_backward_op(self) -> AttentionBackward:
-        return AttentionBackward.of(self)
+    @staticmethod
+    def _backward_kind() -> type[AttentionBackwardBase]:
+        return AttentionBackward
 
-    def _prepare(
-        self, query: Layout, key: Layout, value: Layout, cu_q: Layout | None, cu_k: Layout | None, *results: Any
-    ) -> Job:
-        batch, key, value = _checked_batch(self, query, key, value, cu_q, cu_k)
-        return self._job(batch, query, key, value, *results)
+    def _prepare(self, query: Layout, key: Layout, value: Layout, *rest: Any) -> Job:
+        cu_q, cu_k, sinks, out, return_lse, slopes, seed = rest
+        batch, key, value, extras = self._checked(query, key, value, cu_q, cu_k, slopes, seed)
+        return self._job(batch, query, key, value, sinks, out, return_lse, **extras)
 
     @staticmethod
     def _examples(inputs: Inputs) -> Iterator[Example]:
@@ -167,13 +208,20 @@ class Attention(WithGradient):
         yield Example(
             "attention", Attention(causal=True, window=300), arguments, aligned=tuple(heads), bad=bad, tolerance=2e-3
         )
+        arguments = {**heads, "alibi_slopes": np.float32([0.5, 0.01]), "seed": np.int64([7])}
+        op = Attention(causal=False, dropout=0.25)
+        yield Example("attention_alibi_dropout", op, arguments, aligned=tuple(heads), tolerance=2e-3)
 
 
 @dataclass(frozen=True, kw_only=True)
-class AttentionBackward(AttentionBackwardBase):
-    """Behind `Attention.backward`."""
+class AttentionBackward(Packed, AttentionBackwardBase):
+    """Behind `Attention.backward`. FlashAttention's callers bring `dq`, `dk` and `dv`, and have no sinks."""
 
-    _ARGUMENTS = backward_arguments(*_OFFSETS)
+    _ARGUMENTS = (
+        *(*backward_arguments(*OFFSETS), SLOPES, SEED),
+        *[written(name, optional=True) for name in ("dq", "dk", "dv")],
+    )
+    _SETTINGS = (*AttentionBackwardBase._SETTINGS, "dropout")
 
     def __call__(
         self,
@@ -188,15 +236,20 @@ class AttentionBackward(AttentionBackwardBase):
         *,
         sinks: Array | None = None,
         d_lse: Array | None = None,
+        alibi_slopes: Array | None = None,
+        seed: Array | int | None = None,
     ) -> tuple[Array, ...]:
-        return tuple(self._run((d_out, query, key, value, out, lse, cu_seqlens_q, cu_seqlens_k, sinks, d_lse)))
+        arrays = d_out, query, key, value, out, lse, cu_seqlens_q, cu_seqlens_k
+        return tuple(self._run((*arrays, sinks, d_lse, alibi_slopes, seed, None, None, None)))
 
     def _prepare(
         self, d_out: Layout, query: Layout, key: Layout, value: Layout, out: Layout, lse: Layout, *rest: Any
     ) -> Job:
-        cu_q, cu_k, sinks, d_lse = rest
-        batch, key, value = _checked_batch(self, query, key, value, cu_q, cu_k)
-        return self._backward_job(batch, (query, key, value), d_out, out, lse, sinks, d_lse)
+        cu_q, cu_k, sinks, d_lse, slopes, seed, *into = rest
+        batch, key, value, extras = self._checked(query, key, value, cu_q, cu_k, slopes, seed)
+        if self._flash_version:
+            refuse_unsupported(out, *filter(None, into))
+        return self._backward_job(batch, (query, key, value), d_out, out, lse, sinks, d_lse, into, **extras)
 
     @staticmethod
     def _examples(inputs: Inputs) -> Iterator[Example]:

@@ -11,9 +11,9 @@ import numpy as np
 from cuops._arrays import Array, Layout
 from cuops._core import Example, Inputs, Job, index, number, read
 from cuops._ops import checks
-from cuops._ops.attention.base import RESULT_ARGUMENTS, AttentionBase
+from cuops._ops.attention.base import RESULT_ARGUMENTS, SLOPES, AttentionBase
 from cuops._ops.attention.flash import refuse_unsupported, scale_from_descale
-from cuops._ops.attention.problem import LIMIT, Batch, check_heads, check_rows
+from cuops._ops.attention.problem import LIMIT, Batch, check_heads, check_rows, checked_slopes
 from cuops._ops.cache.caches import check_scale
 from cuops._ops.fp8.formats import FP8, FP8_DTYPES
 
@@ -25,9 +25,10 @@ def _scale_of_each_head(name: str, scale: Layout | float | None, cache: Layout) 
 
 @dataclass(frozen=True, kw_only=True)
 class PagedAttention(AttentionBase):
-    """Attention over a paged cache, for any mix of prefills, chunks and decodes. The settings are `Attention`'s.
+    """Attention over a paged cache, for any mix of prefills, chunks and decodes.
 
-    Lengths are read on the GPU, so a captured graph can be replayed with other ones.
+    The settings are `Attention`'s, without dropout. Lengths are read on the GPU, so a captured graph can be replayed
+    with other ones.
 
     Example:
         >>> import numpy as np
@@ -48,7 +49,9 @@ class PagedAttention(AttentionBase):
         read("tree_mask", optional=True),
         number("max_query_len", int, optional=True),
         *RESULT_ARGUMENTS,
+        SLOPES,
     )
+    _RETURN_LSE_AT = -2
 
     def __call__(
         self,
@@ -60,6 +63,7 @@ class PagedAttention(AttentionBase):
         cu_seqlens_q: Array | None = None,
         *,
         sinks: Array | None = None,
+        alibi_slopes: Array | None = None,
         k_scale: Array | float | None = None,
         v_scale: Array | float | None = None,
         tree_mask: Array | None = None,
@@ -76,6 +80,7 @@ class PagedAttention(AttentionBase):
             seq_lens: `[B]`: each sequence's keys, the new ones included.
             cu_seqlens_q: `[B + 1]`. Without it, each sequence has one query, and rows from B on are padding.
             sinks: `[H]`.
+            alibi_slopes: float32 `[H]` or `[B, H]`. Not with a tree mask.
             k_scale: An FP8 cache means `stored * k_scale`. A float, or a float32 array of one or of Hk elements.
             tree_mask: `[T, M]`, bool or uint8. For a sequence of at most M queries, it replaces the causal rule among
                 the last keys: query i sees key nk - nq + j where entry j of its row is set. A window counts depth in
@@ -84,7 +89,7 @@ class PagedAttention(AttentionBase):
                 limit.
         """
         keys = (key_cache, value_cache, block_table, seq_lens, cu_seqlens_q, k_scale, v_scale)
-        return self._attend(query, *keys, tree_mask, max_query_len, sinks, out, return_lse)
+        return self._attend(query, *keys, tree_mask, max_query_len, sinks, out, return_lse, alibi_slopes)
 
     def _prepare(
         self,
@@ -98,8 +103,9 @@ class PagedAttention(AttentionBase):
         v_scale: Layout | float | None,
         tree: Layout | None,
         most_queries: int | None,
-        *results: Any,
+        *rest: Any,
     ) -> Job:
+        sinks, out, return_lse, slopes = rest
         if self._flash_version:
             refuse_unsupported(query)
             refuse_unsupported(key_cache, value_cache, may_be_fp8=True)
@@ -115,18 +121,23 @@ class PagedAttention(AttentionBase):
         checks.token_count(key, key.shape[0])
         page_size = checks.within("the page size of key_cache", key.shape[1], 1, LIMIT)
         batch = Batch.paged(table, lengths, offsets, page_size, query.shape[0])
+        batch = batch.with_any_start() if self._flash_version else batch
         if most_queries is not None:
             checks.within("max_query_len", most_queries, 0, 2**63 - 1)
         if tree:
             if not self.causal:
                 raise ValueError("tree_mask is given, but needs an op that is causal")
+            if slopes:
+                raise ValueError("tree_mask is given, so alibi_slopes needs to be None")
             checks.dtype(tree, ("bool", "uint8"))
             checks.shape(tree, query.shape[0], "M")
-        scales: dict[str, Any] = {
+        extras: dict[str, Any] = {
+            "tree": tree,
+            "slopes": checked_slopes(slopes, batch, query),
             "key_scale": _scale_of_each_head("k_scale", k_scale, key),
             "value_scale": _scale_of_each_head("v_scale", v_scale, value),
         }
-        return self._job(batch, query, key, value, *results, most_queries=most_queries, tree=tree, **scales)
+        return self._job(batch, query, key, value, sinks, out, return_lse, most_queries=most_queries, **extras)
 
     @staticmethod
     def _examples(inputs: Inputs) -> Iterator[Example]:

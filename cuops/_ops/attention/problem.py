@@ -7,6 +7,7 @@ from typing import Any, NamedTuple
 
 from cuops._arrays import Layout
 from cuops._ops import checks
+from cuops._ops.attention.dropout import dropout_fields
 from cuops._ops.fp8.formats import FP8_DTYPES
 from cuops._runtime.faults import IndexRule
 from cuops._runtime.fields import Fields, Int
@@ -47,6 +48,7 @@ class Batch(NamedTuple):
     extra_keys: int | None = None
     """With a second list of keys, the most that it gives a sequence."""
     extra_lengths: Any = None
+    any_start: bool = False
     bad_key_offset: IndexRule = BAD_KEY_OFFSET
     bad_length: IndexRule = BAD_LENGTH
     bad_extra_length: IndexRule = BAD_LENGTH
@@ -68,6 +70,10 @@ class Batch(NamedTuple):
             return Batch(sequences, tokens, 1, keys, None, None, lengths, table, page_size)
         checks.index_vector(offsets, sequences + 1)
         return Batch(sequences, sequences + 1, tokens, keys, offsets, None, lengths, table, page_size)
+
+    def with_any_start(self) -> Batch:
+        """Offsets may then start above 0, as in FlashAttention. The rows before are one more entry of padding."""
+        return self._replace(entries=self.entries + 1, any_start=True) if self.query_offsets else self
 
     @property
     def most_keys(self) -> int:
@@ -96,6 +102,7 @@ class Batch(NamedTuple):
             **{kind: array.dtype if array else "int32" for (_, kind), array in arrays.items()},
             "Page": self.table.dtype if self.table else "int32",
             "PAGE_SIZE": self.page_size,
+            "ANY_START": self.any_start,
             "EXTRA": self.extra_keys is not None,
         }
 
@@ -142,6 +149,7 @@ class Scoring(NamedTuple):
     right: int
     tree_right: int
     """`right` without the causal rule."""
+    dropout: float = 0.0
 
 
 class KeyList(NamedTuple):
@@ -184,6 +192,23 @@ class Problem(NamedTuple):
     extra: KeyList | None = None
     head_groups: int = 1
     """Into how many key heads a plan has cut the one of a latent cache."""
+    slopes: Any = None
+    """ALiBi's, `[sequence, head]`."""
+    seed: Any = 0
+    """Dropout's: a number, or an array of one."""
+
+    def scoring_constants(self) -> Constants:
+        scoring = self.scoring
+        return {"SOFTCAP": scoring.softcap is not None, "ALIBI": bool(self.slopes), "DROPOUT": bool(scoring.dropout)}
+
+    def scoring_fields(self) -> Fields:
+        """The `Scoring` struct."""
+        return {
+            "scale": self.scoring.scale,
+            "cap": self.scoring.softcap or 0.0,
+            "alibi": {"slopes": (self.slopes or Layout.null("float32", 2)).elements()},
+            "dropout": dropout_fields(self.scoring.dropout, self.seed),
+        }
 
     @property
     def key_heads(self) -> int:
@@ -216,6 +241,8 @@ class Gradients(NamedTuple):
     key: Any
     value: Any
     sinks: Any
+    delta: Any = None
+    """Like `lse`, for a caller who wants that too."""
 
 
 def check_gpu_dtype(gpu: Gpu, query: Layout) -> None:
@@ -244,6 +271,17 @@ def aligned_rows(array: Layout, alignment: int, unit: str = "row") -> Layout:
         advice = ", as a contiguous copy has" if unit == "row" else ""
         raise ValueError(f"{array.name} {problem}, but needs each {unit} aligned to {alignment} bytes{advice}")
     return array.view(array.shape, (*strides[:-1], 1))
+
+
+def checked_slopes(slopes: Layout | None, batch: Batch, query: Layout) -> Layout | None:
+    """ALiBi's, as `[B, H]`."""
+    if slopes is None:
+        return None
+    checks.dtype(slopes, ("float32",))
+    heads = query.shape[-2]
+    if slopes.shape != ((heads,) if slopes.ndim == 1 else (batch.sequences, heads)):
+        raise checks.wrong_shape(slopes, f"[{heads}] or [{batch.sequences}, {heads}]")
+    return slopes if slopes.ndim == 2 else slopes.broadcast(0, batch.sequences)
 
 
 def check_heads(query: Layout, key: Layout, value: Layout) -> None:

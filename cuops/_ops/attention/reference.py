@@ -8,6 +8,7 @@ from typing import Any, NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
+from cuops._ops.attention.dropout import gains
 from cuops._ops.attention.problem import BAD_LEFT_PAD, BAD_QUERY_OFFSET, Batch, KeyList, Problem
 from cuops._ops.cache.reference import BAD_SCALES
 from cuops._ops.fp8.quant_reference import decode_fp8
@@ -31,13 +32,25 @@ class Extent(NamedTuple):
     keys: int
 
 
+class Block(NamedTuple):
+    """Some keys, for some queries. The arrays broadcast to `[key head, head of its group, query, key]`."""
+
+    place: Any
+    """Indices into the keys."""
+    visible: Any = True
+    bias: Any = 0
+    """ALiBi's."""
+    gain: Any = 1
+    """Dropout's."""
+
+
 def extents_of(batch: Batch) -> tuple[NDArray[np.int64], ...]:
     """The first query, the queries, the first key and the keys of each sequence, once checked."""
 
     def extent(offsets: NDArray[Any] | None, size: int, rule: Any) -> tuple[NDArray[np.int64], NDArray[np.int64]]:
         if offsets is None:
             return np.zeros(batch.sequences, np.int64), np.full(batch.sequences, size, np.int64)
-        offsets = checked_offsets(offsets, size, rule)
+        offsets = checked_offsets(offsets, size, rule, batch.any_start)
         return offsets[:-1], np.diff(offsets)
 
     first_query, queries = extent(batch.query_offsets, batch.queries, BAD_QUERY_OFFSET)
@@ -67,11 +80,10 @@ def attention(problem: Problem) -> None:
     batch = problem.batch
     if problem.out.size == 0:
         return
-    extents = _, queries, _, keys = extents_of(batch)
+    extents = _, queries, first_key, keys = extents_of(batch)
     if batch.table is not None:
-        check_pages(
-            batch, np.maximum(keys - queries - problem.scoring.left, 0), keys * (queries > 0), problem.key.shape[0]
-        )
+        first = first_key + np.maximum(keys - queries - problem.scoring.left, 0)
+        check_pages(batch, first, (first_key + keys) * (queries > 0), problem.key.shape[0])
     if batch.extra_lengths is not None:
         extra_keys = batch.extra_lengths
         batch.bad_extra_length.enforce(extra_keys, (extra_keys < 0) | (extra_keys > batch.extra_keys))
@@ -112,39 +124,40 @@ def sequences_of(batch: Batch, extents: tuple[NDArray[np.int64], ...]) -> Iterat
     packed = batch.query_offsets is not None
     for number, sizes in enumerate(zip(*extents, strict=True)):
         yield Extent(number, 0 if packed else number, *map(int, sizes))
-    end = int(batch.query_offsets[-1]) if packed else 0
+    start, end = map(int, batch.query_offsets[[0, -1]]) if packed else (0, 0)
     for entry in range(batch.sequences, batch.entries):
-        yield Extent(entry, 0 if packed else entry, end, batch.queries - end, 0, 0)
+        rows = (0, start) if packed and entry > batch.sequences else (end, batch.queries - end)
+        yield Extent(entry, 0 if packed else entry, *rows, 0, 0)
 
 
-def _blocks(problem: Problem, sequence: Extent, top: int, bottom: int) -> Iterator[tuple[Any, Any, Any]]:
-    """For each block of keys that these queries may see: the keys, the values, and which query sees which."""
+def _blocks(problem: Problem, sequence: Extent, top: int, bottom: int) -> Iterator[tuple[Any, Any, Block]]:
+    """For each block of keys that these queries may see: the keys, the values, and the block."""
     if problem.listed:
         places = _listed_places(problem, sequence.entry, top)
     else:
-        places = ((problem.key, *block) for block in key_places(problem, sequence, top, bottom))
-    for source, place, visible in places:
+        places = ((problem.key, block) for block in key_blocks(problem, sequence, top, bottom))
+    for source, block in places:
+        place = block.place
         if problem.value is None:
             keys = _scaled(source.read(place), problem.key_scale)
-            yield keys, keys[..., : problem.out.shape[3]], visible
+            yield keys, keys[..., : problem.out.shape[3]], block
         else:
-            yield _scaled(source[place], problem.key_scale), _scaled(problem.value[place], problem.value_scale), visible
+            yield _scaled(source[place], problem.key_scale), _scaled(problem.value[place], problem.value_scale), block
 
 
 def _scaled(array: NDArray[Any], scale: Any) -> NDArray[Any]:
     return decode_fp8(array) * np.reshape(scale, (-1, 1)) if array.itemsize == 1 else array
 
 
-def _listed_places(problem: Problem, entry: int, query: int) -> Iterator[tuple[Any, Any, Any]]:
+def _listed_places(problem: Problem, entry: int, query: int) -> Iterator[tuple[Any, Block]]:
     for listed, lengths in _lists(problem):
         for start in range(0, lengths[entry], _KEYS):
             slots = listed.slots[entry, query, start : min(start + _KEYS, lengths[entry])].astype(np.int64)
             if len(slots := slots[(slots >= 0) & (slots < listed.cache.capacity)]):
-                yield listed.cache, np.divmod(slots, listed.cache.shape[1]), True
+                yield listed.cache, Block(np.divmod(slots, listed.cache.shape[1]))
 
 
-def key_places(problem: Problem, sequence: Extent, top: int, bottom: int) -> Iterator[tuple[Any, NDArray[np.bool_]]]:
-    """Indices into the keys, each with which query sees which of them."""
+def key_blocks(problem: Problem, sequence: Extent, top: int, bottom: int) -> Iterator[Block]:
     batch, scoring, past = problem.batch, problem.scoring, sequence.keys - sequence.queries
     has_tree = problem.tree is not None and sequence.queries <= problem.tree.shape[2]
     if has_tree:
@@ -168,11 +181,27 @@ def key_places(problem: Problem, sequence: Extent, top: int, bottom: int) -> Ite
             visible = visible & ~_hidden(problem, sequence.entry, position - past, position - past, key)
             if not visible.any():
                 continue
+        place: Any = sequence.entry, sequence.first_key + key
         if batch.table is not None:
-            page, slot = np.divmod(key, batch.page_size)
-            yield (batch.table[sequence.number, page], sequence.first_key + slot), visible
-        else:
-            yield (sequence.entry, sequence.first_key + key), visible
+            page, slot = np.divmod(place[1], batch.page_size)
+            place = batch.table[sequence.number, page], slot
+        yield Block(place, visible, *_bias_and_gain(problem, sequence, np.arange(top, bottom), key))
+
+
+def _bias_and_gain(problem: Problem, sequence: Extent, query: NDArray[Any], key: NDArray[Any]) -> tuple[Any, Any]:
+    bias, gain, heads, real = 0, 1, problem.query.shape[2], real_type(problem)
+    shape = problem.key.shape[2], -1, len(query), len(key)
+    if problem.slopes is not None:
+        distance = abs(sequence.keys - sequence.queries + query[:, None] - key)
+        bias = (-problem.slopes[sequence.number, :, None, None] * distance).astype(real).reshape(shape)
+    if chance := problem.scoring.dropout:
+        gain = gains(chance, problem.seed, sequence.number, heads, query, key).astype(real).reshape(shape)
+    return bias, gain
+
+
+def real_type(problem: Problem) -> type[np.floating[Any]]:
+    """The one to compute in."""
+    return np.float64 if problem.query.dtype == np.float64 else np.float32
 
 
 def _hidden(problem: Problem, entry: int, first: Any, last: Any, key: NDArray[Any]) -> NDArray[np.bool_]:
@@ -189,7 +218,7 @@ def _hidden(problem: Problem, entry: int, first: Any, last: Any, key: NDArray[An
 
 def _attend(problem: Problem, sequence: Extent, top: int, bottom: int) -> None:
     """Queries [top, bottom) of a sequence. Arrays are `[key head, head of its group, query, ...]` here."""
-    real = np.float64 if problem.query.dtype == np.float64 else np.float32
+    real = real_type(problem)
     rows = sequence.entry, slice(sequence.first_query + top, sequence.first_query + bottom)
     key_heads, softcap = problem.key.shape[2], problem.scoring.softcap
 
@@ -200,15 +229,15 @@ def _attend(problem: Problem, sequence: Extent, top: int, bottom: int) -> None:
     query = query.astype(real).swapaxes(0, 1).reshape(key_heads, -1, bottom - top, query.shape[2])
     row_max, row_sum = np.full((*query.shape[:3], 1), -np.inf, real), np.zeros((*query.shape[:3], 1), real)
     sums = np.zeros((*query.shape[:3], problem.out.shape[3]), real)
-    for keys, values, visible in _blocks(problem, sequence, top, bottom):
+    for keys, values, (_, visible, bias, gain) in _blocks(problem, sequence, top, bottom):
         scores = query @ by_key_head(keys).swapaxes(2, 3) * real(problem.scoring.scale)
         if softcap is not None:
             scores = real(softcap) * np.tanh(scores / real(softcap))
-        scores = np.where(visible, scores, -np.inf)
+        scores = np.where(visible, scores + bias, -np.inf)
         old_max, row_max = row_max, np.fmax(row_max, np.fmax.reduce(scores, axis=3, keepdims=True))
         kept, weights = _relative(old_max, row_max), np.exp(scores - np.where(row_max == -np.inf, 0, row_max))
         row_sum = row_sum * kept + weights.sum(axis=3, keepdims=True)
-        sums = sums * kept + weighted(weights, by_key_head(values), visible)
+        sums = sums * kept + weighted(weights * gain, by_key_head(values), visible)
 
     sink = (
         np.full(1, -np.inf, real) if problem.sinks is None else problem.sinks.astype(real).reshape(key_heads, -1, 1, 1)

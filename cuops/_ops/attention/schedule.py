@@ -8,7 +8,7 @@ from typing import NamedTuple
 from cuops._arrays import Layout
 from cuops._ops.attention.loop import Loop
 from cuops._ops.attention.problem import LIMIT, Problem
-from cuops._runtime.fields import Fields, Int
+from cuops._runtime.fields import Fields, Int, ints
 from cuops._runtime.plan import Constants, Gpu, Plan, ceil_div, plan_launch
 
 _PARTIAL_BYTES = 47 * 2**20
@@ -108,7 +108,7 @@ def _main(gpu: Gpu, loop: Loop, work_list: Fields, workers: int, cuts: int, one_
         },
     }
     own_constants = {
-        "SOFTCAP": problem.scoring.softcap is not None,
+        **problem.scoring_constants(),
         "HIDES_KEYS": problem.hides_keys,
         "WARP_ROWS": shape.warp_rows,
         "ROW_WARPS": shape.row_warps,
@@ -123,7 +123,7 @@ def _main(gpu: Gpu, loop: Loop, work_list: Fields, workers: int, cuts: int, one_
         f"attention/{shape.file}",
         "attend",
         {**constants, **own_constants, **loop.constants},
-        {**fields, "scoring": {"scale": problem.scoring.scale, "cap": problem.scoring.softcap or 0.0}, **loop.fields},
+        {**fields, "scoring": problem.scoring_fields(), **loop.fields},
         thread_blocks=blocks,
         threads=shape.threads,
         shared_bytes=max(loop.shared_bytes, (gpu.shared_bytes + 1024) // (each + 1)),
@@ -152,10 +152,6 @@ def _main(gpu: Gpu, loop: Loop, work_list: Fields, workers: int, cuts: int, one_
         least_l1=True,
     )
     return [attend, combine]
-
-
-def ints(numbers: dict[str, int]) -> Fields:
-    return {name: Int(number) for name, number in numbers.items()}
 
 
 def mask_constants(problem: Problem) -> Constants:

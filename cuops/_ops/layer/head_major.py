@@ -56,10 +56,11 @@ class HeadMajorAttention(WithGradient):
 
     def backward(self, *arrays: Array, sinks: Array | None = None, d_lse: Array | None = None) -> tuple[Array, ...]:
         """Takes `d_out`, the query, keys and values, `out`, the LSE, and the three arrays of indices."""
-        return HeadMajorAttentionBackward.of(self)(*arrays, sinks, d_lse)
+        return self._differentiate(*arrays, sinks, d_lse)
 
-    def _new_backward_op(self) -> HeadMajorAttentionBackward:
-        return HeadMajorAttentionBackward.of(self)
+    @staticmethod
+    def _backward_kind() -> type[AttentionBackwardBase]:
+        return HeadMajorAttentionBackward
 
     def _prepare(self, query: Layout, key: Layout, value: Layout, *rest: Any) -> Job:
         lengths, left_pads, ranges, sinks, return_lse = rest
@@ -72,9 +73,6 @@ class HeadMajorAttentionBackward(AttentionBackwardBase):
     """Its results are `[B, H, S, D]`, and lie in memory as `[B, S, H, D]`, as a model's projections need them."""
 
     _ARGUMENTS = backward_arguments(*_VISIBILITY)
-
-    def __call__(self, *arrays: Array | None) -> tuple[Array, ...]:
-        return tuple(self._run(arrays))
 
     def _prepare(
         self, d_out: Layout, query: Layout, key: Layout, value: Layout, out: Layout, lse: Layout, *rest: Any

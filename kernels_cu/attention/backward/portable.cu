@@ -119,6 +119,7 @@ struct Worker {
     ScorePart::Matrix scores, d_probabilities;
     PerColumn<ScorePart::COLUMNS> lse, minus_delta;
     LeftOperand<ScorePart::ROWS, ScorePart::COLUMNS> rounded;
+    const StepOptions options(p.scoring, step, corner);
 
     add_product_of_blocks<Data, KEY_SUMS>(scores, blocks_of<true, ALONG_ROWS>(shared.keys, corner.top),
                                           blocks_of<false, ALONG_ROWS>(shared.queries[n % STAGES], corner.left));
@@ -126,18 +127,18 @@ struct Worker {
     if (flags & MASKED) {
       HiddenQueries<ScorePart::ROWS, ScorePart::COLUMNS> hidden;
       hidden.find(p, step, flags, corner);
-      find_probabilities(p.scoring, scores, lse, hidden, rounded);
+      find_probabilities(p.scoring, options, scores, lse, hidden, rounded);
     } else {
-      find_probabilities(p.scoring, scores, lse, NoneHidden(), rounded);
+      find_probabilities(p.scoring, options, scores, lse, NoneHidden(), rounded);
     }
     store_operand(shared.weights, corner.top, corner.left, rounded);
 
-    minus_delta.read(statistics.minus_delta + corner.left), minus_delta.fill(d_probabilities);
+    if (!DROPOUT) minus_delta.read(statistics.minus_delta + corner.left), minus_delta.fill(d_probabilities);
     const auto d_outs = blocks_of<false, ALONG_ROWS>(shared.d_outs[n % STAGES], corner.left);
     const auto add = [&](auto values) { add_product_of_blocks<Data, VALUE_SUMS>(d_probabilities, values, d_outs); };
     if (VALUES_IN_SHARED) add(blocks_of<true, ALONG_ROWS>(shared.values, corner.top));
     else add(distant_values(step.task, corner.top));
-    find_d_scores(scores, d_probabilities, rounded);
+    find_d_scores(p.scoring.dropout, scores, d_probabilities, statistics.minus_delta + corner.left, rounded);
     store_operand(shared.weights, corner.top, TILE_QUERIES + corner.left, rounded);
   }
 

@@ -13,6 +13,7 @@ struct Params : Backward {
   View<const Data, 4> given_d_out;  // [sequence, token, head, element]
   View<const Data, 3> out;
   View<const float, 3> lse, d_lse;  // the latter may be null
+  View<float, 3> delta;             // for a caller who wants it, or null
   Division division;
   int key_blocks, query_tiles;
   Pdl pdl;
@@ -21,7 +22,9 @@ struct Params : Backward {
 __device__ inline void clear_padding(const Params& p, u32 block) {
   const u32 each = ceil_div<u32>(p.batch.keys, TILE_KEYS);
   const int index = block / each, first = block % each * TILE_KEYS;
-  const Sequence sequence = KEY_OFFSETS ? Sequence{0, 0, 0, 0, p.batch.key_offsets[p.batch.sequences]} : p.batch[index];
+  const auto& offsets = p.batch.key_offsets;
+  const Sequence sequence =
+      KEY_OFFSETS ? Sequence{0, 0, 0, offsets[0], offsets[p.batch.sequences] - offsets[0]} : p.batch[index];
   const Range own{first, lesser(first + TILE_KEYS, p.batch.keys)};
   for (int head = 0; head < KEY_HEADS; ++head) {
     p.clear_keys<THREADS>(index, own.common({0, sequence.first_key}), head);
@@ -64,8 +67,9 @@ __device__ inline void find_dot_products(const Params& p, int sequence, int toke
 __device__ inline void prepare_queries(const Params& p, u32 tile, int head) {
   __shared__ float dots[TILE_QUERIES];
   const auto starts_later = [&](u32 i) { return p.first_tile_of(i, p.batch.query_offsets[i]) > tile; };
-  const Sequence sequence =
-      p.batch[QUERY_OFFSETS ? warp_first_true(1, p.batch.count, starts_later) - 1 : tile / p.first_tile_of(1, 0)];
+  const u32 sequences = p.batch.sequences, later = QUERY_OFFSETS ? warp_first_true(0, sequences + 1, starts_later) : 0;
+  if (QUERY_OFFSETS && !ANY_START && later == 0) return;  // the first offset is bad
+  const Sequence sequence = p.batch[!QUERY_OFFSETS ? tile / p.first_tile_of(1, 0) : later ? later - 1 : sequences + 1];
   const u32 number = tile - p.first_tile_of(sequence.index, sequence.first_query);
   if (number >= ceil_div<u32>(sequence.queries, TILE_QUERIES)) return;
   const Range queries = query_tile(sequence, number * TILE_QUERIES);
@@ -81,6 +85,7 @@ __device__ inline void prepare_queries(const Params& p, u32 tile, int head) {
     const u32 place = p.token_of(sequence, queries.first + threadIdx.x);
     p.statistics.row(0, head)[place] = has_weights ? lse * LOG2_E : infinity();
     p.statistics.row(1, head)[place] = has_weights ? d_lse - dots[threadIdx.x] : 0;
+    if (p.delta.data) *p.delta.row(sequence.index, own, head) = has_weights ? dots[threadIdx.x] - d_lse : 0;
   }
 
   const int first = p.next_key_tile(sequence, head, queries, 0);

@@ -3,6 +3,8 @@
 //   P = exp(S - lse)     dS = P * (dO V^T - delta)     delta = sum(dO * O) - d_lse, for each query
 //   dV = P^T dO          dK = scale * dS^T Q           dQ = scale * dS K
 //
+// Dropout multiplies dO V^T, and the P in dV, by its mask and its gain.
+//
 // A *task* is one tile of keys of one key head. A block keeps their dK and dV in registers, and goes through the tiles
 // of queries that see them, in a *step* for each tile and query head. Every step makes a part of that tile's dQ.
 //
@@ -72,8 +74,10 @@ struct Backward {
   }
 
   // The tiles of queries are numbered through the batch. A packed sequence starts anywhere, so some numbers are unused.
+  // The rows before the first offset come first.
   __device__ u32 first_tile_of(int index, int first_query) const {
-    return QUERY_OFFSETS ? u32(first_query) / TILE_QUERIES + index : index * ceil_div<u32>(batch.queries, TILE_QUERIES);
+    if (!QUERY_OFFSETS) return index * ceil_div<u32>(batch.queries, TILE_QUERIES);
+    return ANY_START && index > batch.sequences ? 0 : u32(first_query) / TILE_QUERIES + index + ANY_START;
   }
 
   __device__ u32* turns_of(const Sequence& sequence, int head, int first_query) const {

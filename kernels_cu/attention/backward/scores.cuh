@@ -32,7 +32,7 @@ template <int COLUMNS> struct PerColumn : Vec<float, COLUMNS / 4> {
     }
   }
 
-  // The product for dP starts from -delta, which so costs no subtraction.
+  // Without dropout, the product for dP starts from -delta, which so costs no subtraction.
   template <int ROWS> __device__ __forceinline__ void fill(Accumulators<ROWS, COLUMNS>& matrix) const {
     matrix.for_each([&](float& own, int, int i) { own = this->element[i]; });
   }
@@ -60,13 +60,29 @@ template <int ROWS, int COLUMNS> struct HiddenQueries {
     }
   }
 
-  __device__ bool operator()(int r, int i) const { return words[r][i / 8] & 1 << (i % 8 / 2 * 8 + i % 2); }
+  __device__ bool operator()(int r, int i) const { return words[r][i / 8] & 1 << offset_of(i % 8); }
 };
 
-// Gives P, and leaves in `scores` what dS is a multiple of: P, times the slope of the softcap.
+// ALiBi and dropout at a lane's first key and query.
+struct StepOptions {
+  Bias bias;
+  Draw draw;
+
+  __device__ StepOptions(const Scoring& scoring, const Step& step, Corner corner) {
+    if (!ALIBI && !DROPOUT) return;
+    const int lane = fresh_thread() % 32, key = step.task.first_key + corner.top + lane / 4;
+    const int query = step.first_query + corner.left + lane % 4 * 2;
+    bias = scoring.alibi.of(step.task.sequence, step.head).moved(query, key);
+    draw = scoring.dropout.of(step.task.sequence.index, step.head).moved(query, key);
+  }
+};
+
+// Gives what dropout keeps of P. It leaves in `scores` what dS is a multiple of: P times the slope of the softcap, with
+// the sign set where it is dropped.
 template <int ROWS, int COLUMNS, class IsHidden>
-__device__ __forceinline__ void find_probabilities(const Scoring& scoring, Accumulators<ROWS, COLUMNS>& scores,
-                                                   const PerColumn<COLUMNS>& lse, const IsHidden& is_hidden,
+__device__ __forceinline__ void find_probabilities(const Scoring& scoring, const StepOptions& options,
+                                                   Accumulators<ROWS, COLUMNS>& scores, const PerColumn<COLUMNS>& lse,
+                                                   const IsHidden& is_hidden,
                                                    LeftOperand<ROWS, COLUMNS>& probabilities) {
   const float factor = scoring.factor(1), to_logit = SOFTCAP ? scoring.cap * LOG2_E : factor;
 #pragma unroll
@@ -78,24 +94,31 @@ __device__ __forceinline__ void find_probabilities(const Scoring& scoring, Accum
       for (int j = 0; j < 2; ++j) {
         float& score = scores.at(r, i + j);
         if (SOFTCAP) score = tanhf(score * factor);
-        pair[j] = is_hidden(r, i + j) ? 0 : fast_exp2(fmaf(score, to_logit, -lse[i + j]));
+        const float exponent = options.bias.add_to(fmaf(score, to_logit, -lse[i + j]), offset_of(i + j), 8 * r);
+        pair[j] = is_hidden(r, i + j) ? 0 : fast_exp2(exponent);
         score = SOFTCAP ? pair[j] * fmaf(-score, score, 1) : pair[j];
+        if (!scoring.dropout.keeps(options.draw, offset_of(i + j), 8 * r)) pair[j] = 0, score = -score;
       }
       probabilities.pair(r, i) = bit_cast<u32>(narrow<Data>(pair));
     }
   }
 }
 
-// dP has -delta in it.
+// dP has -delta in it. With dropout it has not, and `minus_deltas` is that of the warp's first column.
 template <int ROWS, int COLUMNS>
-__device__ __forceinline__ void find_d_scores(Accumulators<ROWS, COLUMNS>& scores,
-                                              Accumulators<ROWS, COLUMNS>& d_probabilities,
+__device__ __forceinline__ void find_d_scores(const Dropout& dropout, Accumulators<ROWS, COLUMNS>& scores,
+                                              Accumulators<ROWS, COLUMNS>& d_probabilities, const float* minus_deltas,
                                               LeftOperand<ROWS, COLUMNS>& d_scores) {
+  PerColumn<COLUMNS> minus_delta;
+  if (DROPOUT) minus_delta.read(minus_deltas);
 #pragma unroll
   for (int i = 0; i < COLUMNS / 4; i += 2) {
 #pragma unroll
     for (int r = 0; r < ROWS / 8; ++r) {
-      const auto element = [&](int j) { return scores.at(r, i + j) * d_probabilities.at(r, i + j); };
+      const auto element = [&](int j) {
+        const float score = scores.at(r, i + j), own = d_probabilities.at(r, i + j);
+        return DROPOUT ? fabsf(score) * fmaf(score > 0 ? own : 0, dropout.gain, minus_delta[i + j]) : score * own;
+      };
       d_scores.pair(r, i) = bit_cast<u32>(narrow<Data>(element(0), element(1)));
     }
   }

@@ -13,8 +13,7 @@ struct Params {
 };
 
 extern "C" __global__ void __launch_bounds__(THREADS) sinks(const __grid_constant__ Params p) {
-  __shared__ float warp_sums[THREADS / 32];
-  const auto warp_sum = [](float own) { return reduce_lanes<32>(own, [](float a, float b) { return a + b; }); };
+  __shared__ float of_warp[1][THREADS / 32];
   const i64 head = block_index();
   begin_kernel(p.pdl);
   if (head >= HEADS) return;
@@ -24,9 +23,6 @@ extern "C" __global__ void __launch_bounds__(THREADS) sinks(const __grid_constan
 #pragma unroll 8
   for (int token = threadIdx.x; token < p.tokens; token += THREADS)
     sum += fast_exp2(sink - p.statistics.row(0, head)[token]) * p.statistics.row(1, head)[token];
-  sum = warp_sum(sum);
-  if (threadIdx.x % 32 == 0) warp_sums[threadIdx.x / 32] = sum;
-  __syncthreads();
-  sum = warp_sum(threadIdx.x < THREADS / 32 ? warp_sums[threadIdx.x] : 0);
+  sum = sum_over_threads<THREADS, 1>({sum}, of_warp)[0];
   if (threadIdx.x == 0) p.d_sinks[head] = narrow<Sink>(sum, sum)[0];
 }

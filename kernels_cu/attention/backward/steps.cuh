@@ -59,8 +59,10 @@ struct alignas(16) Step : Place {
 __device__ __forceinline__ u32 flags_of_tile(const Backward& p, const Task& task, Place place) {
   const Sequence& sequence = task.sequence;
   const Range own = query_tile(sequence, place.first_query);
+  // A negative slope of ALiBi could give a row of zeros an infinite P.
+  constexpr u32 IF_RAGGED = ALIBI ? RAGGED | MASKED : RAGGED;
   const u32 flags = (p.mask.keys_of_all(sequence, own.first, own.end - 1).holds(task.keys()) ? 0 : MASKED) |
-                    (p.seeing_queries(sequence).holds({own.first, own.first + TILE_QUERIES}) ? 0 : RAGGED);
+                    (p.seeing_queries(sequence).holds({own.first, own.first + TILE_QUERIES}) ? 0 : IF_RAGGED);
   if (!MASK_COLUMNS) return flags;
   const Summary& sum = p.summary_of(task, place.head);
   const bool is_whole = sum.any[0].common(own).is_empty() && sum.any[1].common(own).is_empty();

@@ -114,7 +114,8 @@ __device__ __forceinline__ void finish_task(const Backward& p, const Task& task,
   } else {
     const int index = sequence.index;
     store_gradient<HEAD_SIZE, KEY_WIDTH>(d_key, key_corner, p.scoring.scale, p.d_key, index, token, head, rows);
-    store_gradient<VALUE_SIZE, VALUE_WIDTH>(d_value, value_corner, 1, p.d_value, index, token, head, rows);
+    const float gain = p.scoring.dropout.scaled(1);
+    store_gradient<VALUE_SIZE, VALUE_WIDTH>(d_value, value_corner, gain, p.d_value, index, token, head, rows);
   }
   __syncwarp();
   d_key = {}, d_value = {};

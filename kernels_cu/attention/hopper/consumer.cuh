@@ -11,6 +11,7 @@ struct Consumer {
   Probabilities probabilities;  // of the previous step
   Output output;
   Softmax softmax;
+  RowOptions options;
 
   __device__ void take_turn() const {
     if (CONSUMERS > 1) meet_at(TURN_OF + group, 256);
@@ -60,12 +61,14 @@ struct Consumer {
     if (MASK_COLUMNS && flags & PARTLY_HIDDEN)
       bits.read(task.tile.query_of(top_row()) - task.tile.query_of(0),
                 [&](int i) { return *shared.hidden_from(n, i); });
+    if ((ALIBI || DROPOUT) && flags & OPENS) options.open(p.scoring, WorkTile(task.tile));
     float factor = task.score_factor;
     wait_for<PENDING>(scores);
     shared.key_ring.release(n);
     if (flags & CLOSES) shared.query_ring.release(flags / TASK);
 
     factor = p.scoring.apply(scores, {factor, factor});
+    options.add_bias(scores, first_key);
     if (flags & MASKED) apply_mask(p.schedule.mask, WorkTile(task.tile), first_key, scores);
     if (MASK_COLUMNS && flags & PARTLY_HIDDEN) apply_mask(bits, WorkTile(task.tile), scores);
     return factor;
@@ -76,6 +79,8 @@ struct Consumer {
     if (!(flags & OPENS)) output.scale_rows(kept);
     softmax.add<ValueOperand>(scores, factor, probabilities);
   }
+
+  __device__ __forceinline__ void drop(u32 n) { options.drop(p.scoring.dropout, probabilities, shared.step(n).first_key); }
 
   __device__ void wait_for_output(u32 n) {
     wait_for<0>(output);
@@ -96,6 +101,7 @@ struct Consumer {
     shared.query_ring.wait_until_filled(0);
     start_scores(0, 0);
     update_softmax(OPENS, finish_scores<0>(0, previous_flags));
+    drop(0);
 
 #pragma unroll 1
     for (u32 flags = wait_for_keys(++n); !(flags & FINISHED); ++n) {
@@ -108,8 +114,10 @@ struct Consumer {
       const float factor = finish_scores<1>(n, flags);
       wait_for_output(n - 1);
       if (flags & OPENS) store_and_clear(previous_flags);
-      if (flags & OPENS || !softmax.add_under_old_max<ValueOperand>(scores, factor, probabilities))
+      // Under ALiBi, the max rises with most steps.
+      if (ALIBI || flags & OPENS || !softmax.add_under_old_max<ValueOperand>(scores, factor, probabilities))
         update_softmax(flags, factor);
+      drop(n);
       previous_flags = flags, flags = wait_for_keys(n + 1);
     }
 

@@ -11,7 +11,7 @@ __device__ __forceinline__ bool publish_task(const Params& p, Shared& shared, Sc
     task.tile = tile, task.first_step = first_step;
     if (tile.rows > 0) {
       task.seen = p.schedule.mask.keys_of(tile.sequence);
-      task.score_factor = p.score_factor(tile), task.value_scale = p.values.scale(tile.head());
+      task.score_factor = p.score_factor(tile), task.value_scale = p.value_scale(tile);
     }
     shared.task_ring.filled[0].arrive();
   }

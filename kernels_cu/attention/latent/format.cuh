@@ -16,7 +16,6 @@
 constexpr bool IS_PLAIN = CODES == 0;
 // In a row with scales: where the bfloat16 start, and the size of the first part.
 constexpr int TAIL_OFFSET = SCALE_BLOCK == 128 ? CODES + 16 : CODES, SCALED_ROW_BYTES = TAIL_OFFSET + 128;
-constexpr int FIRST_BYTES = IS_PLAIN ? 2 * FIRST_SIZE : SCALE_BLOCK ? SCALED_ROW_BYTES : CODES;
 
 // Rows of HEAD_SIZE elements in one array or two. A chunk of 8 elements lies in one of them.
 template <int AXES> struct Pair {

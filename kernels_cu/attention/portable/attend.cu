@@ -89,6 +89,8 @@ __device__ __forceinline__ u32 attend_to(const Params& p, const WorkTile& tile, 
   for (int stage = 0; stage < STAGES - 1; ++stage) loader.copy_next(ring[stage]);
   queries.arrange(p.scoring, p.keys.scale(tile.head()), parts);
 
+  RowOptions options;
+  options.open(p.scoring, tile);
   const Parked<WorkTile> parked = tile;
   Softmax softmax;
   Output output;
@@ -107,6 +109,7 @@ __device__ __forceinline__ u32 attend_to(const Params& p, const WorkTile& tile, 
         [&](int top, int first) { return key_operands(ring[stage], top, first); });
     const float factor = p.scoring.apply(scores, queries.factors);
     const int first_key = tiles.first_key();
+    options.add_bias(scores, first_key);
     if (!unmasked.holds({first_key, first_key + TILE_KEYS})) apply_mask(p.schedule.mask, *parked, first_key, scores);
     if (tiles.is_partly_hidden()) {
       const WorkTile tile = *parked;
@@ -118,6 +121,7 @@ __device__ __forceinline__ u32 attend_to(const Params& p, const WorkTile& tile, 
     Probabilities probabilities;
     output.scale_rows(softmax.raise_max(scores, factor));
     softmax.add<ValueOperand>(scores, factor, probabilities);
+    options.drop(p.scoring.dropout, probabilities, first_key);
     add_product<ValueOperand>(output, probabilities,
                               [&](int top, int first) { return value_operands(ring[stage], top, first); });
   }
@@ -125,7 +129,7 @@ __device__ __forceinline__ u32 attend_to(const Params& p, const WorkTile& tile, 
   if (has_rows) {
     const WorkTile tile = *parked;
     sort_columns(output);
-    store_output(p, tile, softmax, output, p.values.scale(tile.head()));
+    store_output(p, tile, softmax, output, p.value_scale(tile));
   }
   return ticket;
 }

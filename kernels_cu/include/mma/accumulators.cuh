@@ -13,6 +13,9 @@ template <int ROWS> using PerRow = Vec<float, ROWS / 8>;
 // Which of the warp's rows is this lane's row r.
 __device__ inline int row_of_lane(int r) { return 8 * r + threadIdx.x % 32 / 4; }
 
+// How far a lane's column i is from its first.
+__device__ constexpr int offset_of(int i) { return i / 2 * 8 + i % 2; }
+
 template <int ROWS, int COLUMNS> struct Accumulators {
   static constexpr int SLABS = ceil_div(ROWS, 16), LANE_ROWS = ROWS / 8, LANE_COLUMNS = COLUMNS / 4;
 

@@ -1,26 +1,18 @@
-"""What the backward ops share, and the way from a forward op to its own."""
+"""What the backward ops share."""
 
 from __future__ import annotations
 
-import functools
 from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import Any, TypeVar
+from typing import Any, ClassVar
 
 from cuops._arrays import Layout
-from cuops._core import Argument, Inputs, Job, is_traced, on_host, read
-from cuops._integrations.paddle import not_converted, untranslated
+from cuops._core import Argument, Inputs, Job, on_host, read
 from cuops._ops import checks
 from cuops._ops.attention.backward.plan import plan_backward
 from cuops._ops.attention.backward.reference import attention_backward
 from cuops._ops.attention.base import AttentionBase, by_sequence
 from cuops._ops.attention.problem import Batch, Gradients, Problem, check_rows
-
-_B = TypeVar("_B", bound="AttentionBackwardBase")
-_SETTINGS = (
-    *("scale", "causal", "window", "softcap", "batch_invariant", "portable", "deterministic"),
-    *("_flash_version", "_own_results"),
-)
 
 
 def backward_arguments(*indices: Argument) -> tuple[Argument, ...]:
@@ -49,16 +41,11 @@ class Differentiable(AttentionBase):
 
 @dataclass(frozen=True, kw_only=True)
 class AttentionBackwardBase(Differentiable):
-    _WRITES_AND_RETURNS = False
-
-    @classmethod
-    @not_converted
-    def of(cls: type[_B], forward: Differentiable) -> _B:
-        """With the settings of that op."""
-        settings = [getattr(forward, name) for name in _SETTINGS]
-        if is_traced():  # a graph keeps its own op, and must not depend on the cache
-            return _with_settings(cls, *settings)
-        return untranslated(_remembered, cls, *settings)  # type: ignore[no-any-return]
+    _SETTINGS: ClassVar[tuple[str, ...]] = (
+        *("scale", "causal", "window", "softcap", "batch_invariant", "portable", "deterministic"),
+        *("_flash_version", "_own_results"),
+    )
+    """Those that it takes over from its forward op."""
 
     def _backward_job(
         self,
@@ -69,9 +56,13 @@ class AttentionBackwardBase(Differentiable):
         lse: Layout,
         sinks: Layout | None,
         d_lse: Layout | None,
+        into: Sequence[Layout | None] = (None,) * 3,
         **extras: Any,
     ) -> Job:
-        """`inputs` are the query as the caller gave it, and the keys and values as a `Problem` has them."""
+        """`inputs` are the query as the caller gave it, and the keys and values as a `Problem` has them.
+
+        `into` are arrays for the gradients of those three. If they are given, the only new array is delta.
+        """
         query, key, value = check_rows(inputs[0]), *inputs[1:]
         out = self._results(query, value.shape[3], sinks, out, False)[0]
         checks.same_dtype(d_out, query)
@@ -90,23 +81,23 @@ class AttentionBackwardBase(Differentiable):
             Layout.new(f"d_{name}", query.dtype, array.shape[-query.ndim :])
             for name, array in (("query", query), ("key", key), ("value", value))
         ]
+        results = [_like(array, own) if array else own for array, own in zip(into, new, strict=True)]
+        delta = Layout.new("delta", "float32", lse.shape) if any(into) else None
         d_sinks = Layout.new("d_sinks", sinks.dtype, sinks.shape) if sinks else None
-        by_token = [array and of_queries(self._lse_by_token(array)) for array in (lse, d_lse)]
+        by_token = [array and of_queries(self._lse_by_token(array)) for array in (lse, d_lse, delta)]
         scoring = self._scoring(query.shape[-1])
         problem = Problem(batch, scoring, of_queries(query), key, value, of_queries(out), by_token[0], sinks, **extras)
-        gradients = Gradients(
-            of_queries(d_out), by_token[1], of_queries(new[0]), of_keys(new[1]), of_keys(new[2]), d_sinks
-        )
+        d_inputs = of_queries(results[0]), of_keys(results[1]), of_keys(results[2])
+        gradients = Gradients(of_queries(d_out), by_token[1], *d_inputs, d_sinks, by_token[2])
         return Job(
             on_host(attention_backward, problem, gradients),
             lambda gpu: plan_backward(gpu, problem, gradients, self.deterministic, self.batch_invariant, self.portable),
-            (*new, d_sinks) if d_sinks else tuple(new),
+            (delta,) if delta else (*new, d_sinks) if d_sinks else tuple(new),
             main="differentiate",
         )
 
 
-def _with_settings(kind: type[_B], *settings: Any) -> _B:
-    return kind._from_settings(dict(zip(_SETTINGS, settings, strict=True)))
-
-
-_remembered = functools.lru_cache(maxsize=256)(_with_settings)
+def _like(array: Layout, model: Layout) -> Layout:
+    checks.same_dtype(array, model)
+    checks.shape(array, *model.shape)
+    return check_rows(array)

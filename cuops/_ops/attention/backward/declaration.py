@@ -6,19 +6,37 @@ from collections.abc import Sequence
 from typing import Any
 
 from cuops._arrays import Array
-from cuops._core import Backward, Gradient
-from cuops._ops.attention.backward.base import Differentiable
+from cuops._core import Backward, Gradient, Op
+from cuops._ops.attention.backward.base import AttentionBackwardBase, Differentiable
 
 
 class WithGradient(Differentiable):
-    """Of an op whose arguments are a query, keys and values, indices, sinks, and at the end `return_lse`."""
+    """Of an op whose arguments are a query, keys and values, indices and sinks, and later `return_lse`.
+
+    Its backward op takes those after that one too.
+    """
 
     _GRADIENT = Gradient(("query", "key", "value", "sinks"))
 
     def _for_autograd(self, values: tuple[Any, ...]) -> tuple[Any, ...]:
-        return *values[:-1], True
+        return *values[: self._RETURN_LSE_AT], True, *values[self._RETURN_LSE_AT :][1:]
+
+    def _new_backward_op(self) -> Op:
+        kind = self._backward_kind()
+        return kind._from_settings({name: getattr(self, name) for name in kind._SETTINGS})
+
+    @staticmethod
+    def _backward_kind() -> type[AttentionBackwardBase]:
+        raise NotImplementedError
+
+    def _differentiate(self, *values: Any) -> tuple[Array, ...]:
+        """Runs the backward op. Its last arguments may be left out."""
+        backward = self._backward_op()
+        return tuple(backward._run(values + (None,) * (len(backward._ARGUMENTS) - len(values))))
 
     def _backward(self, given: Backward) -> Sequence[Array]:
         (d_out, d_lse), values = given.gradients, given.values
         end = 4 + len([argument for argument in self._ARGUMENTS if argument.role == "index"])
-        return self._backward_op()._run((d_out, *values[:3], *given.new, *values[3:end], d_lse))
+        return self._differentiate(
+            d_out, *values[:3], *given.new, *values[3:end], d_lse, *values[self._RETURN_LSE_AT :][1:]
+        )

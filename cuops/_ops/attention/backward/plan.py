@@ -10,8 +10,8 @@ from cuops._ops.attention.backward.shapes import Shape, shape_for
 from cuops._ops.attention.flashmask import flashmask_parts
 from cuops._ops.attention.hopper import mappable
 from cuops._ops.attention.problem import LIMIT, Gradients, Problem, aligned_rows, check_gpu_dtype
-from cuops._ops.attention.schedule import ints, mask_constants, mask_fields
-from cuops._runtime.fields import Fields, Int, TensorMap
+from cuops._ops.attention.schedule import mask_constants, mask_fields
+from cuops._runtime.fields import Fields, Int, TensorMap, ints
 from cuops._runtime.plan import Constants, Gpu, Plan, ceil_div, plan_launch
 
 PARALLEL_TASKS = 128
@@ -97,13 +97,13 @@ def plan_backward(
         "HEAD_MASKS": problem.key_heads != key_heads,
         "ROUNDS": shape.rounds,
         "ORDERED": deterministic or not shape.on_wgmma,
-        "SOFTCAP": problem.scoring.softcap is not None,
+        **problem.scoring_constants(),
         "FUSES_SCALE": False,
     }
     fields: Fields = {
         **mask_fields(problem),
         "flashmask": flashmask,
-        "scoring": {"scale": problem.scoring.scale, "cap": problem.scoring.softcap or 0.0},
+        "scoring": problem.scoring_fields(),
         **inputs,
         **{f"d_{name}": getattr(gradients, name) for name in ("query", "key", "value")},
         **scratch,
@@ -122,6 +122,7 @@ def plan_backward(
             "out": problem.out,
             "lse": problem.lse.elements(),
             "d_lse": (gradients.lse or Layout.null("float32", 3)).elements(),
+            "delta": (gradients.delta or Layout.null("float32", 3)).elements(),
             "division": ints(division),
             **ints({"key_blocks": key_blocks, "query_tiles": query_tiles}),
         },

@@ -71,23 +71,27 @@ template <bool IS_WIDE = WIDE> struct Consumer {
     const Corner corner{corner_in(TILE_QUERIES).top, corner_in(TILE_QUERIES).left + strip * STRIP};
     Accumulators<16, STRIP> scores, d_probabilities;
     if (strip == 0) read_statistics(n, 0);
-    minus_delta.fill(d_probabilities);
-    pin_registers(registers_of<STRIP>(d_probabilities));  // were they set between the two, ptxas would add a wait
+    if (!DROPOUT) {  // were these set between the two products, ptxas would add a wait
+      minus_delta.fill(d_probabilities);
+      pin_registers(registers_of<STRIP>(d_probabilities));
+    }
     start_product_of_rows<Data>(scores, shared->keys, top, shared->queries[stage], corner.left);
     if (strip == 0) shared->d_out_ring.wait_until_filled(n);
-    start_product_of_rows<Data, true>(d_probabilities, shared->values, top, shared->d_outs[stage], corner.left);
+    start_product_of_rows<Data, !DROPOUT>(d_probabilities, shared->values, top, shared->d_outs[stage], corner.left);
 
+    const StepOptions options(p.scoring, shared->steps[n], corner);
     HiddenQueries<16, STRIP> hidden;
     if (flags & MASKED) hidden.find(p, shared->steps[n], flags, corner);
     wait_for<1>(scores);
-    if (flags & MASKED) find_probabilities(p.scoring, scores, lse, hidden, probabilities);
-    else find_probabilities(p.scoring, scores, lse, NoneHidden(), probabilities);
+    if (flags & MASKED) find_probabilities(p.scoring, options, scores, lse, hidden, probabilities);
+    else find_probabilities(p.scoring, options, scores, lse, NoneHidden(), probabilities);
     if (strip + 1 < STRIPS) read_statistics(n, strip + 1);
     if constexpr (IS_WIDE) store_slab(shared->probabilities(n), corner.top, corner.left, probabilities);
     else start_product<Data>(d_value, probabilities, shared->d_outs[stage], 0, true, corner.left);
 
     wait_for<WIDE ? 0 : 1>(d_probabilities);
-    find_d_scores(scores, d_probabilities, d_scores);
+    const float* minus_deltas = shared->statistics[stage].minus_delta + corner.left;
+    find_d_scores(p.scoring.dropout, scores, d_probabilities, minus_deltas, d_scores);
     store_slab(shared->d_scores(n), corner.top, corner.left, d_scores);
   }
 
