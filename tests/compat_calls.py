@@ -1,13 +1,14 @@
 """A small call of each function in the modules of `cuops.compat`, with the options that its engine may pass."""
 
 import dataclasses
+import re
 from collections.abc import Callable
 
 import numpy as np
 from backends import FP8, assert_same_bits
 
 from cuops._core import Inputs
-from cuops.compat import deep_gemm, fastdeploy, flash_attn, flash_mla, flashinfer, paddle, vllm
+from cuops.compat import deep_gemm, fastdeploy, flash_attn, flash_attn_3, flash_mla, flashinfer, paddle, vllm
 
 
 @dataclasses.dataclass
@@ -75,6 +76,10 @@ def calls(tokens=5):
             *(q[None], *pages, k[None], v[None], table[:, :8].copy(), table[:, 32:40].copy()),
             *(ones[:1].copy(), ones[:1].copy()),
         ),
+        "flash_attn.flash_attn_func odd heads": tuple(array[None, ..., :20].copy() for array in (q, k, v)),
+        "flash_attn_3.flash_attn_func": (q[None], k[None], v[None], None, True),
+        "flash_attn_3.flash_attn_varlen_func": (q, k, v, offsets, offsets.copy(), 9, 9),
+        "flash_attn_3.flash_attn_with_kvcache": (q[None], *pages, k[None], v[None], None, None, None, ones[:1].copy()),
         "paddle.flashmask_attention": (q[None], k[None], v[None], np.tile(np.int32([t - 1, 1]), (1, 1, t, 1))),
         "vllm.flash_attn_varlen_func": (
             *(q, *pages, t, offsets, t, None, np.int32([2, t]), None, 0.0, None, True, [-1, -1], 0.0, None, False),
@@ -126,12 +131,14 @@ def calls(tokens=5):
 
 FUNCTIONS = {
     f"{module.__name__.rpartition('.')[2]}.{name}": getattr(module, name)
-    for module in (deep_gemm, fastdeploy, flash_attn, flash_mla, flashinfer, paddle, vllm)
+    for module in (deep_gemm, fastdeploy, flash_attn, flash_attn_3, flash_mla, flashinfer, paddle, vllm)
     for name in module.__all__
     if name not in ("FlashMLASchedMeta", "get_mla_metadata")  # which take no arrays
 }
 NAMES = tuple(calls())
 ALLOCATING = tuple(
-    name for name in NAMES if FUNCTIONS[name.split()[0]].__annotations__["return"] != "None" and "kvcache" not in name
+    name
+    for name in NAMES
+    if FUNCTIONS[name.split()[0]].__annotations__["return"] != "None" and not re.search("kvcache|odd", name)
 )
-"""Those that write no argument."""
+"""Those that write neither an argument nor a copy of one."""

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import operator
 from collections.abc import Callable
-from typing import Any, TypeVar
+from typing import Any, NamedTuple, TypeVar
 
 from cuops._arrays.library import NoGradientError
 from cuops._ops.attention.base import AttentionOp
@@ -13,38 +13,43 @@ from cuops.compat._shared import _cached, _new_op
 _Op = TypeVar("_Op", bound=AttentionOp)
 
 
-def _refuse_dropout_and_alibi(dropout_p: float, alibi_slopes: object) -> None:
-    if dropout_p != 0:
-        if not hasattr(dropout_p, "__float__"):
-            raise TypeError(f"dropout_p is {dropout_p!r}, but needs to be a number: pass 0.0")
-        raise NotImplementedError(f"dropout_p is {dropout_p}, but cuops has no dropout: pass 0.0")
-    if alibi_slopes is not None:
-        raise NotImplementedError("alibi_slopes is given, but cuops has no ALiBi: pass None")
+class Rules(NamedTuple):
+    """What the options of a version of FlashAttention fix about scores, in a form that can be hashed."""
+
+    version: int
+    scale: Any
+    causal: Any
+    window: Any
+    softcap: Any
 
 
-def _refuse_arrays(name: str, *values: object) -> None:
-    for value in values:
-        if not (value is None or isinstance(value, (int, float))) and hasattr(value, "__dlpack__"):
-            raise NotImplementedError(f"{name} is or holds an array, but cuops takes only Python's numbers for it")
+def _number(value: Any) -> Any:
+    """FlashAttention takes an array of one element wherever it takes a number. One on a GPU is waited for."""
+    return value.item() if hasattr(value, "item") else value
 
 
-def _window(window_size: Any) -> Any:
-    """In a form that can be hashed."""
-    return tuple(window_size) if isinstance(window_size, list) else window_size
+def _rules(version: int, q: Any, scale: Any, causal: Any, window: Any, softcap: Any) -> Rules:
+    if window is not None:
+        if not hasattr(window, "__getitem__") or getattr(window, "ndim", 1) != 1 or len(window) != 2:
+            raise TypeError(f"window_size is {window!r}, but needs to be a pair: (left, right)")
+        window = _number(window[0]), _number(window[1])
+    scale = _last_length(q) ** -0.5 if scale is None else _number(scale)  # of the head size before any padding
+    return Rules(version, scale, _number(causal), window, _number(softcap))
+
+
+def _chance(dropout_p: Any) -> float:
+    """One too small ever to drop anything counts as none. diffusers passes 1e-30, to get the LSE."""
+    if not isinstance(chance := _number(dropout_p), (int, float)):
+        raise TypeError(f"dropout_p is {dropout_p!r}, but needs to be a number")
+    return 0.0 if 0 <= chance < 2**-32 else chance
 
 
 @_cached
 def _flash_op(kind: type[_Op], version: int, scale: Any, causal: Any, window: Any, softcap: Any, **others: Any) -> _Op:
     """An op with the conventions of that version of FlashAttention, which takes any negative limit as none."""
-    sides = window if isinstance(window, tuple) else (window,)
-    _refuse_arrays("window_size", *sides)
-    for name, value in (("softmax_scale", scale), ("causal", causal), ("softcap", softcap)):
-        _refuse_arrays(name, value)
-    if window is not None and not isinstance(window, tuple):
-        raise TypeError(f"window_size is {window!r}, but needs to be a pair: (left, right)")
     window = window and tuple([-1 if isinstance(side, int) and side < 0 else side for side in window])
     softcap = None if not softcap or (isinstance(softcap, (int, float)) and softcap < 0) else softcap
-    causal = bool(causal) if isinstance(causal, int) else causal
+    causal = bool(causal) if causal is None or isinstance(causal, int) else causal
     return _new_op(kind, _flash_version=version, scale=scale, causal=causal, window=window, softcap=softcap, **others)
 
 

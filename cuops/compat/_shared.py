@@ -47,7 +47,7 @@ _op = _cached(_new_op)
 def _refuse(**options: object) -> None:
     for name, value in options.items():
         if value is not None:
-            raise NotImplementedError(f"{name} is given, but cuops does not have this option: pass None")
+            raise NotImplementedError(f"{name} is given, but cuops does not have this option: leave it out")
 
 
 def _require(**outputs: object) -> None:

@@ -6,9 +6,7 @@ from typing import Any
 
 from cuops._arrays import Array
 from cuops._ops.attention.latent.append import LatentAppend
-from cuops._ops.attention.latent.flash import FlashLatent
 from cuops._ops.attention.packed import Attention
-from cuops._ops.attention.paged import PagedAttention
 from cuops._ops.cache.append import CacheAppend
 from cuops._ops.cache.norm_rotary import NormRotary
 from cuops._ops.fp8.inverse_rope_by_group import InverseRopeByGroup
@@ -16,8 +14,9 @@ from cuops._ops.layer.gated_activation import GatedActivation
 from cuops._ops.layer.rms_norm import RmsNorm
 from cuops._ops.merge.states import MergeStates
 from cuops._ops.rotary.fused import FusedRotary
-from cuops.compat._attention import _flash_op, _hint, _last_length, _latent_op, _refuse_dropout_and_alibi, _window
+from cuops.compat._attention import _chance, _flash_op, _rules
 from cuops.compat._shared import _op, _refuse, _require
+from cuops.compat.flash_attn._calls import _attend, _over_latent_pages, _over_pages
 
 __all__ = [
     "concat_and_cache_mla",
@@ -260,6 +259,7 @@ def flash_attn_varlen_func(
     if cp_world_size != 1:
         raise NotImplementedError(f"cp_world_size is {cp_world_size}, but cuops has no interleaved context parallelism")
     _refuse(
+        dropout_p=_chance(dropout_p) or None,
         output_scale=output_scale,
         cp_tot_seqused_k=cp_tot_seqused_k,
         mask_mod=mask_mod,
@@ -269,23 +269,19 @@ def flash_attn_varlen_func(
         gather_kv_indices=gather_kv_indices,
         gather_kv_valid_length=gather_kv_valid_length,
     )
-    _refuse_dropout_and_alibi(dropout_p, alibi_slopes)
     if seqused_k is None and (cu_seqlens_k is None or block_table is not None):
         raise ValueError("the keys need either cu_seqlens_k, or both seqused_k and block_table")
     if seqused_k is not None and (cu_seqlens_k is not None or block_table is None):
         raise NotImplementedError("seqused_k is given, but cuops has it only with block_table and without cu_seqlens_k")
-    window, invariant = _window(window_size), num_splits == 1
+    rules = _rules(fa_version, q, softmax_scale, causal, window_size, softcap)  # its scale leaves q_v out, as in vLLM
+    pages, with_lse, invariant = (block_table, seqused_k, cu_seqlens_q), return_softmax_lse, num_splits == 1
     if q_v is not None:
-        _refuse(s_aux=s_aux, cu_seqlens_k=cu_seqlens_k, softcap=softcap or None)
-        _refuse(window_size=None if window == (-1, -1) else window)
-        scale = _last_length(q) ** -0.5 if softmax_scale is None else softmax_scale  # without q_v, as in vLLM
-        options = {"causal": causal, "batch_invariant": invariant, "_flash_version": max(fa_version, 3)}
-        pages = v, k, block_table, seqused_k, cu_seqlens_q, _hint(max_seqlen_q)
-        latent = _latent_op(FlashLatent, _last_length(q_v), scale=scale, **options)
-        return latent._attend(q_v, q, *pages, out, return_softmax_lse)
-    kind = Attention if block_table is None else PagedAttention
-    op = _flash_op(kind, fa_version, softmax_scale, causal, window, softcap, batch_invariant=invariant)
-    if block_table is None:
-        return op._attend(q, k, v, cu_seqlens_q, cu_seqlens_k, s_aux, out, return_softmax_lse)
-    keys = k, v, block_table, seqused_k, cu_seqlens_q, k_descale, v_descale
-    return op._attend(q, *keys, None, _hint(max_seqlen_q), s_aux, out, return_softmax_lse)
+        _refuse(s_aux=s_aux, cu_seqlens_k=cu_seqlens_k, alibi_slopes=alibi_slopes)
+        result = _over_latent_pages(rules, q_v, q, k, v, pages, max_seqlen_q, with_lse, out=out, invariant=invariant)
+    elif block_table is None:
+        op = _flash_op(Attention, *rules, batch_invariant=invariant)
+        result = _attend(op, q, k, v, cu_seqlens_q, cu_seqlens_k, s_aux, out, with_lse, alibi_slopes, None)
+    else:
+        options = {"slopes": alibi_slopes, "descales": (k_descale, v_descale), "sinks": s_aux, "out": out}
+        result = _over_pages(rules, q, k, v, *pages, max_seqlen_q, with_lse, invariant=invariant, **options)
+    return result if with_lse else result[0]

@@ -18,7 +18,7 @@ every_call = pytest.mark.parametrize("name", compat_calls.NAMES)
 NEW_TO_TORCH = [
     name
     for name in compat_calls.NAMES
-    if re.search("mask|in_place|states|norm| packed|plain|varlen_f|kvc|mla|scales", name)
+    if re.search("mask|in_place|states|norm| packed|plain|varlen_f|kvc|mla|scales|odd", name)
 ]
 """test_torch_compile.py has the ops of the other calls."""
 

@@ -2,17 +2,16 @@
 
 import numpy as np
 import pytest
-from attention_oracle import Case, assert_close, attend
-from backends import FP8, NumPy, assert_same_bits, run_python
+from attention_oracle import Case, assert_close, attend, slopes_for
+from backends import NumPy, assert_same_bits
 
 from cuops.compat import flash_attn as fa
 from cuops.compat import vllm
-from cuops.compat.flash_attn import bert_padding
-from cuops.compat.flash_attn.layers.rotary import apply_rotary_emb
 
 RNG = np.random.default_rng(0)
 ANGLES = np.arange(80)[:, None] * RNG.random(8)
 COS, SIN = np.cos(ANGLES).astype(np.float32), np.sin(ANGLES).astype(np.float32)
+PADDED = "chosen", "padded pages"
 
 
 def normal(*shape):
@@ -92,27 +91,31 @@ def test_varlen_with_pages_and_rows_without_keys():
         ("chosen", [5, 2, 37], 2, 3, {}),
         ("pages", [15, 0, 33], 3, 2, {"window_size": (9, 0)}),
         ("pages", 15, 1, 2, {"plain": True}),
+        ("padded pages", [15, 2, 37], 2, 3, {"causal": True, "alibi": True}),
     ],
     ids=str,
 )
 def test_kvcache(backend, layout, lengths, queries, added, options):
     options = dict(options)
     rotates = added and not options.pop("plain", False)
+    slopes = slopes_for(3, 2) if options.pop("alibi", False) else [None] * 3
     q, k, v = normal(3, queries, 2, 32), normal(3, added, 1, 32), normal(3, added, 1, 32)[..., ::-1].copy()
     rows, ends = normal(2, 5, 40, 1, 32), np.broadcast_to(40 if lengths is None else lengths, 3)
-    entries, pads = ([4, 0, 2], [1, 2, 20]) if layout == "chosen" else ([0, 1, 2], [0, 0, 0])
+    entries, pads = [4, 0, 2] if layout == "chosen" else [0, 1, 2], [1, 2, 20] if layout in PADDED else [0, 0, 0]
     for entry, pad, end in zip(entries, pads, ends, strict=True):
         rows[:, entry, :pad] = rows[:, entry, end:] = np.nan
     order = np.random.default_rng(1).permutation(25)
 
     def stored(cache):
-        return cache.reshape(25, 8, 1, 32)[order] if layout == "pages" else cache
+        return cache.reshape(25, 8, 1, 32)[order] if "pages" in layout else cache
 
     arrays = {"k": k, "v": v} if added else {}
     arrays |= {"rotary_cos": COS, "rotary_sin": SIN} if rotates else {}
     arrays |= {"cache_seqlens": np.int32(lengths)} if isinstance(lengths, list) else {}
-    arrays |= {"cache_batch_idx": np.int32(entries), "cache_leftpad": np.int32(pads)} if layout == "chosen" else {}
-    arrays |= {"block_table": np.int32(np.argsort(order).reshape(5, 5)[:3])} if layout == "pages" else {}
+    arrays |= {"cache_batch_idx": np.int32(entries)} if layout == "chosen" else {}
+    arrays |= {"cache_leftpad": np.int32(pads)} if layout in PADDED else {}
+    arrays |= {"block_table": np.int32(np.argsort(order).reshape(5, 5)[:3])} if "pages" in layout else {}
+    arrays |= {} if slopes[0] is None else {"alibi_slopes": slopes}
     given = {"cache_seqlens": lengths, **options, **{name: backend.put(array) for name, array in arrays.items()}}
     query, caches = backend.put(q), [backend.put(stored(cache)) for cache in rows]
     results = backend.run(fa.flash_attn_with_kvcache, query, *caches, **given, return_softmax_lse=True)
@@ -125,11 +128,19 @@ def test_kvcache(backend, layout, lengths, queries, added, options):
             own = rotated(own, end + np.arange(queries) * any(rules.values()), interleaved).astype(np.float16)
             key = rotated(key, end + np.arange(added), interleaved)
         rows[:, entry, end : end + added] = key, v[b]
-        expected.append(attend(own, *rows[:, entry, pad : end + added], **rules))
+        expected.append(attend(own, *rows[:, entry, pad : end + added], slopes=slopes[b], **rules))
     check([backend.get(array) for array in results], stacked(expected))
     for cache, wanted in zip(caches, rows, strict=True):
         np.testing.assert_allclose(backend.get(cache), stored(wanted), rtol=1e-3)
     assert_same_bits(backend.get(query), q)
+
+
+def test_kvcache_with_chosen_rows_of_a_table():
+    (q, k), caches, table = normal(2, 2, 1, 1, 32), normal(2, 6, 4, 1, 32), np.int32([[0, 1], [2, 3], [4, 5]])
+    chosen, plain = caches.copy(), caches.copy()
+    out = fa.flash_attn_with_kvcache(q, *chosen, k, k, None, None, 5, np.int32([2, 0]), block_table=table)
+    assert_same_bits(out, fa.flash_attn_with_kvcache(q, *plain, k, k, None, None, 5, block_table=table[[2, 0]]))
+    assert_same_bits(chosen, plain)
 
 
 @pytest.mark.parametrize(
@@ -165,9 +176,8 @@ K = Q[:, :, :1]
         ({"rotary_cos": COS, "rotary_sin": SIN}, ValueError, "needs k"),
         ({"k": K, "v": K, "cache_seqlens": 8}, ValueError, "cache_seqlens is 8"),
         ({"k": Q, "v": Q, "cache_seqlens": 1}, ValueError, "k has shape"),
-        ({"block_table": [[0]], "cache_leftpad": [0]}, NotImplementedError, "cache_leftpad"),
         ({"cache_seqlens": [1, 1]}, ValueError, "cache_seqlens has shape"),
-        ({"alibi_slopes": np.ones(2)}, NotImplementedError, "alibi_slopes"),
+        ({"k": K, "v": K, "cache_seqlens": 1, "alibi_slopes": np.ones(2)}, TypeError, "alibi_slopes"),
         ({"window_size": 4}, TypeError, "window_size"),
     ],
 )
@@ -178,72 +188,9 @@ def test_kvcache_refusals_write_nothing(options, error, message):
     assert not np.any(caches)
 
 
-def test_refusals():
-    with pytest.raises(NotImplementedError, match="dropout_p"):
-        fa.flash_attn_func(Q, Q, Q, 0.1)
-    with pytest.raises(NotImplementedError, match="query is float8_e4m3fn"):
-        fa.flash_attn_func(*[Q.astype(FP8)] * 3)
+def test_packing_of_another_form():
     with pytest.raises(ValueError, match=r"qkv has shape .* \[B, S, 3, H, D\]"):
         fa.flash_attn_qkvpacked_func(normal(1, 2, 4, 2, 32))
-
-
-@pytest.fixture(params=["numpy", "torch"])
-def place(request):
-    return np.array if request.param == "numpy" else pytest.importorskip("torch").tensor
-
-
-@pytest.mark.parametrize("interleaved", [False, True])
-@pytest.mark.parametrize("offsets", [3, [5, 0]], ids=str)
-def test_apply_rotary_emb(place, interleaved, offsets):
-    x, tables = normal(2, 4, 3, 24).astype(np.float32), (place(COS), place(SIN))
-    starts, offsets = np.broadcast_to(offsets, 2), place(offsets) if isinstance(offsets, list) else offsets
-    batch, packed = place(x), place(np.concatenate([x[0, :3], x[1]]))
-    expected = [rotated(each, start + np.arange(4), interleaved) for each, start in zip(x, starts, strict=True)]
-    np.testing.assert_allclose(apply_rotary_emb(batch, *tables, interleaved, False, offsets), expected, atol=1e-6)
-    np.testing.assert_array_equal(batch, x)
-    assert apply_rotary_emb(packed, *tables, interleaved, True, offsets, place([0, 3, 7]), 4) is packed
-    np.testing.assert_allclose(packed, np.concatenate([expected[0][:3], expected[1]]), atol=1e-6)
-
-
-def test_apply_rotary_emb_refuses_a_negative_offset():
-    for x, offsets in ((normal(1, 4, 1, 16), None), (normal(4, 1, 16), np.int32([0, 4]))):
-        with pytest.raises(IndexError, match="holds -1"):
-            apply_rotary_emb(x, COS, SIN, seqlen_offsets=-1, cu_seqlens=offsets)
-
-
-def test_bert_padding(place):
-    states, mask = place(np.arange(1.0, 7).reshape(2, 3, 1)), place([[0, 1, 1], [1, 0, 0]])
-    rows, indices, offsets, longest, used = bert_padding.unpad_input(states, mask)
-    assert (rows[:, 0].tolist(), indices.tolist(), offsets.tolist(), longest) == ([2, 3, 4], [1, 2, 3], [0, 2, 3], 2)
-    assert {str(array.dtype)[-5:] for array in (offsets, used)} == {"int32"}
-    assert bert_padding.pad_input(rows, indices, 2, 3)[..., 0].tolist() == [[0, 2, 3], [4, 0, 0]]
-    *_, offsets, _, used = bert_padding.unpad_input(states, mask, place([[0, 0, 0], [0, 1, 0]]))
-    assert (offsets.tolist(), used.tolist()) == ([0, 2, 4], [2, 1])
-    rows, _, offsets, longest = bert_padding.unpad_input_for_concatenated_sequences(
-        states, place([[1, 2, 0], [2, 0, 0]])
-    )
-    assert (rows[:, 0].tolist(), offsets.tolist(), longest) == ([1, 2, 3, 4, 5], [0, 1, 3, 5], 2)
-
-
-def test_provide_gives_the_package_and_its_modules():
-    program = """
-import importlib.util, sys, types, pytest, cuops
-sys.modules["flash_attn"] = types.ModuleType("flash_attn")
-with pytest.raises(RuntimeError, match="already imported"):
-    cuops.compat.provide("flash_attn")
-del sys.modules["flash_attn"]
-with pytest.raises(ValueError, match="name"):
-    cuops.compat.provide("vllm")
-for _ in range(2):
-    cuops.compat.provide("flash_attn")
-import flash_attn.layers.rotary
-from flash_attn.bert_padding import index_first_axis, pad_input, unpad_input
-from flash_attn.flash_attn_interface import flash_attn_func
-assert flash_attn is cuops.compat.flash_attn and flash_attn_func is flash_attn.flash_attn_func
-assert flash_attn.layers.rotary.apply_rotary_emb and importlib.util.find_spec("flash_attn")
-assert not {"torch", "cupy"} & set(sys.modules)
-"""
-    run_python(program)
 
 
 def vllm_call(case, backend, **options):

@@ -11,11 +11,11 @@ from paddle_arrays import to_paddle
 
 from cuops.compat._attention import _without_gradient
 from cuops.compat.flash_attn import flash_attn_varlen_func
-from cuops.compat.flash_attn.layers.rotary import apply_rotary_emb
 
 PAGED, Q_V = "vllm.flash_attn_varlen_func", "vllm.flash_attn_varlen_func q_v"
 DENSE, SPARSE = "flash_mla.flash_mla_with_kvcache", "flash_mla.flash_mla_with_kvcache sparse"
-FLASH, KVCACHE = "flash_attn.flash_attn_func", "flash_attn.flash_attn_with_kvcache"
+FLASH, VARLEN = "flash_attn.flash_attn_func", "flash_attn.flash_attn_varlen_func"
+FLASH_3, KVCACHE_3 = "flash_attn_3.flash_attn_func", "flash_attn_3.flash_attn_with_kvcache"
 APPEND, EINSUM = "vllm.concat_and_cache_mla", "deep_gemm.fp8_einsum"
 OFFSETS = np.int32([0, 1, 5])
 
@@ -30,7 +30,7 @@ def each(names, *shape, dtype=BFLOAT16):
 
 PACKED = {**each("k v", 5, 2, 32), "block_table": None}
 LACKING = [
-    *[(PAGED, {name: 2}, name) for name in ("cp_world_size", "dropout_p", "alibi_slopes", "mask_mod", "output_scale")],
+    *[(PAGED, {name: 2}, name) for name in ("cp_world_size", "dropout_p", "mask_mod", "output_scale")],
     (PAGED, {"cp_tot_seqused_k": OFFSETS[1:]}, "cp_tot_seqused_k"),
     (PAGED, PACKED, "seqused_k"),
     (PAGED, {**PACKED, "cu_seqlens_k": OFFSETS, "fa_version": 4}, "seqused_k"),
@@ -50,14 +50,14 @@ LACKING = [
     (f"{APPEND} no tail", {"kv_c": zeros(5, 512, dtype="f2"), "k_pe": zeros(5, 0, dtype="f2")}, "float16"),
     (EINSUM, {"b": (zeros(2, 12, 256, dtype=FP8), zeros(2, 1, 2, dtype="f4"))}, "multiples of 8 rows"),
     (EINSUM, {"b": (zeros(2, 256, 8, dtype=FP8).swapaxes(1, 2), zeros(2, 1, 2, dtype="f4"))}, "last axis"),
-    (FLASH, each("q k v", 1, 5, 2, 36), "multiple of 8"),
-    (FLASH, {"v": zeros(1, 5, 2, 64)[..., ::2]}, "last axis"),
-    (FLASH, {"k": zeros(1, 5, 2, 36)[..., :32]}, "aligned"),
-    (FLASH, {"window_size": np.array([2, 0])}, "window_size"),
-    (FLASH, {"window_size": (np.array(2), np.array(0))}, "window_size"),
-    (FLASH, {"softmax_scale": np.array(0.5)}, "softmax_scale"),
-    (KVCACHE, {"k": zeros(1, 5, 2, 64)[..., ::2]}, "last axis"),
-    (KVCACHE, {"block_table": [[0]]}, "cache_batch_idx"),
+    (FLASH, each("q k v", 1, 5, 2, 516), "up to 512"),
+    (FLASH, each("q k v", 1, 5, 2, 32, dtype=FP8), "query is float8_e4m3fn"),
+    (VARLEN, {"block_table": OFFSETS[:2, None], "dropout_p": 0.1}, "with block_table, dropout_p"),
+    (FLASH_3, {"attention_chunk": 4}, "attention_chunk"),
+    (FLASH_3, {"qv": zeros(1, 5, 2, 32)}, "qv"),
+    (KVCACHE_3, {"rotary_seqlens": OFFSETS[:1]}, "rotary_seqlens"),
+    (KVCACHE_3, {"cu_seqlens_q": OFFSETS}, "with cu_seqlens_q, k"),
+    (KVCACHE_3, {"v_cache": zeros(2, 7, 2, 64), "v": zeros(1, 5, 2, 64)}, "v_cache"),
     ("paddle.flashmask_attention", each("query key value", 1, 5, 2, 36), "multiple of 8"),
 ]
 
@@ -76,18 +76,6 @@ def test_gradient_of_attention_over_pages():
     query, pages, offsets = torch.ones(1, 1, 8, requires_grad=True), torch.ones(1, 4, 1, 8), torch.arange(2)
     with pytest.raises(NotImplementedError, match="gradient"):
         flash_attn_varlen_func(query, pages, pages, offsets, offsets, 1, 1, block_table=offsets[None, :1])
-
-
-def test_rotation_of_a_last_axis_with_a_stride():
-    with pytest.raises(NotImplementedError, match=r"^x has a stride of 2"):
-        apply_rotary_emb(zeros(1, 2, 1, 16)[..., ::2], zeros(2, 4), zeros(2, 4))
-
-
-def test_gradient_of_a_rotation_in_place():
-    torch = pytest.importorskip("torch")
-    x, table = torch.ones(1, 2, 1, 8, requires_grad=True).clone(), torch.ones(2, 4)
-    with pytest.raises(NotImplementedError, match="gradient"):
-        apply_rotary_emb(x, table, table, inplace=True)
 
 
 def test_gradients_in_paddle():

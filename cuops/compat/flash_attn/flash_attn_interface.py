@@ -2,19 +2,21 @@
 
 from __future__ import annotations
 
-import numbers
 from typing import Any
 
 from cuops._arrays import Array
-from cuops._ops.attention.kvcache import AppendToCache, AttentionOverCache
-from cuops._ops.attention.packed import Attention
-from cuops._ops.attention.paged import PagedAttention
-from cuops.compat._attention import _flash_op, _hint, _refuse_dropout_and_alibi, _window, _without_gradient
+from cuops.compat._attention import _rules
+from cuops.compat.flash_attn import _passes
+from cuops.compat.flash_attn._calls import _over_cache
+
+_flash_attn_forward = _wrapped_flash_attn_forward = _passes._flash_attn_forward
+_flash_attn_backward = _wrapped_flash_attn_backward = _passes._flash_attn_backward
+_flash_attn_varlen_forward = _wrapped_flash_attn_varlen_forward = _passes._flash_attn_varlen_forward
+_flash_attn_varlen_backward = _wrapped_flash_attn_varlen_backward = _passes._flash_attn_varlen_backward
 
 
-def _with_probabilities(result: Any, return_attn_probs: bool) -> Any:
-    """Without dropout, FlashAttention gives an empty array for them."""
-    return (*result, result[0].reshape((-1,))[:0]) if return_attn_probs else result
+def _as_asked(out: Array, lse: Array | None, matrix: Array | None, rng_state: Array | None) -> Any:
+    return out if lse is None else (out, lse, _passes._or_empty(matrix, out))
 
 
 def _unpacked(name: str, array: Array, count: int, ndim: int) -> list[Array]:
@@ -39,12 +41,13 @@ def flash_attn_func(
     deterministic: bool = False,
     return_attn_probs: bool = False,
 ) -> Any:
-    """`Attention` on `[B, S, H, D]`. With `return_attn_probs`, also the LSE `[B, H, S]` and an empty array."""
-    _refuse_dropout_and_alibi(dropout_p, alibi_slopes)
-    op = _flash_op(
-        Attention, 2, softmax_scale, causal, _window(window_size), softcap, deterministic=bool(deterministic)
-    )
-    return _with_probabilities(_without_gradient(op, q, k, v, return_lse=return_attn_probs), return_attn_probs)
+    """`Attention` on `[B, S, H, D]`.
+
+    With `return_attn_probs`, also the LSE `[B, H, S]`, and under dropout the probabilities, negative where dropped.
+    """
+    rules, with_all = _rules(2, q, softmax_scale, causal, window_size, softcap), bool(return_attn_probs)
+    options = dropout_p, alibi_slopes, deterministic, with_all, with_all
+    return _as_asked(*_passes._forward(rules, (q, k, v), (None, None), None, *options))
 
 
 def flash_attn_qkvpacked_func(
@@ -101,20 +104,10 @@ def flash_attn_varlen_func(
     block_table: Array | None = None,
 ) -> Any:
     """`Attention` on `[T, H, D]`, or with `block_table`, `PagedAttention`. The LSE is `[H, T]`."""
-    _refuse_dropout_and_alibi(dropout_p, alibi_slopes)
-    settings = softmax_scale, causal, _window(window_size), softcap
-    if block_table is None:
-        op = _flash_op(Attention, 2, *settings, deterministic=bool(deterministic))
-        result = _without_gradient(op, q, k, v, cu_seqlens_q, cu_seqlens_k, return_lse=return_attn_probs)
-    else:
-        if not hasattr(cu_seqlens_k, "shape"):
-            raise TypeError(
-                f"cu_seqlens_k is a {type(cu_seqlens_k).__name__}, but with block_table needs to be an array"
-            )
-        pages = k, v, block_table, cu_seqlens_k[1:] - cu_seqlens_k[:-1]
-        paged, hint = _flash_op(PagedAttention, 2, *settings), _hint(max_seqlen_q)
-        result = _without_gradient(paged, q, *pages, cu_seqlens_q, max_query_len=hint, return_lse=return_attn_probs)
-    return _with_probabilities(result, return_attn_probs)
+    rules, with_all = _rules(2, q, softmax_scale, causal, window_size, softcap), bool(return_attn_probs)
+    batch = (q, k, v), (cu_seqlens_q, cu_seqlens_k), (max_seqlen_q, max_seqlen_k)
+    options = dropout_p, alibi_slopes, deterministic, with_all, with_all
+    return _as_asked(*_passes._varlen_forward(rules, *batch, *options, block_table))
 
 
 def flash_attn_varlen_qkvpacked_func(
@@ -184,23 +177,8 @@ def flash_attn_with_kvcache(
     The caches are `[B, slots, Hk, D]`, or pages of any size. With `rotary_cos` and `rotary_sin`, the new keys and the
     queries are rotated by their places in the cache, and `q` and `k` stay as they are. The LSE is `[B, H, S]`.
     """
-    _refuse_dropout_and_alibi(0.0, alibi_slopes)
-    settings = softmax_scale, causal, _window(window_size), softcap
-    _needs("k", k, v=v, cache_seqlens=cache_seqlens)
-    _needs("v", v, k=k)
-    _needs("rotary_cos", rotary_cos, rotary_sin=rotary_sin, k=k)
-    _needs("rotary_sin", rotary_sin, rotary_cos=rotary_cos)
-    lengths = (None, cache_seqlens) if isinstance(cache_seqlens, numbers.Integral) else (cache_seqlens, None)
-    sequences = *lengths, cache_batch_idx, cache_leftpad, block_table
-    if k is not None:
-        append = _flash_op(AppendToCache, 2, *settings, interleaved=rotary_interleaved)
-        rotated = append._run((q, k_cache, v_cache, k, v, rotary_cos, rotary_sin, *sequences))
-        q = q if rotary_cos is None else rotated[0]
-    attend, added = _flash_op(AttentionOverCache, 2, *settings), 0 if k is None else k.shape[1]
-    return attend._attend(q, k_cache, v_cache, added, *sequences, None, None, return_softmax_lse)
-
-
-def _needs(name: str, value: object, **others: object) -> None:
-    for other, given in others.items() if value is not None else ():
-        if given is None:
-            raise ValueError(f"{name} is given, but needs {other} as well")
+    rules = _rules(2, q, softmax_scale, causal, window_size, softcap)
+    heads, rotary = (q, k_cache, v_cache, k, v), (rotary_cos, rotary_sin, rotary_interleaved)
+    sequences = cache_seqlens, cache_batch_idx, cache_leftpad, block_table
+    out, lse = _over_cache(rules, heads, rotary, *sequences, alibi_slopes, bool(return_softmax_lse))
+    return (out, lse) if return_softmax_lse else out

@@ -1,0 +1,227 @@
+"""The forward and the backward pass as functions of their own, which ring attention and its relatives call."""
+
+from __future__ import annotations
+
+from typing import Any
+
+import numpy as np
+
+from cuops._arrays import Array, derives_from
+from cuops._ops.attention.packed import Attention
+from cuops._ops.attention.probabilities import SignedProbabilities
+from cuops.compat._attention import Rules, _chance, _flash_op, _number, _rules
+from cuops.compat._shared import _refuse
+from cuops.compat.flash_attn._arrays import module_of, zeros
+from cuops.compat.flash_attn._calls import _attend, _lengths_of, _over_pages, _with_gaps
+from cuops.compat.flash_attn._leniency import _leniently
+
+_MOST_SEEDS = 2**63 - 1
+
+
+def _is_tensor(array: Any) -> bool:
+    return derives_from(type(array), "torch.Tensor")
+
+
+def _new_rng_state(like: Array) -> Array:
+    """Two int64, of which the first is the seed.
+
+    PyTorch's are drawn on the device. So they follow `torch.manual_seed`, repeat under gradient checkpointing, and
+    differ between the replays of a CUDA graph.
+    """
+    if _is_tensor(like):
+        return module_of(like).randint(_MOST_SEEDS, (2,), device=like.device)
+    return np.random.randint(_MOST_SEEDS, size=2, dtype=np.int64)
+
+
+def _seed_in(rng_state: Array | None) -> Array | int | None:
+    return None if rng_state is None else rng_state[:1] if _is_tensor(rng_state) else int(rng_state[0])
+
+
+def _forward(
+    rules: Rules,
+    heads: tuple[Array, Array, Array],
+    offsets: tuple[Any, Any],
+    longest: tuple[Any, Any] | None,
+    dropout_p: float,
+    slopes: Array | None,
+    deterministic: bool,
+    with_lse: bool,
+    with_probabilities: bool,
+) -> tuple[Array, Any, Any, Any]:
+    """The result, the LSE, the probabilities and the random state. The last two are None without dropout."""
+    (q, k, v), chance = heads, _chance(dropout_p)
+    op = _flash_op(Attention, *rules, dropout=chance, deterministic=bool(deterministic))
+    rng_state = _new_rng_state(q) if chance else None
+    seed, matrix = _seed_in(rng_state), None
+    out, lse = _attend(op, q, k, v, *offsets, None, None, with_lse, slopes, seed)
+    if chance and with_probabilities:
+        signed = _flash_op(SignedProbabilities, *rules, dropout=chance)
+        rest = _detached(lse), *offsets, slopes, seed, *map(_number, longest or (q.shape[1], k.shape[1]))
+        (matrix,) = _leniently(lambda *own: signed._run((*own, *rest)), _detached(q), _detached(k))
+    return out, lse, matrix, rng_state
+
+
+def _varlen_forward(
+    rules: Rules,
+    heads: tuple[Array, Array, Array],
+    offsets: tuple[Any, Any],
+    longest: tuple[Any, Any],
+    dropout_p: float,
+    slopes: Array | None,
+    deterministic: bool,
+    with_lse: bool,
+    with_probabilities: bool,
+    table: Array | None,
+    used: Array | None = None,
+    pads: Array | None = None,
+) -> tuple[Array, Any, Any, Any]:
+    if table is not None:
+        _refuse(**{"with block_table, dropout_p": _chance(dropout_p) or None, "with block_table, leftpad_k": pads})
+        lengths = _lengths_of("cu_seqlens_k", offsets[1]) if used is None else used
+        return *_over_pages(rules, *heads, table, lengths, offsets[0], longest[0], with_lse, slopes=slopes), None, None
+    if used is not None or pads is not None:
+        _refuse(**{"with seqused_k or leftpad_k, dropout_p": _chance(dropout_p) or None})
+        offsets = _with_gaps(*offsets, None, used, pads)
+        if slopes is not None and len(slopes.shape) == 2:
+            slopes = module_of(slopes).stack([slopes] * 4, 1).reshape((-1, slopes.shape[1]))
+    return _forward(rules, heads, offsets, longest, dropout_p, slopes, deterministic, with_lse, with_probabilities)
+
+
+def _or_empty(matrix: Array | None, out: Array) -> Array:
+    """Without dropout, FlashAttention gives an empty array for the probabilities."""
+    return zeros(out, (0,)) if matrix is None else matrix
+
+
+def _all_four(out: Array, lse: Array, matrix: Array | None, rng_state: Array | None) -> tuple[Array, ...]:
+    if rng_state is None:  # nothing reads it, and filling it would take a launch
+        rng_state = out.new_empty(2, dtype=module_of(out).int64) if _is_tensor(out) else np.zeros(2, np.int64)
+    return out, lse, _or_empty(matrix, out), rng_state
+
+
+def _detached(array: Any) -> Any:
+    return array.detach() if getattr(array, "requires_grad", False) else array
+
+
+def _backward(
+    rules: Rules,
+    arrays: tuple[Array, ...],
+    gradients: tuple[Array | None, ...],
+    offsets: tuple[Any, Any],
+    dropout_p: float,
+    slopes: Array | None,
+    deterministic: bool,
+    rng_state: Array | None,
+) -> Array:
+    """`arrays` are dout, q, k, v, out and the LSE. Returns the sum of `dout * out` for each row, like the LSE."""
+    chance, (*heads, lse) = _chance(dropout_p), [_detached(array) for array in arrays]
+    if chance and rng_state is None:
+        raise ValueError(f"dropout_p is {chance}, so rng_state needs to be that of the forward pass")
+    op = _flash_op(Attention, *rules, dropout=chance, deterministic=bool(deterministic))
+    pairs = zip(gradients, heads[1:4], strict=True)
+    results = [module_of(own).empty_like(own) if given is None else _detached(given) for given, own in pairs]
+    rest = lse, *offsets, None, None, slopes, _seed_in(rng_state)
+    return _leniently(lambda *own: op._differentiate(*own[:5], *rest, *own[5:]), *heads, *results, written=(5, 6, 7))[0]
+
+
+def _flash_attn_forward(
+    q: Array,
+    k: Array,
+    v: Array,
+    dropout_p: float,
+    softmax_scale: float,
+    causal: bool,
+    window_size_left: int,
+    window_size_right: int,
+    softcap: float,
+    alibi_slopes: Array | None,
+    return_softmax: bool,
+) -> tuple[Array, ...]:
+    """Returns the result, the LSE `[B, H, S]`, the probabilities, and the random state for the backward pass."""
+    rules = _rules(2, q, softmax_scale, causal, (window_size_left, window_size_right), softcap)
+    options = dropout_p, alibi_slopes, False, True, return_softmax
+    return _all_four(*_forward(rules, (q, k, v), (None, None), None, *options))
+
+
+def _flash_attn_varlen_forward(
+    q: Array,
+    k: Array,
+    v: Array,
+    cu_seqlens_q: Array,
+    cu_seqlens_k: Array,
+    max_seqlen_q: int,
+    max_seqlen_k: int,
+    dropout_p: float,
+    softmax_scale: float,
+    causal: bool,
+    window_size_left: int = -1,
+    window_size_right: int = -1,
+    softcap: float = 0.0,
+    alibi_slopes: Array | None = None,
+    return_softmax: bool = False,
+    block_table: Array | None = None,
+    leftpad_k: Array | None = None,
+    seqused_k: Array | None = None,
+    zero_tensors: bool = False,
+) -> tuple[Array, ...]:
+    """The same for packed sequences, with the LSE `[H, T]`. Rows of no sequence are always zeroed."""
+    rules = _rules(2, q, softmax_scale, causal, (window_size_left, window_size_right), softcap)
+    batch = (q, k, v), (cu_seqlens_q, cu_seqlens_k), (max_seqlen_q, max_seqlen_k)
+    options = dropout_p, alibi_slopes, False, True, return_softmax
+    return _all_four(*_varlen_forward(rules, *batch, *options, block_table, seqused_k, leftpad_k))
+
+
+def _flash_attn_backward(
+    dout: Array,
+    q: Array,
+    k: Array,
+    v: Array,
+    out: Array,
+    softmax_lse: Array,
+    dq: Array | None,
+    dk: Array | None,
+    dv: Array | None,
+    dropout_p: float,
+    softmax_scale: float,
+    causal: bool,
+    window_size_left: int,
+    window_size_right: int,
+    softcap: float,
+    alibi_slopes: Array | None,
+    deterministic: bool,
+    rng_state: Array | None = None,
+) -> Array:
+    """Fills `dq`, `dk` and `dv`. `out` and `softmax_lse` may be those of more keys, of which these are a part."""
+    rules = _rules(2, q, softmax_scale, causal, (window_size_left, window_size_right), softcap)
+    arrays = (dout, q, k, v, out, softmax_lse), (dq, dk, dv), (None, None)
+    return _backward(rules, *arrays, dropout_p, alibi_slopes, deterministic, rng_state)
+
+
+def _flash_attn_varlen_backward(
+    dout: Array,
+    q: Array,
+    k: Array,
+    v: Array,
+    out: Array,
+    softmax_lse: Array,
+    dq: Array | None,
+    dk: Array | None,
+    dv: Array | None,
+    cu_seqlens_q: Array,
+    cu_seqlens_k: Array,
+    max_seqlen_q: int,
+    max_seqlen_k: int,
+    dropout_p: float,
+    softmax_scale: float,
+    causal: bool,
+    window_size_left: int,
+    window_size_right: int,
+    softcap: float,
+    alibi_slopes: Array | None,
+    deterministic: bool,
+    rng_state: Array | None = None,
+    zero_tensors: bool = False,
+) -> Array:
+    """The same for packed sequences."""
+    rules = _rules(2, q, softmax_scale, causal, (window_size_left, window_size_right), softcap)
+    arrays = (dout, q, k, v, out, softmax_lse), (dq, dk, dv), (cu_seqlens_q, cu_seqlens_k)
+    return _backward(rules, *arrays, dropout_p, alibi_slopes, deterministic, rng_state)
