@@ -36,6 +36,9 @@ class Passes:
         self.batch, self.longest = batch, max(batch.keys)
         self.is_even = min(batch.keys) == self.longest
         self.sides = (batch.window - 1, 0) if batch.window else (-1, -1)
+        pairs = sum(min(i + 1 if batch.causal else n, batch.window or n) for n in batch.keys for i in range(n))
+        self.products = pairs * batch.heads[0] * batch.size
+        self.elements = sum(batch.keys) * sum(batch.heads) * batch.size
 
     @functools.cached_property
     def offsets(self):
@@ -99,10 +102,7 @@ class Passes:
         return make, lambda *arrays: aten._scaled_dot_product_cudnn_attention_backward(*arrays, 0.0, self.batch.causal)
 
     def case(self, op, shape, peers, **settings):
-        batch, (make, run) = self.batch, self.ours(**settings)
-        pairs = sum(min(i + 1 if batch.causal else n, batch.window or n) for n in batch.keys for i in range(n))
-        traffic = 8 * sum(batch.keys) * sum(batch.heads) * batch.size
-        return Case(op, shape, traffic, make, run, peers, 10 * pairs * batch.heads[0] * batch.size)
+        return Case(op, shape, 8 * self.elements, *self.ours(**settings), peers, 10 * self.products)
 
     def cases(self, shape, group=""):
         unordered = {"FA3": self.fa3(False)} | (

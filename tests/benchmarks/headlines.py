@@ -12,6 +12,7 @@ ROWS = {
     "Attention on random batches": ("Attention, random batches", best_peer),
     "Backward pass, deterministic on both sides": ("Attention.backward", best_peer),
     "Backward pass, in any order": ("Attention.backward, in any order", best_peer),
+    "`flash_attn`'s functions, forward and backward": ("flash_attn, forward and backward", best_peer),
     "Latent and sparse attention": ("DeepSeek attention", best_peer),
     "`MaskedAttention`": ("MaskedAttention", lambda times: "FlexAttention" if "FlexAttention" in times else None),
     "A patched Llama's prefill": ("A patched model, prefill", best_peer),

@@ -21,6 +21,7 @@ from backends import Torch
 from batches import Batch
 from cases import peer, positions, randn, table
 from engine import Calls, fa3
+from packaged_fa2 import PackagedFa2
 from results import NEW
 from timing import CLOCK, REPLAYS
 
@@ -110,6 +111,22 @@ def test_host_time_of_attention(record, queries, name):
     calls = [partial(function, query[:], *caches, **options) for _ in range(CALLS * ROUNDS)]
     shape = "paged attention, " + ("decode" if queries == 1 else "a chunk and decodes")
     time_calls(record("Host time, beside a peer", shape, name), calls)
+
+
+@pytest.mark.gpu
+@pytest.mark.benchmark(timer=CLOCK)
+@pytest.mark.parametrize("passes", ["forward under autograd", "forward and backward"])
+@pytest.mark.parametrize("name", ["cuops", "FA2"])
+def test_host_time_with_autograd(record, passes, name):
+    d_out, *leaves = (randn(1, 128, 8, 64).requires_grad_() for _ in range(4))
+    attend = cuops.compat.flash_attn.flash_attn_func if name == "cuops" else PackagedFa2.apply
+
+    def call():
+        out = attend(*leaves)
+        if "backward" in passes:
+            torch.autograd.grad(out, leaves, d_out)
+
+    time_calls(record("Host time, beside a peer", f"flash_attn_func, {passes}", name), [call] * (CALLS * ROUNDS))
 
 
 @pytest.mark.gpu

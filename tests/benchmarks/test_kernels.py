@@ -7,12 +7,13 @@ pytest.importorskip("torch")
 import attention_cases
 import backward_cases
 import cases
+import flash_attn_cases
 import latent_cases
 import layer_cases
 import sampler_cases
 from timing import CLOCK, REPLAYS, capture, input_sets
 
-FAMILIES = attention_cases, backward_cases, latent_cases, cases, layer_cases, sampler_cases
+FAMILIES = attention_cases, backward_cases, flash_attn_cases, latent_cases, cases, layer_cases, sampler_cases
 CASES = [case for family in FAMILIES for case in family.CASES]
 pytestmark = [pytest.mark.gpu, pytest.mark.benchmark(timer=CLOCK)]
 
