@@ -78,6 +78,19 @@ def emulator_backend(request):
     yield from _backend(request)
 
 
+@pytest.fixture(params=["cpu", pytest.param("cuda", marks=pytest.mark.gpu)])
+def device(request):
+    return request.param
+
+
+@pytest.fixture
+def torch_device(device):
+    torch = pytest.importorskip("torch")
+    if device == "cuda" and not torch.cuda.is_available():
+        pytest.skip("this PyTorch has no CUDA")
+    return device
+
+
 @pytest.fixture(autouse=True)
 def _no_remembered_call():
     """Equal ops share what they remember, and tests change the GPU and the plans under them."""

@@ -9,7 +9,8 @@ import tempfile
 import warnings
 from ctypes import byref, c_int
 from dataclasses import dataclass, field
-from importlib import metadata
+from importlib import metadata, util
+from pathlib import Path
 from typing import Any, NamedTuple
 
 import cuops
@@ -85,6 +86,7 @@ def examine() -> Findings:
     found = Findings(_installed(), _driver_version())
     found.facts |= {"cuops": cuops.__version__, "Python": f"{platform.python_version()} on {platform.platform()}"}
     _examine_packages(found)
+    found.facts["flash_attn"] = _which_flash_attn(found)
     _examine_cache(found)
     if cupy := _import_cupy(found):
         built_for = _CU12 if cupy.cuda.driver.get_build_version() < 13000 else _CU13
@@ -160,6 +162,20 @@ def _examine_packages(found: Findings) -> None:
                 f"{one.name} depends on {one.cupy}, which pip may install over this {other.cupy}. To keep the "
                 f"latter: pip uninstall {one.name}, then in a clone of cuops, pip install {other.folder}"
             )
+
+
+def _which_flash_attn(found: Findings) -> str:
+    """Without importing it, which takes seconds for FlashAttention, and often fails."""
+    spec, version = util.find_spec("flash_attn"), found.packages.get("flash-attn", "")
+    if spec is None or spec.origin is None:  # an uninstall can leave an empty folder
+        return "none"
+    file = Path(spec.origin)
+    if file.is_file() and b"cuops.compat" in file.read_bytes():
+        return f"cuops, through the stand-in in {file.parent}"
+    if version.endswith("+cuops"):
+        found.problem(f"{file} hides the stand-in for flash-attn", "remove it, or take its folder off PYTHONPATH")
+        return f"not cuops, but {file}"
+    return f"not cuops, but {f'flash-attn {version} in {file.parent}' if version else file}"
 
 
 def _examine_cache(found: Findings) -> None:

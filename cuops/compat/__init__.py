@@ -6,25 +6,34 @@ raises `NotImplementedError`.
 
 from __future__ import annotations
 
-import sys
-
 from cuops._ops import checks
-from cuops.compat import deep_gemm, fastdeploy, flash_attn, flash_mla, flashinfer, paddle, vllm
+from cuops.compat import deep_gemm, fastdeploy, flash_attn, flash_attn_3, flash_mla, flashinfer, paddle, vllm
 
-__all__ = ["deep_gemm", "fastdeploy", "flash_attn", "flash_mla", "flashinfer", "paddle", "provide", "vllm"]
+__all__ = [
+    "deep_gemm",
+    "fastdeploy",
+    "flash_attn",
+    "flash_attn_3",
+    "flash_mla",
+    "flashinfer",
+    "paddle",
+    "provide",
+    "vllm",
+]
 
 
 def provide(name: str) -> None:
     """Makes `import flash_attn` give `cuops.compat.flash_attn` in this process, for model code that is not yours.
 
+    Libraries that are imported afterwards also find it as an installed distribution. Spawned processes do not: they
+    need the stand-in, which docs/install.md describes.
+
     Args:
-        name: "flash_attn".
+        name: "flash_attn", or "flash_attn_interface" for `cuops.compat.flash_attn_3`.
 
     Raises:
         RuntimeError: If the real package is already imported.
     """
-    checks.one_of("name", name, ("flash_attn",))
-    if sys.modules.get(name) not in (None, flash_attn):
-        raise RuntimeError(f"{name} is already imported, so call provide before whatever imports it")
-    own = {key: module for key, module in sys.modules.copy().items() if key.startswith(flash_attn.__name__)}
-    sys.modules.update({key.removeprefix(f"{__name__}."): module for key, module in own.items()})
+    from cuops.compat._provide import ALIASES  # importlib.metadata is slow to import
+
+    ALIASES[checks.one_of("name", name, tuple(ALIASES))].install()

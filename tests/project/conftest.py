@@ -1,19 +1,6 @@
 import pytest
 
 
-@pytest.fixture(params=["cpu", pytest.param("cuda", marks=pytest.mark.gpu)])
-def device(request):
-    return request.param
-
-
-@pytest.fixture
-def torch_device(device):
-    torch = pytest.importorskip("torch")
-    if device == "cuda" and not torch.cuda.is_available():
-        pytest.skip("this PyTorch has no CUDA")
-    return device
-
-
 @pytest.fixture(scope="module")
 def one_thread():
     """PyTorch's threads wait for each other by spinning, which is very slow on cores that other tests are using."""

@@ -1,25 +1,22 @@
-"""Both wheels, and each way to install. Dependencies are borrowed from this interpreter, so nothing is fetched."""
+"""Both wheels, and each way to install."""
 
 import email
 import json
 import os
 import re
 import shutil
-import subprocess
 import sys
-import venv
 import zipfile
 from pathlib import Path
 
 import pytest
+from installs import FOLDERS, ROOT, Environment, copy_checkout, git_url, run
 from packaging.requirements import Requirement
 
 import cuops
 from cuops._cli.info import _CU12, _CU13, _CUPY_PLATFORMS
 from cuops._runtime.compiler import compile_cubin
 
-ROOT = Path(__file__).parents[2]
-FOLDERS = {"cuops": ".", "cuops-cu13": "cu13"}
 each_distribution = pytest.mark.parametrize("name", FOLDERS)
 
 # Runs an op, and assembles its kernel from the installed text.
@@ -43,23 +40,10 @@ print(json.dumps({
 """
 
 
-def run(*command, cwd, **variables):
-    # Without the variables of git and make, which would carry over the real repository and the real make's arguments.
-    env = {name: value for name, value in os.environ.items() if not name.startswith(("PYTHONPATH", "GIT_", "MAKE"))}
-    result = subprocess.run(command, cwd=cwd, env=env | variables, capture_output=True, text=True, timeout=180)
-    assert result.returncode == 0, result.stdout + result.stderr
-    return result.stdout
-
-
 @pytest.fixture(scope="module")
 def checkout(tmp_path_factory):
-    """A copy of the working tree, so that edits are tested before they are committed."""
     pytest.importorskip("hatchling")
-    folder = tmp_path_factory.mktemp("checkout")
-    for name in ("cuops", "kernels_cu", "cu13", "tests", "examples"):
-        shutil.copytree(ROOT / name, folder / name, ignore=shutil.ignore_patterns("__pycache__"))
-    for name in ("pyproject.toml", "README.md", "LICENSE"):
-        shutil.copy(ROOT / name, folder)
+    folder = copy_checkout(tmp_path_factory.mktemp("checkout"))
     (folder / "kernels_cu/nested").mkdir()
     (folder / "kernels_cu/nested/header.cuh").write_text("// in a subfolder\n")
     (folder / "cuops/__pycache__").mkdir()
@@ -94,22 +78,16 @@ def needs(wheel, system="linux", machine="x86_64"):
 
 def install_and_run(name, folder, *requirement):
     """Installs into a new environment, checks that it works, and returns where the package and its kernels are."""
-    pytest.importorskip("pip")
     pytest.importorskip("cupy")
-    venv.create(folder / "env", symlinks=os.name != "nt")
-    python = folder / "env" / ("Scripts" if os.name == "nt" else "bin") / "python"
-    packages = run(python, "-c", "import sysconfig; print(sysconfig.get_path('purelib'))", cwd=folder).strip()
-    # Last by its name, so that the new installation wins over any other. A listed folder's own .pth files are not run.
-    borrowed = [path for path in sys.path if Path(path).name in ("site-packages", "dist-packages")]
-    Path(packages, "zz_borrowed.pth").write_text("\n".join(borrowed))
-    offline = ("--no-deps", "--no-index", "--no-build-isolation", "--no-cache-dir", "--ignore-installed")
-    run(python, "-m", "pip", "install", *offline, *requirement, cwd=folder)
-    assert Path(packages, f"{name.replace('-', '_')}-{cuops.__version__}.dist-info").is_dir()
+    environment = Environment(folder)
+    environment.install(*requirement)
+    assert (environment.packages / f"{name.replace('-', '_')}-{cuops.__version__}.dist-info").is_dir()
+    assert not list(environment.packages.glob("flash*"))  # the stand-in is a choice of its own
 
-    report = json.loads(run(python, "-c", PROGRAM, cwd=folder))
+    report = json.loads(environment.python("-c", PROGRAM))
     assert (report["imported"], report["rotated"]) == ([], [[-2.0, 1.0]])
     assert report["kernel"].encode() in compile_cubin(report["source"], "sm_90")[0]
-    assert run(python, "-m", "cuops", "info", cwd=folder).split()[:2] == ["cuops", cuops.__version__]
+    assert environment.python("-m", "cuops", "info").split()[:2] == ["cuops", cuops.__version__]
     return Path(report["package"]).resolve().parent, Path(report["kernels"])
 
 
@@ -133,6 +111,7 @@ def test_wheels_differ_only_in_their_name_and_their_cuda(wheels):
 
     assert rest("cuops") == rest("cuops-cu13")
     assert "Requires-Python: >=3.10" in rest("cuops")
+    assert not [line for line in rest("cuops") if line.startswith("Requires-Dist: flash")]
     assert needs(wheels["cuops"])["cupy-cuda12x"] == needs(wheels["cuops-cu13"])["cupy-cuda13x"]
 
 
@@ -180,16 +159,11 @@ def test_install_from_the_wheel(name, wheels, tmp_path):
 
 
 @each_distribution
-@pytest.mark.skipif(not shutil.which("git"), reason="git is not installed")
 def test_install_from_a_git_url(name, checkout, tmp_path):
     """pip builds in its clone, so this is the install from a folder too."""
-    repository = shutil.copytree(checkout, tmp_path / "repository")
-    shutil.copy(ROOT / ".gitignore", repository)
-    git = ("git", "-c", "user.name=Test", "-c", "user.email=test@example.invalid", "-c", "commit.gpgsign=false")
-    for command in (["init"], ["add", "."], ["commit", "--message", "Everything"]):
-        run(*git, *command, cwd=repository)
+    url = git_url(shutil.copytree(checkout, tmp_path / "repository"))
     fragment = "" if name == "cuops" else "#subdirectory=cu13"
-    package, kernels = install_and_run(name, tmp_path, f"git+{repository.as_uri()}{fragment}")
+    package, kernels = install_and_run(name, tmp_path, url + fragment)
     assert package.is_relative_to(tmp_path / "env")
     assert kernels == package / "kernels_cu"
 

@@ -1,4 +1,7 @@
-"""FlashAttention 2.8. `cuops.compat.provide("flash_attn")` gives it that package's name."""
+"""FlashAttention 2.8. The stand-in, or `cuops.compat.provide("flash_attn")`, gives it that package's name.
+
+The modules that are imported here need no framework. The others import PyTorch.
+"""
 
 from cuops.compat.flash_attn import bert_padding as bert_padding
 from cuops.compat.flash_attn import layers as layers

@@ -10,8 +10,13 @@ import numpy as np
 from cuops._arrays import Array, derives_from
 
 
+def is_tensor(value: object) -> bool:
+    """Of PyTorch, which need not be installed."""
+    return derives_from(type(value), "torch.Tensor")
+
+
 def module_of(array: Array) -> Any:
-    if derives_from(type(array), "torch.Tensor"):  # torch.compile must not meet `sys.modules`
+    if is_tensor(array):  # torch.compile must not meet `sys.modules`
         import torch
 
         return torch
@@ -20,10 +25,25 @@ def module_of(array: Array) -> Any:
 
 
 def zeros(like: Array, shape: tuple[int, ...]) -> Array:
-    return like.new_zeros(shape) if hasattr(like, "new_zeros") else np.zeros_like(like, shape=shape)
+    return like.new_zeros(shape) if hasattr(like, "new_zeros") else np.zeros_like(like, shape=shape, order="C")
 
 
-def count(like: Array, length: int) -> Array:
-    """0 to `length` - 1, on the device of `like`."""
-    module = module_of(like)
-    return module.arange(length, device=like.device) if hasattr(like, "new_zeros") else module.arange(length)
+def after_zero(vector: Array) -> Array:
+    return module_of(vector).concatenate([zeros(vector, (1,)), vector])
+
+
+def count(like: Array, length: int, start: int = 0) -> Array:
+    """So many consecutive integers, on the device of `like`."""
+    place = {"device": like.device} if hasattr(like, "new_zeros") else {}
+    return module_of(like).arange(start, start + length, **place)
+
+
+def with_plain_rows(array: Array) -> Array:
+    """The array itself, or a copy if its last axis is not contiguous."""
+    if is_tensor(array):
+        return array if array.ndim == 0 or array.stride(-1) == 1 else array.contiguous()
+    if not getattr(array, "strides", None):
+        return array
+    if hasattr(array, "contiguous"):  # Paddle, which counts strides in elements
+        return array if array.strides[-1] == 1 else array.contiguous()
+    return array if array.strides[-1] == array.itemsize else array.copy(order="C")

@@ -2,11 +2,18 @@
 
 from __future__ import annotations
 
+import importlib
+from typing import Any
+
 from cuops._arrays import Array
-from cuops.compat.flash_attn._arrays import count, module_of, zeros
+from cuops.compat.flash_attn._arrays import after_zero, count, module_of, zeros
 
 __all__ = [
+    "IndexFirstAxis",
+    "IndexFirstAxisResidual",
+    "IndexPutFirstAxis",
     "index_first_axis",
+    "index_first_axis_residual",
     "index_put_first_axis",
     "pad_input",
     "unpad_input",
@@ -19,11 +26,31 @@ def index_first_axis(input: Array, indices: Array) -> Array:
     return input[indices]
 
 
+def index_first_axis_residual(input: Array, indices: Array) -> tuple[Array, Array]:
+    """The rows with these indices, and all rows."""
+    return input[indices], input
+
+
 def index_put_first_axis(values: Array, indices: Array, first_axis_dim: int) -> Array:
     """So many rows: `values` at these indices, and zeros elsewhere."""
     rows = zeros(values, (first_axis_dim, *values.shape[1:]))
     rows[indices] = values
     return rows
+
+
+# Indexing has a gradient by itself, so of upstream's autograd functions only `apply` is left.
+
+
+class IndexFirstAxis:
+    apply = staticmethod(index_first_axis)
+
+
+class IndexFirstAxisResidual:
+    apply = staticmethod(index_first_axis_residual)
+
+
+class IndexPutFirstAxis:
+    apply = staticmethod(index_put_first_axis)
 
 
 def pad_input(hidden_states: Array, indices: Array, batch: int, seqlen: int) -> Array:
@@ -38,7 +65,7 @@ def _packed(hidden_states: Array, kept: Array, lengths: Array) -> tuple[Array, A
         raise ValueError(f"the attention mask has shape {list(kept.shape)}, but needs {needed}, like hidden_states")
     module = module_of(kept)
     indices = module.where(kept.reshape((-1,)))[0]
-    offsets = module.cumsum(module.concatenate([zeros(lengths, (1,)), lengths]), 0, dtype=module.int32)
+    offsets = module.cumsum(after_zero(lengths), 0, dtype=module.int32)
     rows = hidden_states.reshape((kept.shape[0] * kept.shape[1], *hidden_states.shape[2:]))
     return rows[indices], indices, offsets, int(lengths.max()) if len(lengths) else 0
 
@@ -62,3 +89,10 @@ def unpad_input_for_concatenated_sequences(
     lengths = attention_mask_in_length
     kept = count(lengths, lengths.shape[1])[None] < lengths.sum(-1)[:, None]
     return _packed(hidden_states, kept, lengths[lengths != 0])
+
+
+def __getattr__(name: str) -> Any:
+    """Upstream's module imports two functions of einops, and programs such as OpenRLHF take them from there."""
+    if name in ("rearrange", "repeat"):
+        return getattr(importlib.import_module("einops"), name)
+    raise AttributeError(f"module {__name__!r} has no attribute {name!r}")

@@ -1,0 +1,1 @@
+"""FlashAttention's `ops.triton`. Nothing here uses Triton."""
