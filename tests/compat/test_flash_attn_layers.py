@@ -110,7 +110,8 @@ def test_the_norm_module(leaf, torch_device, zero_centered):
     assert list(module.state_dict()) == ["weight"] and (module.weight == 1 - zero_centered).all()
     assert 0.4 < (module(x) == 0).float().mean() < 0.6
     given = {"x": x, "weight": module.weight, "eps": 0.1, "zero_centered_weight": zero_centered, "is_rms_norm": True}
-    results = module.eval()(x, prenorm=True, residual_in_fp32=True)
+    call = torch.compile(module.eval(), fullgraph=True, backend="aot_eager", disable=zero_centered)
+    results = call(x, prenorm=True, residual_in_fp32=True)
     assert results[1].dtype == SINGLE
     assert_agree(results, norm_formula(given, (None, None)), [x, module.weight])
 

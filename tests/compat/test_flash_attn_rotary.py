@@ -158,12 +158,16 @@ def test_in_place_on_a_leaf_has_a_gradient(torch, tensor, name, compiled):
     assert_close(given, d_out)
 
 
-@pytest.mark.parametrize("inplace", [False, True])
-def test_views_of_one_projection_with_tables_that_ask_for_a_gradient(tensor, inplace):
+@pytest.mark.parametrize(("inplace", "compiled"), [(False, False), (True, False), (True, True)])
+def test_views_of_one_projection_with_tables_that_ask_for_a_gradient(torch, tensor, inplace, compiled):
     """Autograd refuses writes to what `unbind` gives. FlashAttention does them, and takes its tables as constants."""
     leaf = tensor(normal(2, 4, 2, 3, 16), requires_grad=True)
     table = [half.requires_grad_() for half in halves(TABLE, tensor)]
-    q, k = (rotary.apply_rotary_emb(each, *table, inplace=inplace) for each in (leaf * 1).unbind(2))
+
+    def layer(x):
+        return [rotary.apply_rotary_emb(each, *table, inplace=inplace) for each in (x * 1).unbind(2)]
+
+    q, k = torch.compile(layer, fullgraph=True, backend="aot_eager", disable=not compiled)(leaf)
     (q.sum() + 2 * k.sum()).backward()
     assert_close(k, turned(normal(2, 4, 2, 3, 16)[:, :, 1], TABLE[:4]))
     for part in (0, 1):

@@ -55,6 +55,18 @@ def test_info_names_two_cupy_wheels(tmp_path):
     assert re.search("Fix: pip uninstall .*cupy-cuda12x cupy-cuda13x, then", result.stdout)
 
 
+def test_info_names_a_flash_attn_that_is_not_cuops(tmp_path):
+    files = {
+        "flash_attn/__init__.py": "raise ImportError",
+        "flash_attn-2.7.dist-info/METADATA": "Name: flash_attn\nVersion: 2.7",
+    }
+    for name, text in files.items():
+        (tmp_path / name).parent.mkdir()
+        (tmp_path / name).write_text(text)
+    output = command("info", first_on_path=tmp_path).stdout
+    assert f"flash_attn     not cuops, but flash-attn 2.7 in {tmp_path / 'flash_attn'}\n" in output
+
+
 def test_info_names_an_unwritable_cache(tmp_path):
     (tmp_path / "file").touch()  # not even root can make a folder inside a file
     result = command("info", CUPY_CACHE_DIR=str(tmp_path / "file" / "cache"))

@@ -7,12 +7,12 @@ from typing import Any
 
 import numpy as np
 
-from cuops._arrays import Array, derives_from
+from cuops._arrays import Array
 
 
 def is_tensor(value: object) -> bool:
-    """Of PyTorch, which need not be installed."""
-    return derives_from(type(value), "torch.Tensor")
+    """Of PyTorch, which need not be installed. torch.compile cannot go through the bases of a `Parameter`."""
+    return hasattr(value, "__torch_function__")
 
 
 def module_of(array: Array) -> Any:

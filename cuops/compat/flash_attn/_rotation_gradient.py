@@ -39,5 +39,5 @@ def in_a_graph(array: Tensor, turns: Sequence[Turn]) -> Tensor:
     for turn in turns:
         for part in turn.parts:
             result[:, :, part] = turn.rotated(array[:, :, part])
-    array.detach().copy_(result.detach())
+    array.data.copy_(result.detach())
     return result

@@ -84,10 +84,10 @@ class RotaryEmbedding(torch.nn.Module):  # type: ignore[misc]
         elif self._cos_cached is None:
             raise ValueError("seqlen_offset is a tensor, but then the first call needs max_seqlen as well")
 
-        table = self._cos_cached, self._sin_cached
-        key_table = (None, None) if self.scale is None else (self._cos_k_cached, self._sin_k_cached)
+        cos, sin, interleaved = self._cos_cached, self._sin_cached, self.interleaved
+        cos_k, sin_k = (None, None) if self.scale is None else (self._cos_k_cached, self._sin_k_cached)
         if kv is None:
-            return rotary.apply_rotary_emb_qkv_(qkv, *table, *key_table, self.interleaved, seqlen_offset, num_heads_q)
-        key_table = table if self.scale is None else key_table
-        kv = rotary.apply_rotary_emb_kv_(kv, *key_table, self.interleaved, seqlen_offset)
-        return rotary.apply_rotary_emb(qkv, *table, self.interleaved, True, seqlen_offset), kv
+            return rotary.apply_rotary_emb_qkv_(qkv, cos, sin, cos_k, sin_k, interleaved, seqlen_offset, num_heads_q)
+        cos_k, sin_k = (cos, sin) if self.scale is None else (cos_k, sin_k)
+        kv = rotary.apply_rotary_emb_kv_(kv, cos_k, sin_k, interleaved, seqlen_offset)
+        return rotary.apply_rotary_emb(qkv, cos, sin, interleaved, True, seqlen_offset), kv

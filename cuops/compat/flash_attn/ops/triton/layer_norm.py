@@ -13,7 +13,7 @@ from cuops._ops.layer.rms_norm import RmsNorm
 from cuops.compat._shared import _op
 from cuops.compat.flash_attn._arrays import with_plain_rows
 
-__all__ = ["RMSNorm", "layer_norm_fn", "rms_norm_fn"]
+__all__ = ["LayerNormFn", "RMSNorm", "layer_norm_fn", "rms_norm_fn"]
 
 _KERNEL_DTYPES = tuple(getattr(torch, name) for name in checks.FLOATS_TO_32_BITS)
 
@@ -29,7 +29,7 @@ def _fused(x: Tensor, weight: Tensor, residual: Tensor | None, eps: float, offse
 
 def _dropped(x: Tensor, probability: float) -> tuple[Tensor, Tensor | None]:
     """In float32, and the mask of what is kept."""
-    return torch.native_dropout(x.float(), probability, True) if probability else (x.float(), None)  # type: ignore[no-any-return]
+    return torch.native_dropout(x.float(), probability, True) if probability else (x.float(), None)
 
 
 def _affine(normed: Tensor, weight: Tensor, bias: Tensor | None, offset: float) -> Tensor:
@@ -132,6 +132,10 @@ def rms_norm_fn(
     arrays = x, weight, bias, residual, x1, weight1, bias1
     options = eps, dropout_p, rowscale, prenorm, residual_in_fp32, zero_centered_weight
     return layer_norm_fn(*arrays, *options, True, return_dropout_mask, out_dtype, out, residual_out)
+
+
+class LayerNormFn:
+    apply = staticmethod(layer_norm_fn)
 
 
 class RMSNorm(torch.nn.Module):  # type: ignore[misc]
