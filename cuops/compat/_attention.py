@@ -25,7 +25,7 @@ class Rules(NamedTuple):
 
 def _number(value: Any) -> Any:
     """FlashAttention takes an array of one element wherever it takes a number. One on a GPU is waited for."""
-    return value.item() if hasattr(value, "item") else value
+    return value if isinstance(value, (int, float)) or not hasattr(value, "item") else value.item()
 
 
 def _rules(version: int, q: Any, scale: Any, causal: Any, window: Any, softcap: Any) -> Rules:

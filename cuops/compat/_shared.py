@@ -50,6 +50,11 @@ def _refuse(**options: object) -> None:
             raise NotImplementedError(f"{name} is given, but cuops does not have this option: leave it out")
 
 
+def _refuse_with(given: str, **options: object) -> None:
+    """Of options that cuops has, but not together with what is `given`."""
+    _refuse(**{f"with {given}, {name}": value for name, value in options.items()})
+
+
 def _require(**outputs: object) -> None:
     for name, value in outputs.items():
         if value is None:

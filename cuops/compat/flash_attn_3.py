@@ -11,7 +11,7 @@ from typing import Any
 from cuops._arrays import Array
 from cuops._ops.attention.packed import Attention
 from cuops.compat._attention import _flash_op, _last_length, _rules
-from cuops.compat._shared import _refuse
+from cuops.compat._shared import _refuse, _refuse_with
 from cuops.compat.flash_attn._arrays import count
 from cuops.compat.flash_attn._calls import (
     _attend,
@@ -142,13 +142,14 @@ def flash_attn_with_kvcache(
         softmax_scale = (_last_length(q) + _last_length(qv)) ** -0.5
     rules, with_lse = _rules(3, q, softmax_scale, causal, window_size, softcap), bool(return_softmax_lse)
     if cu_seqlens_q is None:
-        _refuse(**{"without cu_seqlens_q, qv": qv, "cu_seqlens_k_new": None if k is None else cu_seqlens_k_new})
+        _refuse_with("a batch of queries", qv=qv, cu_seqlens_k_new=None if k is None else cu_seqlens_k_new)
         heads, rotary = (q, k_cache, v_cache, k, v), (rotary_cos, rotary_sin, rotary_interleaved)
         sequences = cache_seqlens, cache_batch_idx, cache_leftpad, page_table
         out, lse = _over_cache(rules, heads, rotary, *sequences, None, with_lse)
     else:
-        lacking = {"k": k, "v": v, "rotary_cos": rotary_cos, "rotary_sin": rotary_sin, "cache_leftpad": cache_leftpad}
-        _refuse(**{f"with cu_seqlens_q, {name}": value for name, value in lacking.items()})
+        _refuse_with(
+            "cu_seqlens_q", k=k, v=v, rotary_cos=rotary_cos, rotary_sin=rotary_sin, cache_leftpad=cache_leftpad
+        )
         pages = *_as_pages(k_cache, page_table, cache_batch_idx, cache_seqlens, cu_seqlens_q), cu_seqlens_q
         if qv is None:
             descales = k_descale, v_descale

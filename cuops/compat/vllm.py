@@ -282,6 +282,6 @@ def flash_attn_varlen_func(
         op = _flash_op(Attention, *rules, batch_invariant=invariant)
         result = _attend(op, q, k, v, cu_seqlens_q, cu_seqlens_k, s_aux, out, with_lse, alibi_slopes, None)
     else:
-        options = {"slopes": alibi_slopes, "descales": (k_descale, v_descale), "sinks": s_aux, "out": out}
+        options: Any = {"slopes": alibi_slopes, "descales": (k_descale, v_descale), "sinks": s_aux, "out": out}
         result = _over_pages(rules, q, k, v, *pages, max_seqlen_q, with_lse, invariant=invariant, **options)
     return result if with_lse else result[0]

@@ -16,6 +16,11 @@ FLASH = (
     "deterministic=False, return_attn_probs=False"
 )
 VARLEN = "cu_seqlens_q, cu_seqlens_k, max_seqlen_q, max_seqlen_k"
+FLASH_3 = (
+    "softmax_scale=None, causal=False, qv=None, q_descale=None, k_descale=None, v_descale=None, window_size=(-1, -1), "
+    "attention_chunk=0, softcap=0.0, num_splits=1, pack_gqa=None, deterministic=False, sm_margin=0, "
+    "return_attn_probs=False"
+)
 SIGNATURES = {
     "flash_attn.flash_attn_func": f"q, k, v, {FLASH}",
     "flash_attn.flash_attn_qkvpacked_func": f"qkv, {FLASH}",
@@ -26,6 +31,14 @@ SIGNATURES = {
     "flash_attn.flash_attn_with_kvcache": "q, k_cache, v_cache, k=None, v=None, rotary_cos=None, rotary_sin=None, "
     "cache_seqlens=None, cache_batch_idx=None, cache_leftpad=None, block_table=None, softmax_scale=None, causal=False, "
     "window_size=(-1, -1), softcap=0.0, rotary_interleaved=True, alibi_slopes=None, num_splits=0, "
+    "return_softmax_lse=False",
+    "flash_attn_3.flash_attn_func": f"q, k, v, {FLASH_3}",
+    "flash_attn_3.flash_attn_varlen_func": f"q, k, v, {VARLEN}, seqused_q=None, seqused_k=None, {FLASH_3}",
+    "flash_attn_3.flash_attn_with_kvcache": "q, k_cache, v_cache, k=None, v=None, qv=None, rotary_cos=None, "
+    "rotary_sin=None, cache_seqlens=None, cache_batch_idx=None, cache_leftpad=None, page_table=None, "
+    "cu_seqlens_q=None, cu_seqlens_k_new=None, max_seqlen_q=None, rotary_seqlens=None, q_descale=None, k_descale=None, "
+    "v_descale=None, softmax_scale=None, causal=False, window_size=(-1, -1), attention_chunk=0, softcap=0.0, "
+    "rotary_interleaved=True, scheduler_metadata=None, num_splits=0, pack_gqa=None, sm_margin=0, "
     "return_softmax_lse=False",
     "paddle.flashmask_attention": "query, key, value, startend_row_indices=None, dropout=0.0, causal=False, "
     "window_size=None, return_softmax_lse=False, return_seed_offset=False, fixed_seed_offset=None, rng_name='', "

@@ -1,6 +1,5 @@
 """Dropout and ALiBi through FlashAttention's functions, and the passes that ring attention calls, against PyTorch."""
 
-
 import numpy as np
 import pytest
 from attention_oracle import attend

@@ -185,18 +185,19 @@ def key_blocks(problem: Problem, sequence: Extent, top: int, bottom: int) -> Ite
         if batch.table is not None:
             page, slot = np.divmod(place[1], batch.page_size)
             place = batch.table[sequence.number, page], slot
-        yield Block(place, visible, *_bias_and_gain(problem, sequence, np.arange(top, bottom), key))
+        yield _with_options(Block(place, visible), problem, sequence, np.arange(top, bottom), key)
 
 
-def _bias_and_gain(problem: Problem, sequence: Extent, query: NDArray[Any], key: NDArray[Any]) -> tuple[Any, Any]:
-    bias, gain, heads, real = 0, 1, problem.query.shape[2], real_type(problem)
-    shape = problem.key.shape[2], -1, len(query), len(key)
+def _with_options(block: Block, problem: Problem, sequence: Extent, query: NDArray[Any], key: NDArray[Any]) -> Block:
+    shape, real = (problem.key.shape[2], -1, len(query), len(key)), real_type(problem)
     if problem.slopes is not None:
         distance = abs(sequence.keys - sequence.queries + query[:, None] - key)
-        bias = (-problem.slopes[sequence.number, :, None, None] * distance).astype(real).reshape(shape)
+        bias = -problem.slopes[sequence.number, :, None, None] * distance
+        block = block._replace(bias=bias.astype(real).reshape(shape))
     if chance := problem.scoring.dropout:
-        gain = gains(chance, problem.seed, sequence.number, heads, query, key).astype(real).reshape(shape)
-    return bias, gain
+        gain = gains(chance, problem.seed, sequence.number, problem.query.shape[2], query, key)
+        block = block._replace(gain=gain.astype(real).reshape(shape))
+    return block
 
 
 def real_type(problem: Problem) -> type[np.floating[Any]]:

@@ -5,17 +5,17 @@ from __future__ import annotations
 from collections.abc import Callable
 from typing import Any
 
-from cuops._arrays import Array, derives_from
+from cuops._arrays import Array
 from cuops._core import is_traced, read
 from cuops._core.intake import layout_of
 from cuops.compat._attention import _without_gradient
-from cuops.compat.flash_attn._arrays import zeros
+from cuops.compat.flash_attn._arrays import is_tensor, zeros
 
 
 def _has_odd_rows(array: Any) -> bool:
     if not hasattr(array, "shape") or len(array.shape) < 3 or not hasattr(array, "__setitem__"):
         return False  # the op says what is wrong with it
-    if derives_from(type(array), "torch.Tensor"):  # which in a graph has no address
+    if is_tensor(array):  # which in a graph has no address
         strides, start = array.stride(), 0 if is_traced() else array.storage_offset() * array.itemsize
     else:
         layout = layout_of(read("array"), array)

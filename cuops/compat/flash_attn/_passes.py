@@ -2,24 +2,23 @@
 
 from __future__ import annotations
 
-from typing import Any
+from typing import Any, NamedTuple, TypeAlias
 
 import numpy as np
 
-from cuops._arrays import Array, derives_from
+from cuops._arrays import Array
 from cuops._ops.attention.packed import Attention
 from cuops._ops.attention.probabilities import SignedProbabilities
 from cuops.compat._attention import Rules, _chance, _flash_op, _number, _rules
-from cuops.compat._shared import _refuse
-from cuops.compat.flash_attn._arrays import module_of, zeros
+from cuops.compat._shared import _refuse_with
+from cuops.compat.flash_attn._arrays import count, is_tensor, module_of
 from cuops.compat.flash_attn._calls import _attend, _lengths_of, _over_pages, _with_gaps
 from cuops.compat.flash_attn._leniency import _leniently
 
+Heads: TypeAlias = tuple[Array, Array, Array]
+Pair: TypeAlias = tuple[Any, Any]
+"""For the queries and for the keys."""
 _MOST_SEEDS = 2**63 - 1
-
-
-def _is_tensor(array: Any) -> bool:
-    return derives_from(type(array), "torch.Tensor")
 
 
 def _new_rng_state(like: Array) -> Array:
@@ -28,73 +27,72 @@ def _new_rng_state(like: Array) -> Array:
     PyTorch's are drawn on the device. So they follow `torch.manual_seed`, repeat under gradient checkpointing, and
     differ between the replays of a CUDA graph.
     """
-    if _is_tensor(like):
+    if is_tensor(like):
         return module_of(like).randint(_MOST_SEEDS, (2,), device=like.device)
     return np.random.randint(_MOST_SEEDS, size=2, dtype=np.int64)
 
 
 def _seed_in(rng_state: Array | None) -> Array | int | None:
-    return None if rng_state is None else rng_state[:1] if _is_tensor(rng_state) else int(rng_state[0])
+    return None if rng_state is None else rng_state[:1] if is_tensor(rng_state) else int(rng_state[0])
+
+
+class Options(NamedTuple):
+    """Those of a forward pass."""
+
+    dropout_p: float
+    slopes: Array | None
+    deterministic: bool
+    with_lse: bool
+    with_probabilities: bool
 
 
 def _forward(
-    rules: Rules,
-    heads: tuple[Array, Array, Array],
-    offsets: tuple[Any, Any],
-    longest: tuple[Any, Any] | None,
-    dropout_p: float,
-    slopes: Array | None,
-    deterministic: bool,
-    with_lse: bool,
-    with_probabilities: bool,
+    rules: Rules, options: Options, heads: Heads, offsets: Pair = (None, None), longest: Pair | None = None
 ) -> tuple[Array, Any, Any, Any]:
     """The result, the LSE, the probabilities and the random state. The last two are None without dropout."""
-    (q, k, v), chance = heads, _chance(dropout_p)
-    op = _flash_op(Attention, *rules, dropout=chance, deterministic=bool(deterministic))
+    (q, k, v), chance = heads, _chance(options.dropout_p)
+    op = _flash_op(Attention, *rules, dropout=chance, deterministic=bool(options.deterministic))
     rng_state = _new_rng_state(q) if chance else None
     seed, matrix = _seed_in(rng_state), None
-    out, lse = _attend(op, q, k, v, *offsets, None, None, with_lse, slopes, seed)
-    if chance and with_probabilities:
+    out, lse = _attend(op, q, k, v, *offsets, None, None, bool(options.with_lse), options.slopes, seed)
+    if chance and options.with_probabilities:
         signed = _flash_op(SignedProbabilities, *rules, dropout=chance)
-        rest = _detached(lse), *offsets, slopes, seed, *map(_number, longest or (q.shape[1], k.shape[1]))
+        rest = _detached(lse), *offsets, options.slopes, seed, *map(_number, longest or (q.shape[1], k.shape[1]))
         (matrix,) = _leniently(lambda *own: signed._run((*own, *rest)), _detached(q), _detached(k))
     return out, lse, matrix, rng_state
 
 
 def _varlen_forward(
     rules: Rules,
-    heads: tuple[Array, Array, Array],
-    offsets: tuple[Any, Any],
-    longest: tuple[Any, Any],
-    dropout_p: float,
-    slopes: Array | None,
-    deterministic: bool,
-    with_lse: bool,
-    with_probabilities: bool,
+    options: Options,
+    heads: Heads,
+    offsets: Pair,
+    longest: Pair,
     table: Array | None,
     used: Array | None = None,
     pads: Array | None = None,
 ) -> tuple[Array, Any, Any, Any]:
+    slopes = options.slopes
     if table is not None:
-        _refuse(**{"with block_table, dropout_p": _chance(dropout_p) or None, "with block_table, leftpad_k": pads})
-        lengths = _lengths_of("cu_seqlens_k", offsets[1]) if used is None else used
-        return *_over_pages(rules, *heads, table, lengths, offsets[0], longest[0], with_lse, slopes=slopes), None, None
+        _refuse_with("block_table", dropout_p=_chance(options.dropout_p) or None, leftpad_k=pads)
+        pages = table, _lengths_of("cu_seqlens_k", offsets[1]) if used is None else used, offsets[0]
+        return *_over_pages(rules, *heads, *pages, longest[0], bool(options.with_lse), slopes=slopes), None, None
     if used is not None or pads is not None:
-        _refuse(**{"with seqused_k or leftpad_k, dropout_p": _chance(dropout_p) or None})
+        _refuse_with("seqused_k or leftpad_k", dropout_p=_chance(options.dropout_p) or None)
         offsets = _with_gaps(*offsets, None, used, pads)
-        if slopes is not None and len(slopes.shape) == 2:
-            slopes = module_of(slopes).stack([slopes] * 4, 1).reshape((-1, slopes.shape[1]))
-    return _forward(rules, heads, offsets, longest, dropout_p, slopes, deterministic, with_lse, with_probabilities)
+        if slopes is not None and len(slopes.shape) == 2:  # each sequence has become four
+            options = options._replace(slopes=slopes[count(slopes, 4 * len(slopes)) // 4])
+    return _forward(rules, options, heads, offsets, longest)
 
 
 def _or_empty(matrix: Array | None, out: Array) -> Array:
     """Without dropout, FlashAttention gives an empty array for the probabilities."""
-    return zeros(out, (0,)) if matrix is None else matrix
+    return out[:0].reshape((0,)) if matrix is None else matrix
 
 
 def _all_four(out: Array, lse: Array, matrix: Array | None, rng_state: Array | None) -> tuple[Array, ...]:
     if rng_state is None:  # nothing reads it, and filling it would take a launch
-        rng_state = out.new_empty(2, dtype=module_of(out).int64) if _is_tensor(out) else np.zeros(2, np.int64)
+        rng_state = out.new_empty(2, dtype=module_of(out).int64) if is_tensor(out) else np.zeros(2, np.int64)
     return out, lse, _or_empty(matrix, out), rng_state
 
 
@@ -106,7 +104,7 @@ def _backward(
     rules: Rules,
     arrays: tuple[Array, ...],
     gradients: tuple[Array | None, ...],
-    offsets: tuple[Any, Any],
+    offsets: Pair,
     dropout_p: float,
     slopes: Array | None,
     deterministic: bool,
@@ -138,8 +136,8 @@ def _flash_attn_forward(
 ) -> tuple[Array, ...]:
     """Returns the result, the LSE `[B, H, S]`, the probabilities, and the random state for the backward pass."""
     rules = _rules(2, q, softmax_scale, causal, (window_size_left, window_size_right), softcap)
-    options = dropout_p, alibi_slopes, False, True, return_softmax
-    return _all_four(*_forward(rules, (q, k, v), (None, None), None, *options))
+    options = Options(dropout_p, alibi_slopes, False, True, return_softmax)
+    return _all_four(*_forward(rules, options, (q, k, v)))
 
 
 def _flash_attn_varlen_forward(
@@ -166,8 +164,8 @@ def _flash_attn_varlen_forward(
     """The same for packed sequences, with the LSE `[H, T]`. Rows of no sequence are always zeroed."""
     rules = _rules(2, q, softmax_scale, causal, (window_size_left, window_size_right), softcap)
     batch = (q, k, v), (cu_seqlens_q, cu_seqlens_k), (max_seqlen_q, max_seqlen_k)
-    options = dropout_p, alibi_slopes, False, True, return_softmax
-    return _all_four(*_varlen_forward(rules, *batch, *options, block_table, seqused_k, leftpad_k))
+    options = Options(dropout_p, alibi_slopes, False, True, return_softmax)
+    return _all_four(*_varlen_forward(rules, options, *batch, block_table, seqused_k, leftpad_k))
 
 
 def _flash_attn_backward(

@@ -45,9 +45,9 @@ def flash_attn_func(
 
     With `return_attn_probs`, also the LSE `[B, H, S]`, and under dropout the probabilities, negative where dropped.
     """
-    rules, with_all = _rules(2, q, softmax_scale, causal, window_size, softcap), bool(return_attn_probs)
-    options = dropout_p, alibi_slopes, deterministic, with_all, with_all
-    return _as_asked(*_passes._forward(rules, (q, k, v), (None, None), None, *options))
+    rules = _rules(2, q, softmax_scale, causal, window_size, softcap)
+    options = _passes.Options(dropout_p, alibi_slopes, deterministic, return_attn_probs, return_attn_probs)
+    return _as_asked(*_passes._forward(rules, options, (q, k, v)))
 
 
 def flash_attn_qkvpacked_func(
@@ -104,10 +104,10 @@ def flash_attn_varlen_func(
     block_table: Array | None = None,
 ) -> Any:
     """`Attention` on `[T, H, D]`, or with `block_table`, `PagedAttention`. The LSE is `[H, T]`."""
-    rules, with_all = _rules(2, q, softmax_scale, causal, window_size, softcap), bool(return_attn_probs)
+    rules = _rules(2, q, softmax_scale, causal, window_size, softcap)
     batch = (q, k, v), (cu_seqlens_q, cu_seqlens_k), (max_seqlen_q, max_seqlen_k)
-    options = dropout_p, alibi_slopes, deterministic, with_all, with_all
-    return _as_asked(*_passes._varlen_forward(rules, *batch, *options, block_table))
+    options = _passes.Options(dropout_p, alibi_slopes, deterministic, return_attn_probs, return_attn_probs)
+    return _as_asked(*_passes._varlen_forward(rules, options, *batch, block_table))
 
 
 def flash_attn_varlen_qkvpacked_func(
