@@ -57,9 +57,12 @@ def concerns_pytorch(values: Sequence[Any]) -> bool:
     """Whether PyTorch has to see a call that Dynamo is not tracing: for a mode, a fake tensor or a gradient."""
     if (torch := sys.modules.get("torch")) is None:
         return False
-    tensors = [value for value in values if isinstance(value, torch.Tensor)]
-    if torch.is_grad_enabled() and any([tensor.requires_grad for tensor in tensors]):
-        return True
+    tensors = []
+    for value in values:
+        if value is not None and isinstance(value, torch.Tensor):
+            if value.requires_grad and torch.is_grad_enabled():
+                return True
+            tensors.append(value)
     from cuops._arrays.torch_arrays import holds_own_data, is_watched
 
     return bool(tensors) and (is_watched() or not all([holds_own_data(type(tensor)) for tensor in tensors]))
@@ -141,6 +144,9 @@ class Op(Plannable):
     _own_results: ClassVar[bool] = False
     """Whether a guest gets new arrays of its own library. `cuops.compat` sets it on its instances."""
     _GRADIENT: ClassVar[Gradient | None] = None
+    _GRADIENT_SLOTS: ClassVar[tuple[int, ...]]
+    """The places of the arguments that have a gradient. This and the next are derived."""
+    _WRITTEN_SLOTS: ClassVar[tuple[int, ...]]
 
     @staticmethod
     def _examples(inputs: Inputs) -> Iterator[Example]:
@@ -157,7 +163,12 @@ class Op(Plannable):
     def __init_subclass__(cls) -> None:
         super().__init_subclass__()
         cls.__hash__ = Op.__hash__  # type: ignore[method-assign]  # or else `dataclass` would write its own
-        if cls.__module__.startswith("cuops.") and hasattr(cls, "_ARGUMENTS"):
+        if not hasattr(cls, "_ARGUMENTS"):
+            return
+        slots, names = list(enumerate(cls._ARGUMENTS)), cls._GRADIENT.of if cls._GRADIENT else ()
+        cls._GRADIENT_SLOTS = tuple([slot for slot, argument in slots if argument.name in names])
+        cls._WRITTEN_SLOTS = tuple([slot for slot, argument in slots if argument.role == "written"])
+        if cls.__module__.startswith("cuops."):
             OPS[cls.__name__] = cls
 
     def __hash__(self) -> int:
@@ -185,7 +196,7 @@ class Op(Plannable):
 
     def _written(self, values: Sequence[Any]) -> Sequence[int]:
         """The places of the arguments that this call writes, if they are given."""
-        return [slot for slot, argument in enumerate(self._ARGUMENTS) if argument.role == "written"]
+        return self._WRITTEN_SLOTS
 
     def _for_autograd(self, values: tuple[Any, ...]) -> tuple[Any, ...]:
         """The call to make while autograd records. It may ask for further new arrays, after those of the caller's."""

@@ -1,6 +1,7 @@
 """PyTorch's build of FlashAttention-2, behind the two layers of Python that the flash-attn package has.
 
-Those are an autograd function and, for each pass, a custom operator. The package's own checks are left out.
+Those are an autograd function and, for each pass, a custom operator. It does less than the package, whose
+operators take a dozen more arguments, and write to some.
 """
 
 import torch

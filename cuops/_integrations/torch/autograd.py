@@ -21,24 +21,21 @@ Formula: TypeAlias = Callable[..., Array]
 
 
 def is_recording(values: Sequence[Any]) -> bool:
-    return torch.is_grad_enabled() and any([isinstance(v, Tensor) and v.requires_grad for v in values])
+    for value in values if torch.is_grad_enabled() else ():
+        if isinstance(value, Tensor) and value.requires_grad:
+            return True
+    return False
 
 
 def run(op: Op, values: tuple[Any, ...], formula: Formula | None = None) -> Sequence[Array]:
     """`op._run`, recorded by autograd. With a formula, the gradient can be differentiated in turn."""
-    recorded = [slot for slot, value in enumerate(values) if isinstance(value, Tensor) and value.requires_grad]
+    recorded = [slot for slot, v in enumerate(values) if v is not None and isinstance(v, Tensor) and v.requires_grad]
     _refuse_without_gradient(op, values, recorded)
-    needed = tuple([slot in recorded for slot in _differentiable(op)])
+    needed = tuple([slot in recorded for slot in op._GRADIENT_SLOTS])
     values = op._for_autograd(values)
     if is_dynamo_compiling():  # which takes no tensor twice
         values = tuple([_apart(value, values[:slot]) for slot, value in enumerate(values)])
     return _Recorded.apply(op, needed, formula, *values)  # type: ignore[no-any-return]
-
-
-def _differentiable(op: Op) -> list[int]:
-    """The places of the arguments that have a gradient."""
-    names = op._GRADIENT.of if op._GRADIENT else ()
-    return [slot for slot, argument in enumerate(op._ARGUMENTS) if argument.name in names]
 
 
 def _apart(value: Any, others: Sequence[Any]) -> Any:
@@ -54,7 +51,7 @@ def _refuse_without_gradient(op: Op, values: tuple[Any, ...], recorded: list[int
             advice = "do not pass out" if name == "out" else "pass inplace=False"
             raise _no_gradient(op, recorded[0], f"a call that writes to {name} has none: {advice},")
     for slot in recorded:
-        if op._ARGUMENTS[slot].name not in op._GRADIENT.of:
+        if slot not in op._GRADIENT_SLOTS:
             raise _no_gradient(op, slot, f"this call has one only for {', '.join(op._GRADIENT.of)}:")
     first = values[0]  # whose library the results have
     if not isinstance(first, Tensor) and hasattr(first, "__dlpack__"):
@@ -76,7 +73,8 @@ def _with_plain_rows(gradient: Array) -> Array:
         return gradient.contiguous()
     if gradient._is_zerotensor():  # which has no memory
         return torch.zeros(gradient.shape, dtype=gradient.dtype, device=gradient.device)
-    gradient = gradient.to_dense().resolve_neg()
+    if gradient.layout != torch.strided or gradient.is_neg():
+        gradient = gradient.to_dense().resolve_neg()
     if gradient.data_ptr() % WIDEST_ACCESS:
         return gradient.clone(memory_format=torch.contiguous_format)
     *outer, last = gradient.stride()
@@ -95,9 +93,12 @@ class _Recorded(torch.autograd.Function):  # type: ignore[misc]
         new = tuple(op._run(values))
         kept_values, kept_new = op._saved(values, new)
         # Autograd notices if a saved tensor is overwritten before the backward pass. Other arrays have to be copied.
-        ctx.save_for_backward(*[value if isinstance(value, Tensor) else None for value in kept_values], *kept_new)
-        ctx.others = [None if isinstance(value, Tensor) else _copied(value) for value in kept_values]
-        ctx.op, ctx.needed, ctx.formula = op, needed, formula
+        tensors = [value if value is not None and isinstance(value, Tensor) else None for value in kept_values]
+        ctx.save_for_backward(*tensors, *kept_new)
+        others = [
+            None if value is tensor else _copied(value) for value, tensor in zip(kept_values, tensors, strict=True)
+        ]
+        ctx.call = op, needed, formula, others
         if not is_dynamo_compiling():
             ctx.set_materialize_grads(False)
             ctx.first = new[0].shape, new[0].dtype, new[0].device
@@ -107,26 +108,27 @@ class _Recorded(torch.autograd.Function):  # type: ignore[misc]
 
     @staticmethod
     def backward(ctx: Any, first: Array, *further: Array) -> tuple[Array, ...]:
-        op, saved, count = ctx.op, ctx.saved_tensors, len(ctx.others)
-        values = tuple([other if tensor is None else tensor for tensor, other in zip(saved, ctx.others, strict=False)])
+        (op, needed, formula, others), saved = ctx.call, ctx.saved_tensors
+        count = len(others)
+        values = tuple([other if tensor is None else tensor for tensor, other in zip(saved, others, strict=False)])
         if first is None:
             shape, dtype, device = ctx.first
             first = torch.zeros(shape, dtype=dtype, device=device)
-        given = Backward(values, tuple(saved[count:]), (first, *further), ctx.needed)
-        is_batched = not is_dynamo_compiling() and any(map(_is_batched, given.gradients))
+        incoming = first, *further
+        is_batched = not is_dynamo_compiling() and any(map(_is_batched, incoming))
         if not is_batched:
-            incoming = [None if each is None else _with_plain_rows(each) for each in given.gradients]
-            given = given._replace(gradients=tuple(incoming))
+            incoming = tuple([None if each is None else _with_plain_rows(each) for each in incoming])
+        given = Backward(values, tuple(saved[count:]), incoming, needed)
         if is_batched:
-            if not ctx.formula:
+            if not formula:
                 raise NotImplementedError(f"{type(op).__name__} is given a batch of gradients, but takes one at a time")
-            gradients = _by_formula(op, given, ctx.formula)
+            gradients = _by_formula(op, given, formula)
         elif is_dynamo_compiling() or not torch.is_grad_enabled() or _is_linear(op):
             gradients = op._backward(given)
         else:  # create_graph=True
-            gradients = _by_formula(op, given, ctx.formula) if ctx.formula else _only_once(op, given)
+            gradients = _by_formula(op, given, formula) if formula else _only_once(op, given)
         results = [None] * (3 + count)
-        for slot, gradient, wanted in zip(_differentiable(op), gradients, ctx.needed, strict=False):
+        for slot, gradient, wanted in zip(op._GRADIENT_SLOTS, gradients, needed, strict=False):
             results[3 + slot] = gradient if wanted else None
         return tuple(results)
 
@@ -140,7 +142,7 @@ def _copied(value: Any) -> Any:
 
 
 def _by_formula(op: Op, given: Backward, formula: Formula) -> Sequence[Array]:
-    slots, is_recorded = _differentiable(op), torch.is_grad_enabled()
+    slots, is_recorded = op._GRADIENT_SLOTS, torch.is_grad_enabled()
     with torch.enable_grad():
         # Views, so that the gradient of one argument does not count the way through another that follows from it.
         values = [value.view_as(value) if isinstance(value, Tensor) else value for value in given.values]

@@ -36,7 +36,7 @@ class WithGradient(Differentiable):
 
     def _backward(self, given: Backward) -> Sequence[Array]:
         (d_out, d_lse), values = given.gradients, given.values
-        end = 4 + len([argument for argument in self._ARGUMENTS if argument.role == "index"])
+        end = self._GRADIENT_SLOTS[-1] + 1  # after the sinks
         return self._differentiate(
             d_out, *values[:3], *given.new, *values[3:end], d_lse, *values[self._RETURN_LSE_AT :][1:]
         )
