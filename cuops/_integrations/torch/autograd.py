@@ -31,7 +31,7 @@ def run(op: Op, values: tuple[Any, ...], formula: Formula | None = None) -> Sequ
     """`op._run`, recorded by autograd. With a formula, the gradient can be differentiated in turn."""
     recorded = [slot for slot, v in enumerate(values) if v is not None and isinstance(v, Tensor) and v.requires_grad]
     _refuse_without_gradient(op, values, recorded)
-    needed = tuple([slot in recorded for slot in op._GRADIENT_SLOTS])
+    needed = tuple([getattr(values[slot], "requires_grad", False) for slot in op._GRADIENT_SLOTS])
     values = op._for_autograd(values)
     if is_dynamo_compiling():  # which takes no tensor twice
         values = tuple([_apart(value, values[:slot]) for slot, value in enumerate(values)])
@@ -51,7 +51,7 @@ def _refuse_without_gradient(op: Op, values: tuple[Any, ...], recorded: list[int
             advice = "do not pass out" if name == "out" else "pass inplace=False"
             raise _no_gradient(op, recorded[0], f"a call that writes to {name} has none: {advice},")
     for slot in recorded:
-        if slot not in op._GRADIENT_SLOTS:
+        if op._ARGUMENTS[slot].name not in op._GRADIENT.of:
             raise _no_gradient(op, slot, f"this call has one only for {', '.join(op._GRADIENT.of)}:")
     first = values[0]  # whose library the results have
     if not isinstance(first, Tensor) and hasattr(first, "__dlpack__"):
