@@ -31,7 +31,8 @@ def results(backend):
     return sample, *torch.autograd.grad(sample.float().square().sum(), list(weights.values()))
 
 
-expected = results("native")
+# Not SDPA's default on Hopper: cuDNN's plans are cached without the strides of d_out, in which the blocks differ.
+expected = results("_native_math")
 for backend, function in (("flash", "flash_attn_func"), ("flash_varlen", "flash_attn_varlen_func")):
     with calling(function):
         actual = results(backend)
