@@ -6,6 +6,8 @@ only for FP8, as in FlashAttention-3, and cuops has FP8 only in a cache.
 
 from __future__ import annotations
 
+import functools
+import numbers
 from typing import Any
 
 from cuops._arrays import Array
@@ -15,6 +17,7 @@ from cuops.compat._shared import _refuse, _refuse_with
 from cuops.compat.flash_attn._arrays import count
 from cuops.compat.flash_attn._calls import (
     _attend,
+    _forward_only,
     _lengths_of,
     _over_cache,
     _over_latent_pages,
@@ -137,26 +140,37 @@ def flash_attn_with_kvcache(
 
     `return_softmax_lse` gives `(out, lse, None, None)`, where FlashAttention-3 ends with the partials of its splits.
     """
-    _refuse(attention_chunk=attention_chunk or None, rotary_seqlens=rotary_seqlens)
+    _refuse(
+        attention_chunk=attention_chunk or None,
+        rotary_seqlens=None if rotary_seqlens is cache_seqlens else rotary_seqlens,
+    )
     if qv is not None and softmax_scale is None:
         softmax_scale = (_last_length(q) + _last_length(qv)) ** -0.5
     rules, with_lse = _rules(3, q, softmax_scale, causal, window_size, softcap), bool(return_softmax_lse)
     if cu_seqlens_q is None:
         _refuse_with("a batch of queries", qv=qv, cu_seqlens_k_new=None if k is None else cu_seqlens_k_new)
-        heads, rotary = (q, k_cache, v_cache, k, v), (rotary_cos, rotary_sin, rotary_interleaved)
-        sequences = cache_seqlens, cache_batch_idx, cache_leftpad, page_table
-        out, lse = _over_cache(rules, heads, rotary, *sequences, None, with_lse)
+        indices = cache_seqlens, cache_batch_idx, cache_leftpad, page_table
+        attend = functools.partial(
+            _over_cache, rules, (rotary_cos, rotary_sin, rotary_interleaved), indices, None, with_lse
+        )
+        out, lse = _forward_only(attend, q, k_cache, v_cache, k, v)
     else:
         _refuse_with(
             "cu_seqlens_q", k=k, v=v, rotary_cos=rotary_cos, rotary_sin=rotary_sin, cache_leftpad=cache_leftpad
         )
         pages = *_as_pages(k_cache, page_table, cache_batch_idx, cache_seqlens, cu_seqlens_q), cu_seqlens_q
-        if qv is None:
-            descales = k_descale, v_descale
-            out, lse = _over_pages(rules, q, k_cache, v_cache, *pages, max_seqlen_q, with_lse, descales=descales)
-        else:
-            out, lse = _over_latent_pages(rules, qv, q, k_cache, v_cache, pages, max_seqlen_q, with_lse)
+
+        def over_pages(q: Array, k: Array, v: Array, qv: Array | None) -> tuple[Array, Array | None]:
+            if qv is None:
+                return _over_pages(rules, q, k, v, *pages, max_seqlen_q, with_lse, descales=(k_descale, v_descale))
+            return _over_latent_pages(rules, qv, q, k, v, pages, max_seqlen_q, with_lse)
+
+        out, lse = _forward_only(over_pages, q, k_cache, v_cache, qv)
     return (out, lse, None, None) if with_lse else out
+
+
+def get_scheduler_metadata(*arguments: Any, **options: Any) -> None:
+    """cuops has no plan step, and None is a valid `scheduler_metadata`."""
 
 
 def _as_pages(cache: Array, table: Any, entries: Any, lengths: Any, offsets: Array) -> tuple[Array, Array]:
@@ -165,7 +179,7 @@ def _as_pages(cache: Array, table: Any, entries: Any, lengths: Any, offsets: Arr
         table = count(offsets, len(offsets) - 1)[:, None] if entries is None else entries[:, None]
     elif entries is not None:
         table = _rows_of(table, entries)
-    if lengths is None or isinstance(lengths, int):
+    if lengths is None or isinstance(lengths, numbers.Integral):
         each = table.shape[1] * cache.shape[1] if lengths is None else lengths
         lengths = 0 * _lengths_of("cu_seqlens_q", offsets) + each
     return table, lengths

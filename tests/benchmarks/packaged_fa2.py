@@ -1,7 +1,7 @@
 """PyTorch's build of FlashAttention-2, behind the two layers of Python that the flash-attn package has.
 
-Those are an autograd function and, for each pass, a custom operator. It does less than the package, whose
-operators take a dozen more arguments, and write to some.
+Those are an autograd function and, for each pass, a custom operator. The forward one takes the package's options. The
+backward one does less than the package's, which also writes to its arguments.
 """
 
 import torch
@@ -11,10 +11,22 @@ aten = torch.ops.aten
 
 
 @torch.library.custom_op("packaged_fa2::forward", mutates_args=(), device_types="cuda")
-def _forward(q: Tensor, k: Tensor, v: Tensor) -> list[Tensor]:
-    return list(
-        aten._flash_attention_forward.default(q, k, v, None, None, q.shape[1], k.shape[1], 0.0, False, False)[:4]
-    )
+def _forward(
+    q: Tensor,
+    k: Tensor,
+    v: Tensor,
+    dropout: float,
+    scale: float,
+    causal: bool,
+    left: int,
+    right: int,
+    softcap: float,
+    slopes: Tensor | None,
+    with_probabilities: bool,
+) -> tuple[Tensor, Tensor, Tensor, Tensor]:
+    return aten._flash_attention_forward.default(q, k, v, None, None, q.shape[1], k.shape[1], dropout, causal, False)[
+        :4
+    ]
 
 
 @torch.library.custom_op("packaged_fa2::backward", mutates_args=(), device_types="cuda")
@@ -25,9 +37,9 @@ def _backward(arrays: list[Tensor]) -> list[Tensor]:
 
 class PackagedFa2(torch.autograd.Function):
     @staticmethod
-    def forward(ctx, *inputs):
-        results = torch.ops.packaged_fa2.forward(*inputs)
-        ctx.save_for_backward(*inputs, *results)
+    def forward(ctx, q, k, v):
+        results = torch.ops.packaged_fa2.forward(q, k, v, 0.0, q.shape[-1] ** -0.5, False, -1, -1, 0.0, None, False)
+        ctx.save_for_backward(q, k, v, *results)
         return results[0]
 
     @staticmethod

@@ -50,7 +50,7 @@ def test_packed_queries_over_pages():
             fa3.flash_attn_with_kvcache(*heads, page_table=table, cache_batch_idx=np.int32([0, entry]), **options)
 
 
-@pytest.mark.parametrize(("lengths", "entries"), [(None, None), (5, [2, 0])])
+@pytest.mark.parametrize(("lengths", "entries"), [(None, None), (np.int64(5), [2, 0])])
 def test_packed_queries_over_a_cache_without_pages(lengths, entries):
     q, (k, v) = normal(4, 2, 32), normal(2, 3, 9, 1, 32)
     options = {"cache_seqlens": lengths, "cache_batch_idx": entries and np.int32(entries), "return_softmax_lse": True}

@@ -42,6 +42,45 @@ def test_gradients_through_odd_rows(form):
     torch.testing.assert_close(*gradients, atol=1e-5, rtol=1e-5)
 
 
+@pytest.mark.parametrize("form", FORMS)
+def test_odd_rows_in_graphs(form):
+    torch = pytest.importorskip("torch")
+
+    class Layer(torch.nn.Module):
+        def forward(self, qkv):
+            return fa.flash_attn_func(*FORMS[form](qkv))
+
+    qkv = torch.tensor(normal(3, 1, 9, 2, 64))
+    exported, compiled = (
+        torch.export.export(Layer(), (qkv,)),
+        torch.compile(Layer(), fullgraph=True, backend="aot_eager"),
+    )
+    assert torch.equal(exported.module()(qkv), Layer()(qkv))
+    if form == "unaligned":
+        with pytest.raises(NotImplementedError, match="aligned to 16 bytes"):
+            compiled(qkv)
+    else:
+        assert torch.equal(compiled(qkv), Layer()(qkv))
+
+
+def test_padding_hides_no_wrong_head_size():
+    q, caches = normal(1, 1, 1, 36), np.zeros((2, 1, 4, 1, 36), np.float16)
+    with pytest.raises(ValueError, match=r"^k and q differ"):
+        fa.flash_attn_func(q, normal(1, 1, 1, 40), q)
+    with pytest.raises(ValueError, match=r"^v and v_cache differ"):
+        fa.flash_attn_with_kvcache(q, *caches, q, q[..., :33], cache_seqlens=1)
+    with pytest.raises(ValueError, match=r"^rotary_cos has shape"):
+        fa.flash_attn_with_kvcache(q, *caches, q, q, *np.ones((2, 4, 20), np.float32), 1)
+    assert not caches.any()
+
+
+def test_slopes_count_as_constants():
+    torch = pytest.importorskip("torch")
+    qkv, slopes = torch.tensor(normal(3, 1, 9, 2, 32), requires_grad=True), torch.nn.Parameter(torch.ones(2))
+    fa.flash_attn_func(*qkv, alibi_slopes=slopes).sum().backward()
+    assert qkv.grad.any() and slopes.grad is None
+
+
 def test_only_odd_arrays_are_copied(monkeypatch):
     copied, padded = [], _leniency._padded
     monkeypatch.setattr(_leniency, "_padded", lambda array: copied.append(array) or padded(array))

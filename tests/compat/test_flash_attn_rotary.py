@@ -228,7 +228,8 @@ def test_the_module_keeps_its_angles_in_16_bits_and_trains_after_inference(torch
         (rotary.apply_rotary_emb_kv_, (1, 4, 3, 1, 16), {}, ValueError, "^kv has shape"),
         (rotary.apply_rotary_emb_qkv_, (1, 4, 6, 16), {}, ValueError, "^qkv has shape"),
         (rotary.apply_rotary_emb_qkv_, (1, 4, 6, 16), {"num_heads_q": 3}, ValueError, "^num_heads_q is 3"),
-        (rotary.apply_rotary_emb_qkv_, (1, 4, 3, 1, 16), {"cos_k": normal(20, 5)}, ValueError, "^cos_k and sin_k"),
+        (rotary.apply_rotary_emb_qkv_, (1, 4, 3, 1, 16), {"cos_k": normal(20, 5)}, ValueError, "^cos_k is"),
+        (rotary.apply_rotary_emb_qkv_, (1, 4, 3, 1, 16), {"sin_k": np.ones((20, 4))}, ValueError, "^sin_k is"),
     ],
 )
 def test_a_refused_call_writes_nothing(function, shape, options, error, message):

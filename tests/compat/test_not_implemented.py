@@ -10,7 +10,7 @@ from compat_calls import calls
 from paddle_arrays import to_paddle
 
 from cuops.compat._attention import _without_gradient
-from cuops.compat.flash_attn import flash_attn_varlen_func
+from cuops.compat.flash_attn import flash_attn_varlen_func, flash_attn_with_kvcache
 
 PAGED, Q_V = "vllm.flash_attn_varlen_func", "vllm.flash_attn_varlen_func q_v"
 DENSE, SPARSE = "flash_mla.flash_mla_with_kvcache", "flash_mla.flash_mla_with_kvcache sparse"
@@ -74,8 +74,14 @@ def test_options_and_arrays(name, change, message):
 def test_gradient_of_attention_over_pages():
     torch = pytest.importorskip("torch")
     query, pages, offsets = torch.ones(1, 1, 8, requires_grad=True), torch.ones(1, 4, 1, 8), torch.arange(2)
-    with pytest.raises(NotImplementedError, match="gradient"):
-        flash_attn_varlen_func(query, pages, pages, offsets, offsets, 1, 1, block_table=offsets[None, :1])
+    paged = flash_attn_varlen_func(query, pages, pages, offsets, offsets, 1, 1, block_table=offsets[None, :1])
+    for out in (
+        paged,
+        flash_attn_with_kvcache(query[None], pages, pages.clone(), query[None], query[None], cache_seqlens=1),
+    ):
+        assert out.eq(1).all()
+        with pytest.raises(NotImplementedError, match="gradient"):
+            out.sum().backward()
 
 
 def test_gradients_in_paddle():

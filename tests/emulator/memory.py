@@ -54,6 +54,9 @@ class EmulatedArray:
     def __getitem__(self, index):
         return EmulatedArray(self.allocation, self.host[index])
 
+    def reshape(self, shape):
+        return EmulatedArray(self.allocation, self.host.reshape(shape))
+
 
 def views_at(words):
     """What machine.cpp has to know of the arrays that any of these words points into."""

@@ -6,26 +6,39 @@ Without `with_lse`, the LSE is None.
 from __future__ import annotations
 
 import numbers
+from collections.abc import Callable
 from typing import Any
 
 from cuops._arrays import Array
+from cuops._core import is_traced
 from cuops._ops.attention.kvcache import AppendToCache, AttentionOverCache
 from cuops._ops.attention.latent.flash import FlashLatent
 from cuops._ops.attention.paged import PagedAttention
 from cuops.compat._attention import Rules, _flash_op, _hint, _last_length, _latent_op
 from cuops.compat._shared import _refuse
-from cuops.compat.flash_attn._arrays import module_of
-from cuops.compat.flash_attn._leniency import _leniently, _trimmed
+from cuops.compat.flash_attn._arrays import is_tensor, module_of
+from cuops.compat.flash_attn._leniency import _detached, _leniently, _trimmed
 
 
 def _attend(op: Any, q: Array, k: Array, v: Array, *rest: Any) -> tuple[Array, Array | None]:
     """`rest` are the op's further values."""
-    out, lse = _pair(_leniently(lambda *heads: op._attend(*heads, *rest), q, k, v))
+    out, lse = _pair(_leniently(lambda *heads: op._attend(*heads, *rest), q=q, k=k, v=v))
     return _trimmed(out, v), lse
 
 
 def _pair(result: Any) -> tuple[Array, Array | None]:
     return result if isinstance(result, tuple) else (result, None)
+
+
+def _forward_only(attend: Callable[..., tuple[Array, Any]], *heads: Any) -> tuple[Array, Array | None]:
+    """`attend(*heads)`, also for heads that need a gradient, as in a model that is run without `torch.no_grad()`."""
+    sources = [array for array in heads if getattr(array, "requires_grad", False)]
+    if not sources or is_traced() or not is_tensor(heads[0]):
+        return attend(*heads)
+    from cuops.compat.flash_attn._no_gradient import NoGradient
+
+    out, lse = attend(*map(_detached, heads))
+    return NoGradient.apply([out], *sources), lse
 
 
 def _over_pages(
@@ -47,7 +60,7 @@ def _over_pages(
 ) -> tuple[Array, Array | None]:
     op = _flash_op(PagedAttention, *rules, batch_invariant=invariant)
     pages = table, lengths, offsets, *descales
-    return _attend(op, q, k, v, *pages, None, _hint(max_seqlen_q), sinks, out, with_lse, slopes)
+    return _attend(op, q, k, v, *pages, None, _hint(max_seqlen_q), sinks, out, with_lse, _detached(slopes))
 
 
 def _over_latent_pages(
@@ -106,17 +119,15 @@ def _rows_of(table: Array, entries: Array) -> Array:
 
 def _over_cache(
     rules: Rules,
-    heads: tuple[Any, Any, Any, Any, Any],
     rotary: tuple[Any, Any, bool],
-    lengths: Array | int | None,
-    entries: Array | None,
-    pads: Array | None,
-    table: Array | None,
+    indices: tuple[Any, Any, Any, Any],
     slopes: Array | None,
     with_lse: bool,
+    *heads: Any,
 ) -> tuple[Array, Array | None]:
     """`heads` are q, the two caches, k and v, and `rotary` the two tables and whether pairs are interleaved."""
     (q, k_cache, v_cache, k, v), (cos, sin, interleaved) = heads, rotary
+    (lengths, entries, pads, table), slopes = indices, _detached(slopes)
     _needs("k", k, v=v, cache_seqlens=lengths)
     _needs("v", v, k=k)
     _needs("rotary_cos", cos, rotary_sin=sin, k=k)
@@ -128,9 +139,12 @@ def _over_cache(
     if k is None:
         return _attend(attend, q, k_cache, v_cache, 0, *sequences, None, None, with_lse, slopes)
 
+    if cos is not None and 2 * _last_length(cos) > _last_length(q):  # which padding could hide
+        raise ValueError(f"rotary_cos has shape {list(cos.shape)}, but needs at most half as many columns as a head")
     append = _flash_op(AppendToCache, *rules, interleaved=bool(interleaved))
-    rotated = _leniently(lambda *own: append._run((*own, cos, sin, *sequences, slopes)), *heads, written=(1, 2))
-    q = q if cos is None else rotated[0]
+    caches, rest = {"k_cache": k_cache, "v_cache": v_cache}, (_detached(cos), _detached(sin), *sequences, slopes)
+    rotated = _leniently(lambda *own: append._run((*own, *rest)), tuple(caches), q=q, **caches, k=k, v=v)
+    q = q if cos is None else _trimmed(rotated[0], q)
     return _attend(attend, q, k_cache, v_cache, k.shape[1], *sequences, None, None, with_lse, slopes)
 
 

@@ -11,11 +11,14 @@ from cuops._core.intake import layout_of
 from cuops.compat._attention import _without_gradient
 from cuops.compat.flash_attn._arrays import is_tensor, zeros
 
+_LIKE_VALUES = ("v", "v_cache", "dv", "out", "dout")
+"""The arrays with the values' head size. The others have the keys'."""
+
 
 def _has_odd_rows(array: Any) -> bool:
     if not hasattr(array, "shape") or len(array.shape) < 3 or not hasattr(array, "__setitem__"):
         return False  # the op says what is wrong with it
-    if is_tensor(array):  # which in a graph has no address
+    if is_tensor(array):  # a graph knows no address, and Dynamo not even an offset
         strides, start = array.stride(), 0 if is_traced() else array.storage_offset() * array.itemsize
     else:
         layout = layout_of(read("array"), array)
@@ -33,23 +36,47 @@ def _padded(array: Array) -> Array:
     return copy
 
 
-def _leniently(call: Callable[..., Any], *arrays: Any, written: tuple[int, ...] = ()) -> Any:
-    """`call(*arrays)`, on copies of those that have odd rows. `written` are the places of those that it writes.
+def _is_recorded(array: Any) -> bool:
+    """Whether a tracer or a mode would keep a call that is then refused."""
+    if is_traced() or not is_tensor(array):
+        return is_traced()
+    from cuops._arrays.torch_arrays import is_watched
 
-    Outside a graph the call is just tried, so that usual arrays pay for no check. An op refuses before it writes.
+    return is_watched()
+
+
+def _check_head_sizes(arrays: dict[str, Any]) -> None:
+    """Padding would hide a difference from the op."""
+    first: dict[bool, str] = {}
+    for name, array in arrays.items():
+        other = first.setdefault(name in _LIKE_VALUES, name)
+        if tuple(getattr(array, "shape", ()))[-1:] != tuple(getattr(arrays[other], "shape", ()))[-1:]:
+            raise ValueError(f"{name} and {other} differ in their last axis, but need the same head size")
+
+
+def _leniently(call: Callable[..., Any], written: tuple[str, ...] = (), /, **arrays: Any) -> Any:
+    """`call(*arrays.values())`, on copies of those that have odd rows. The `written` ones are copied back.
+
+    An eager call is just tried, so that usual arrays pay for no check. An op refuses before it writes.
     """
-    if not is_traced():
+    if not _is_recorded(arrays["q"]):
         try:
-            return _without_gradient(call, *arrays)
+            return _without_gradient(call, *arrays.values())
         except NotImplementedError:
-            if not any(map(_has_odd_rows, arrays)):
+            if not any(map(_has_odd_rows, arrays.values())):
                 raise
-    suited = [_padded(array) if _has_odd_rows(array) else array for array in arrays]
-    result = _without_gradient(call, *suited)
-    for slot in written:
-        if suited[slot] is not arrays[slot]:
-            arrays[slot][...] = _trimmed(suited[slot], arrays[slot])
+    copies = {name: _padded(array) for name, array in arrays.items() if _has_odd_rows(array)}
+    if copies:
+        _check_head_sizes(arrays)
+    result = _without_gradient(call, *{**arrays, **copies}.values())
+    for name in written:
+        if name in copies:
+            arrays[name][...] = _trimmed(copies[name], arrays[name])
     return result
+
+
+def _detached(array: Any) -> Any:
+    return array.detach() if getattr(array, "requires_grad", False) else array
 
 
 def _trimmed(result: Array, like: Array) -> Array:

@@ -2,17 +2,24 @@
 
 from __future__ import annotations
 
+import functools
 from typing import Any
 
 from cuops._arrays import Array
 from cuops.compat._attention import _rules
 from cuops.compat.flash_attn import _passes
-from cuops.compat.flash_attn._calls import _over_cache
+from cuops.compat.flash_attn._arrays import with_plain_rows
+from cuops.compat.flash_attn._calls import _forward_only, _over_cache
 
 _flash_attn_forward = _wrapped_flash_attn_forward = _passes._flash_attn_forward
 _flash_attn_backward = _wrapped_flash_attn_backward = _passes._flash_attn_backward
 _flash_attn_varlen_forward = _wrapped_flash_attn_varlen_forward = _passes._flash_attn_varlen_forward
 _flash_attn_varlen_backward = _wrapped_flash_attn_varlen_backward = _passes._flash_attn_varlen_backward
+
+
+def maybe_contiguous(x: Array | None) -> Array | None:
+    """The array itself, or a copy if its last axis is not contiguous."""
+    return None if x is None else with_plain_rows(x)
 
 
 def _as_asked(out: Array, lse: Array | None, matrix: Array | None, rng_state: Array | None) -> Any:
@@ -178,7 +185,8 @@ def flash_attn_with_kvcache(
     queries are rotated by their places in the cache, and `q` and `k` stay as they are. The LSE is `[B, H, S]`.
     """
     rules = _rules(2, q, softmax_scale, causal, window_size, softcap)
-    heads, rotary = (q, k_cache, v_cache, k, v), (rotary_cos, rotary_sin, rotary_interleaved)
-    sequences = cache_seqlens, cache_batch_idx, cache_leftpad, block_table
-    out, lse = _over_cache(rules, heads, rotary, *sequences, alibi_slopes, bool(return_softmax_lse))
+    rotary = rotary_cos, rotary_sin, rotary_interleaved
+    indices = cache_seqlens, cache_batch_idx, cache_leftpad, block_table
+    attend = functools.partial(_over_cache, rules, rotary, indices, alibi_slopes, bool(return_softmax_lse))
+    out, lse = _forward_only(attend, q, k_cache, v_cache, k, v)
     return (out, lse) if return_softmax_lse else out

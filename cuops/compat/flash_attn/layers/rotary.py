@@ -101,9 +101,9 @@ def apply_rotary_emb_qkv_(
     if cos_k is None and sin_k is None:
         return turn_in_place(qkv, [turn])
     cos_k, sin_k = cos if cos_k is None else cos_k, sin if sin_k is None else sin_k
-    if cos_k.shape != sin_k.shape or cos_k.shape[-1] * 2 > qkv.shape[-1]:  # before the queries are written
-        shapes = f"{list(cos_k.shape)} and {list(sin_k.shape)}"
-        raise ValueError(f"cos_k and sin_k have shapes {shapes}, but need one of at most {qkv.shape[-1] // 2} columns")
+    for name, table in (("cos_k", cos_k), ("sin_k", sin_k)):  # so the keys cannot fail once the queries are written
+        if (table.shape, table.dtype) != (cos.shape, cos.dtype):
+            raise ValueError(f"{name} is {table.dtype} {list(table.shape)}, but needs the dtype and the shape of cos")
     return turn_in_place(qkv, [turn._replace(parts=(queries,)), turn._replace(cos=cos_k, sin=sin_k, parts=(keys,))])
 
 
