@@ -15,13 +15,13 @@ import pytest
 
 pytest.importorskip("torch")
 
+import packaged_fa2
 import samples
 import torch
 from backends import Torch
 from batches import Batch
 from cases import peer, positions, randn, table
 from engine import Calls, fa3
-from packaged_fa2 import PackagedFa2
 from results import NEW
 from timing import CLOCK, REPLAYS
 
@@ -119,7 +119,7 @@ def test_host_time_of_attention(record, queries, name):
 @pytest.mark.parametrize("name", ["cuops", "FA2"])
 def test_host_time_with_autograd(record, passes, name):
     d_out, *leaves = (randn(1, 128, 8, 64).requires_grad_() for _ in range(4))
-    attend = cuops.compat.flash_attn.flash_attn_func if name == "cuops" else PackagedFa2.apply
+    attend = cuops.compat.flash_attn.flash_attn_func if name == "cuops" else packaged_fa2.flash_attn_func()
 
     def call():
         out = attend(*leaves)

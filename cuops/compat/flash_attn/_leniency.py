@@ -38,8 +38,8 @@ def _padded(array: Array) -> Array:
 
 def _is_recorded(array: Any) -> bool:
     """Whether a tracer or a mode would keep a call that is then refused."""
-    if is_traced() or not is_tensor(array):
-        return is_traced()
+    if (by_dynamo := is_traced()) or not is_tensor(array):
+        return by_dynamo
     from cuops._arrays.torch_arrays import is_watched
 
     return is_watched()
