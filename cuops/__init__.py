@@ -19,6 +19,11 @@ from cuops._ops.fp8.block_quant import BlockQuant
 from cuops._ops.fp8.einsum import Fp8Einsum
 from cuops._ops.fp8.inverse_rope_quant import InverseRopeQuant
 from cuops._ops.fp8.projection import OutputProjection
+from cuops._ops.indexer.append import IndexAppend
+from cuops._ops.indexer.compressor import Compressor
+from cuops._ops.indexer.indexer import Indexer
+from cuops._ops.indexer.scores import IndexScores
+from cuops._ops.indexer.top_k import TopK
 from cuops._ops.layer.gated_activation import GatedActivation
 from cuops._ops.layer.rms_norm import RmsNorm
 from cuops._ops.mask.attn_mask_q import AttnMaskQ
@@ -42,9 +47,13 @@ __all__ = [
     "AttnMaskQ",
     "BlockQuant",
     "CacheAppend",
+    "Compressor",
     "Fp8Einsum",
     "FusedRotary",
     "GatedActivation",
+    "IndexAppend",
+    "IndexScores",
+    "Indexer",
     "InverseRopeQuant",
     "LatentAppend",
     "LatentAttention",
@@ -58,6 +67,7 @@ __all__ = [
     "RotaryAppend",
     "Sampler",
     "SparseAttention",
+    "TopK",
     "check_faults",
     "compat",
     "mask_to_dense",
