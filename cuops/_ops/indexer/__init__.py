@@ -1,0 +1,1 @@
+"""DeepSeek's indexer and compressor: the counterpart of kernels_cu/indexer/."""

@@ -1,0 +1,5 @@
+"""IndexAppend."""
+
+
+class IndexAppend:
+    pass

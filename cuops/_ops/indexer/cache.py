@@ -1,0 +1,54 @@
+"""The FP8 cache of the indexer's keys, as vLLM and DeepGEMM have it: a page is its rows of codes, then their scales."""
+
+from __future__ import annotations
+
+from typing import Any, NamedTuple
+
+import numpy as np
+from numpy.typing import NDArray
+
+from cuops._arrays import Layout
+from cuops._ops import checks
+from cuops._ops.attention.problem import LIMIT, aligned_rows
+from cuops._ops.fp8.formats import FP8_DTYPES
+from cuops._ops.fp8.quant_reference import decode_fp8
+
+KEY_SIZE = 128
+KEY_BYTES = KEY_SIZE + 4
+"""The codes of a key and its float32 scale."""
+
+
+class IndexCache(NamedTuple):
+    """Two views of one array: `Layout`s, or for the reference NumPy arrays."""
+
+    codes: Any
+    """uint8 `[pages, page_size, 128]`."""
+    scales: Any
+    """float32 `[pages, page_size]`."""
+
+    @staticmethod
+    def checked(cache: Layout, alignment: int = 16) -> IndexCache:
+        """Each page starts on `alignment` bytes, and its scales fill a multiple of that. It is 4 at least."""
+        checks.dtype(cache, FP8_DTYPES)
+        checks.shape(cache, "pages", "page_size", KEY_BYTES)
+        checks.token_count(cache, cache.shape[0])
+        count, page_size = cache.shape[0], checks.within(f"the page size of {cache.name}", cache.shape[1], 1, LIMIT)
+        if page_size * 4 % alignment:
+            raise checks.wrong_shape(cache, f"a page size that is a multiple of {alignment // 4}")
+        cache = checks.contiguous_rows(cache)
+        if page_size > 1 and cache.strides[1] != KEY_BYTES and cache.size:
+            raise ValueError(f"{cache.name} has strides {cache.strides}, but needs each page contiguous")
+        pages = cache.as_bytes().view((count, page_size * KEY_BYTES), (cache.strides[0], 1))
+        pages = aligned_rows(pages, alignment, "page")
+        codes, start = pages.narrow(1, 0, page_size * KEY_SIZE), pages.offset + page_size * KEY_SIZE
+        scales = Layout(cache.name, "float32", 4, (count, page_size), (pages.strides[0] // 4, 1), cache.address, start)
+        return IndexCache(codes.split(1, page_size, KEY_SIZE), scales)
+
+    @property
+    def shape(self) -> tuple[int, int]:
+        """The pages, and the keys of each."""
+        return self.scales.shape[0], self.scales.shape[1]
+
+    def read(self, place: Any) -> tuple[NDArray[np.float32], NDArray[np.float32]]:
+        """The unscaled keys `[..., 128]` and their scales `[...]`, at an index of pages or a pair (pages, rows)."""
+        return decode_fp8(self.codes[place]), self.scales[place]

@@ -1,0 +1,5 @@
+"""Compressor."""
+
+
+class Compressor:
+    pass
