@@ -3,6 +3,7 @@
 // Each round counts the keys in 256 bins, and goes on with the bin that holds the k-th largest. A bin is only a count,
 // so none can overflow, and four rounds settle any 32-bit keys however they cluster or tie.
 #pragma once
+#include "include/search.cuh"
 #include "include/team.cuh"
 
 // Integers in the order of the floats, with -0 equal to 0. Low bits that are zero in the float are zero in its key.
@@ -33,14 +34,8 @@ __device__ inline RadixBin bin_of_kth(const u32* counts, u32 k) {
   u32 sum = 0;
 #pragma unroll
   for (int i = 0; i < OWN; ++i) sum += own[i];
-  u32 through_lane = sum;
-#pragma unroll
-  for (int distance = 1; distance < 32; distance *= 2) {
-    const u32 earlier = __shfl_up_sync(FULL_WARP, through_lane, distance);
-    if (lane >= distance) through_lane += earlier;
-  }
   RadixBin bin = {-1, 0, 0};
-  u32 above = through_lane - sum;
+  u32 above = warp_running_sum(sum) - sum;
 #pragma unroll
   for (int i = OWN - 1; i >= 0; above += own[i--])
     if (above < k && k <= above + own[i]) bin = {lowest + i, own[i], above};
