@@ -36,10 +36,8 @@ def gpu_problem():
 def python_environment(**variables):
     """The environment of a Python process that imports cuops and the tests' helpers from this checkout."""
     tests = Path(__file__).parent
-    path = filter(
-        None,
-        [str(tests.parent), *map(str, (tests, tests / "rules", tests / "attention")), os.environ.get("PYTHONPATH")],
-    )
+    folders = tests, tests / "rules", tests / "attention", tests / "indexer"
+    path = filter(None, [str(tests.parent), *map(str, folders), os.environ.get("PYTHONPATH")])
     return {**os.environ, "PYTHONPATH": os.pathsep.join(path), **variables}
 
 

@@ -109,6 +109,13 @@ def calls(tokens=5):
             *(np.zeros((2, t), np.float32), t - 2, scales[1:]),
         ),
         "vllm.reshape_and_cache_flash": (key, other, *caches, 2 * np.arange(t), "fp8", scales, scales[::-1].copy()),
+        "vllm.indexer_k_quant_and_cache": (
+            *(inputs.normal(t, 128), np.zeros((t, 4, 132), np.uint8), 3 * np.arange(t), 128, "ue8m0"),
+        ),
+        "vllm.cp_gather_indexer_k_quant_cache": (
+            *(inputs.rng.integers(0, 120, (2, t, 132), np.uint8), np.zeros((t, 128), FP8), np.zeros((t, 4), np.uint8)),
+            *(np.int32([[1], [0]]), offsets),
+        ),
         "vllm.fused_inv_rope_fp8_quant": unrotate,
         "vllm.fused_inv_rope_fp8_quant packed": (*unrotate, True),
         "vllm.fused_inv_rope_fp8_quant plain": (*unrotate, False, False),

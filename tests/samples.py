@@ -164,8 +164,9 @@ _OWNERS, _PROBES = {example.name: op for op, example in _LISTED}, {example.name:
 
 KERNEL_NAMES = tuple(_PROBES)
 """Calls that between them reach every .cu file."""
-NAMES = tuple(name for name in KERNEL_NAMES if name not in ("flex_blocks", "kvcache_append", "rotary_by_token"))
-"""Less the private ops behind mask_to_flex, flash_attn_with_kvcache and patch, which follow other rules."""
+_PRIVATE = ("flex_blocks", "kvcache_append", "index_gather", "rotary_by_token")
+NAMES = tuple(name for name in KERNEL_NAMES if name not in _PRIVATE)
+"""Less the private ops behind mask_to_flex, compat functions and patch, which follow other rules."""
 
 
 def one_for_each_op(names=NAMES):

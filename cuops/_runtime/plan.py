@@ -92,13 +92,14 @@ def plan_launch(
         least_l1: Gives shared memory all that it can have of the L1 cache. Kernels can overlap on a multiprocessor only
             if they split it alike.
     """
+    threads, cluster, shared_bytes = map(operator.index, (threads, cluster, shared_bytes))
     columns, rows = thread_blocks, 1
     if thread_blocks > MAX_GRID:
-        if thread_blocks > MAX_GRID**2:
-            raise ValueError(f"the arguments need {thread_blocks} blocks of {kernel}, but a grid holds {MAX_GRID**2}")
-        rows = ceil_div(thread_blocks, MAX_GRID)
-        columns = ceil_div(thread_blocks, rows)
-    threads, cluster, shared_bytes = map(operator.index, (threads, cluster, shared_bytes))
+        line = MAX_GRID // cluster * cluster  # each has to hold whole clusters
+        if thread_blocks > (most := line * MAX_GRID):
+            raise ValueError(f"the arguments need {thread_blocks} blocks of {kernel}, but a grid holds {most}")
+        rows = ceil_div(thread_blocks, line)
+        columns = ceil_div(thread_blocks, rows * cluster) * cluster
     declared = [_constant(kernel, *item) for item in {**constants, "THREADS": threads, "CLUSTER": cluster}.items()]
     module = Module(file, gpu.arch, tuple(declared), field_checks(fields), hopper_only)
     return Plan(

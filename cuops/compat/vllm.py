@@ -18,13 +18,16 @@ from cuops._ops.merge.states import MergeStates
 from cuops._ops.rotary.fused import FusedRotary
 from cuops.compat._attention import _flash_op, _hint, _last_length, _latent_op, _refuse_dropout_and_alibi, _window
 from cuops.compat._shared import _op, _refuse, _require
+from cuops.compat._vllm_index_cache import cp_gather_indexer_k_quant_cache, indexer_k_quant_and_cache
 
 __all__ = [
     "concat_and_cache_mla",
+    "cp_gather_indexer_k_quant_cache",
     "flash_attn_varlen_func",
     "fused_add_rms_norm",
     "fused_inv_rope_fp8_quant",
     "fused_qk_norm_rope",
+    "indexer_k_quant_and_cache",
     "merge_attn_states",
     "reshape_and_cache_flash",
     "rms_norm",

@@ -27,6 +27,37 @@ def test_against_a_loop(backend, lengths, padding, packed):
     assert list(zip(*[backend.get(array).tolist() for array in results], strict=True)) == expected
 
 
+@given(st.lists(st.tuples(st.integers(0, 9), st.integers(0, 27)), max_size=20))
+def test_with_a_ratio_against_a_loop(backend, lengths):
+    """Six keys fill a row of the table, and three more tokens need no page."""
+    table, expected = np.full((len(lengths), 2), -5), []
+    for b, (queries, tokens) in enumerate(lengths):
+        for position in range(tokens - queries, tokens):
+            key, completes = position // 4, position >= 0 and position % 4 == 3
+            if completes:
+                table[b, key // 3] = 7 + 2 * b + key // 3
+            expected.append((max(position, 0), table[b, key // 3] * 3 + key % 3 if completes else -1))
+    offsets = backend.put(np.cumsum([0, *[queries for queries, _ in lengths]]))
+    arrays = backend.put(table), backend.put(np.int32([tokens for _, tokens in lengths])), offsets
+    results = backend.run(paged_slots, *arrays, page_size=3, ratio=4)
+    assert list(zip(*[backend.get(array).tolist() for array in results], strict=True)) == expected
+
+
+def test_lengths_that_a_table_allows_with_a_ratio(backend):
+    def slots(table, length):
+        arrays = backend.put([table]), backend.put(np.int32([length])), backend.put([0, 4])
+        return backend.get(backend.run(paged_slots, *arrays, page_size=3, ratio=4)[1]).tolist()
+
+    assert slots([1, 5], 4) == [-1, -1, -1, 3]
+    assert slots([-1, 5], 27) == [17, -1, -1, -1]
+    with pytest.raises(IndexError, match="seq_lens holds 28"):
+        slots([1, 5], 28)
+    with pytest.raises(IndexError, match="block_table holds -1 at element 1"):
+        slots([1, -1], 16)
+    with pytest.raises(ValueError, match="ratio is 0"):
+        paged_slots([[0]], [1], page_size=3, ratio=0)
+
+
 @pytest.mark.parametrize(
     ("table", "length", "offsets", "message"),
     [

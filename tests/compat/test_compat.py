@@ -51,6 +51,8 @@ SIGNATURES = {
     "enable_batch_invariant=False",
     "flash_mla.flash_mla_sparse_fwd": "q, kv, indices, sm_scale, d_v=512, attn_sink=None, topk_length=None, out=None",
     "vllm.concat_and_cache_mla": "kv_c, k_pe, kv_cache, slot_mapping, kv_cache_dtype, scale, skip_scale=False",
+    "vllm.indexer_k_quant_and_cache": "k, kv_cache, slot_mapping, quant_block_size, kv_cache_dtype",
+    "vllm.cp_gather_indexer_k_quant_cache": "kv_cache, dst_k, dst_scale, block_table, cu_seq_lens",
     "vllm.rms_norm": "out, input, weight, epsilon",
     "vllm.fused_add_rms_norm": "input, residual, weight, epsilon",
     "vllm.silu_and_mul": "out, x",

@@ -15,6 +15,9 @@ from backends import CuPy, Emulator, NumPy, Torch, TorchCpu, assert_same_bits, r
 import cuops
 from cuops._core import OPS
 
+WHOLE_PAGES = ("latent_append_v4", "index_append")
+"""The samples with a cache whose scales lie at the end of each page."""
+
 every_op = pytest.mark.parametrize("name", samples.NAMES)
 ops_that_write = pytest.mark.parametrize("name", samples.names_with("written"))
 ops_with_indices = pytest.mark.parametrize("name", samples.names_with("indices"))
@@ -76,7 +79,7 @@ def test_any_strides_and_alignment(backend, name):
     placed.check(backend.run(placed), backend.get)
 
 
-@pytest.mark.parametrize("name", [name for name in samples.NAMES if name != "latent_append_v4"])  # of whole pages
+@pytest.mark.parametrize("name", [name for name in samples.NAMES if name not in WHOLE_PAGES])
 def test_transposed_views(backend, name):
     sample = samples.make(name)
     placed = sample.map(lambda array: backend.put(array, order=[*range(array.ndim - 2, -1, -1), array.ndim - 1]))
