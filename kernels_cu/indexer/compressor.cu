@@ -16,6 +16,7 @@
 //   RUN                the columns of a thread, which hold whole pairs of the rotation
 //   HELD               the tokens of a piece, which a thread holds at once
 //   SPLITS             the threads of a block that share a run of columns
+//   BLOCKS             those that have to fit a multiprocessor
 //   SHARED_BYTES
 //   THREADS, CLUSTER   the blocks of a cluster share out the columns
 #include "attention/pages.cuh"
@@ -90,29 +91,34 @@ static_assert(sizeof(Shared) <= SHARED_BYTES);
 // Adds the HELD tokens from `first` on, of the window whose last group starts at position `start`.
 __device__ inline void pool_piece(const Params& p, Vec<Pool, RUN>& pools, int sequence, int start, int first,
                                   int column) {
-  const auto position = [&](int i) { return start - (WINDOW - RATIO) + first + i; };
-  const auto exists = [&](int i) { return position(i) >= 0 && (WINDOW % HELD == 0 || first + i < WINDOW); };
-  const auto shifted = [&](int i) { return column + (GROUPS == 2 && first + i >= RATIO ? KEY_SIZE : 0); };
+  const auto is_earlier = [&](int i) { return GROUPS == 2 && first + i < RATIO; };
+  const auto exists = [&](int i) { return (start > 0 || !is_earlier(i)) && (WINDOW % HELD == 0 || first + i < WINDOW); };
+  const auto position = [&](int i) { return exists(i) ? start - (WINDOW - RATIO) + first + i : 0; };
+  const auto half = [&](int i) { return GROUPS == 2 && !is_earlier(i) ? KEY_SIZE : 0; };
 
-  Page entries[HELD / PAGE_RUN];
+  Page pages[HELD / PAGE_RUN];
 #pragma unroll
-  for (int i = 0; i < HELD; i += PAGE_RUN) entries[i / PAGE_RUN] = p.table.entry_of(sequence, position(i), exists(i));
+  for (int i = 0; i < HELD; i += PAGE_RUN) pages[i / PAGE_RUN] = p.table.entry_of(sequence, position(i), exists(i));
+#pragma unroll
+  for (int i = 0; i < HELD; i += PAGE_RUN)
+    pages[i / PAGE_RUN] = p.table.checked(pages[i / PAGE_RUN], sequence, position(i), exists(i));
+  if (p.table.pages == 0) return;
 
-  // All loads go out before the first is needed.
-  bool is_read[HELD];
-  Vec<Kv, RUN> values[HELD] = {};
-  Vec<Gate, RUN> gates[HELD] = {};
+  // A token without a page reads page 0, since behind a branch each load would wait for the one before.
+  Vec<Kv, RUN> values[HELD];
+  Vec<Gate, RUN> gates[HELD];
   Vec<Bias, RUN> biases[HELD];
 #pragma unroll
   for (int run = 0; run < HELD; run += PAGE_RUN) {
-    const int page = p.table.checked(entries[run / PAGE_RUN], sequence, position(run), exists(run));
-    const u32 row = p.table.slot_of(0, position(run));
+    const u32 page = greater<int>(pages[run / PAGE_RUN], 0), row = p.table.slot_of(0, position(run));
+    const Gate* gate = p.gates.row(page, row) + column + half(run);
+    const Kv* value = p.kv.row(page, row) + column + half(run);
+    const Bias* bias = p.bias.row(u32(first + run) % RATIO) + column + half(run);
 #pragma unroll
-    for (int i = run; i < run + PAGE_RUN; ++i) {
-      biases[i] = load<RUN, BIAS_WIDTH>(p.bias.row(u32(first + i) % RATIO) + shifted(i));
-      if (!(is_read[i] = page >= 0)) continue;
-      gates[i] = load<RUN, GATE_WIDTH>(p.gates.row(page, row + (i - run)) + shifted(i));
-      values[i] = load<RUN, KV_WIDTH>(p.kv.row(page, row + (i - run)) + shifted(i));
+    for (int i = 0; i < PAGE_RUN; ++i) {
+      gates[run + i] = load<RUN, GATE_WIDTH>(gate + i * p.gates.stride[1]);
+      values[run + i] = load<RUN, KV_WIDTH>(value + i * p.kv.stride[1]);
+      biases[run + i] = load<RUN, BIAS_WIDTH>(bias + i * p.bias.stride[0]);
     }
   }
 
@@ -121,12 +127,12 @@ __device__ inline void pool_piece(const Params& p, Vec<Pool, RUN>& pools, int se
     float biased[HELD], top = LOWEST;
 #pragma unroll
     for (int i = 0; i < HELD; ++i) {
-      biased[i] = is_read[i] ? float(widen(gates[i][j])) + float(widen(biases[i][j])) : -infinity();
-      top = fmaxf(top, biased[i]);
+      const float sum = float(widen(gates[i][j])) + float(widen(biases[i][j]));
+      top = fmaxf(top, biased[i] = exists(i) ? sum : -infinity());
     }
     pools[j].raise_top(top);
 #pragma unroll
-    for (int i = 0; i < HELD; ++i) pools[j].add(biased[i], 1, widen(values[i][j]));
+    for (int i = 0; i < HELD; ++i) pools[j].add(biased[i], 1, exists(i) ? widen(values[i][j]) : 0);
   }
 }
 
@@ -145,7 +151,7 @@ __device__ inline void merge_splits(Vec<Pool, RUN>& pools, int split, int lane) 
     }
 }
 
-extern "C" __global__ void __launch_bounds__(THREADS, ONE_BLOCK) compress(const __grid_constant__ Params p) {
+extern "C" __global__ void __launch_bounds__(THREADS, BLOCKS) compress(const __grid_constant__ Params p) {
   const int split = SPLITS > 1 ? threadIdx.x / LANES : 0, lane = threadIdx.x % LANES;
   const int column = (Threads::rank() * LANES + lane) * RUN;
   const bool has_columns = CLUSTER * LANES * RUN == KEY_SIZE || column < KEY_SIZE;  // spare lanes stay for the sum
@@ -155,6 +161,7 @@ extern "C" __global__ void __launch_bounds__(THREADS, ONE_BLOCK) compress(const 
   const Span span = span_of(p.batch, block_index() / CLUSTER);
   const int start = greater(span.position, 0) / RATIO * RATIO, last = start + RATIO - 1 - span.position;
   const bool completes = last < span.queries, has_angles = PAIRS == 0 || start < p.rope.rows;
+#pragma unroll 1
   for (int query = split; has_columns && query < span.queries; query += SPLITS)
     if (query != last) store<RUN>(p.out.row(span.first_query + query) + column, Vec<Out, RUN>{});
 

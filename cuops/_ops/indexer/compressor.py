@@ -29,6 +29,7 @@ _RUN, _HELD = 4, 8
 """The most columns of a thread, and the most tokens that it holds at once."""
 _SPLITS, _MOST_THREADS, _MOST_BLOCKS = 4, 512, 4
 """The most threads that share a column of a long window, the most of a block, and the most blocks of a cluster."""
+_RESIDENT = 512
 _BAD_POSITION = IndexRule("seq_lens", "sequence", "each new key's position needs to be a row of cos_sin_cache")
 
 
@@ -255,6 +256,7 @@ def _launch(gpu: Gpu, call: Compression) -> Plan:
         "RUN": run,
         "HELD": held,
         "SPLITS": splits,
+        "BLOCKS": min(max(_RESIDENT // threads, 1), 32),
         "SHARED_BYTES": shared_bytes,
     }
     fields: Fields = {
