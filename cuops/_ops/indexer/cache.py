@@ -27,22 +27,23 @@ class IndexCache(NamedTuple):
     """float32 `[pages, page_size]`."""
 
     @staticmethod
-    def checked(cache: Layout, alignment: int = 16) -> IndexCache:
+    def checked(cache: Layout, alignment: int = 16, key_size: int = KEY_SIZE) -> IndexCache:
         """Each page starts on `alignment` bytes, and its scales fill a multiple of that. It is 4 at least."""
         checks.dtype(cache, FP8_DTYPES)
-        checks.shape(cache, "pages", "page_size", KEY_BYTES)
+        key_bytes = key_size + 4
+        checks.shape(cache, "pages", "page_size", key_bytes)
         checks.token_count(cache, cache.shape[0])
         count, page_size = cache.shape[0], checks.within(f"the page size of {cache.name}", cache.shape[1], 1, LIMIT)
         if page_size * 4 % alignment:
             raise checks.wrong_shape(cache, f"a page size that is a multiple of {alignment // 4}")
         cache = checks.contiguous_rows(cache)
-        if page_size > 1 and cache.strides[1] != KEY_BYTES and cache.size:
+        if page_size > 1 and cache.strides[1] != key_bytes and cache.size:
             raise ValueError(f"{cache.name} has strides {cache.strides}, but needs each page contiguous")
-        pages = cache.as_bytes().view((count, page_size * KEY_BYTES), (cache.strides[0], 1))
+        pages = cache.as_bytes().view((count, page_size * key_bytes), (cache.strides[0], 1))
         pages = aligned_rows(pages, alignment, "page")
-        codes, start = pages.narrow(1, 0, page_size * KEY_SIZE), pages.offset + page_size * KEY_SIZE
+        codes, start = pages.narrow(1, 0, page_size * key_size), pages.offset + page_size * key_size
         scales = Layout(cache.name, "float32", 4, (count, page_size), (pages.strides[0] // 4, 1), cache.address, start)
-        return IndexCache(codes.split(1, page_size, KEY_SIZE), scales)
+        return IndexCache(codes.split(1, page_size, key_size), scales)
 
     @property
     def shape(self) -> tuple[int, int]:
