@@ -1,125 +1,163 @@
-"""One decode step of a DeepSeek-V4 attention layer, from the rotary to the FP8 output projection.
+"""A whole DeepSeek-V4 attention layer: it compresses its keys, chooses among them, attends and projects.
 
     python examples/deepseek_v4_decode.py [--heads 16] [--batch 64]
 
-Weights and caches are random, and so are the slots that the model's indexer would choose. The step is checked against
-plain PyTorch. On a GPU it is also timed, beside the same step with FlashMLA and DeepGEMM if those are installed.
+The layer takes the random weights of transformers' module, fills its caches from a prompt, and decodes a few tokens,
+which are checked against that module. On a GPU, the decode step is one CUDA graph, and is timed.
 """
 
 import argparse
-import importlib
+import copy
 import sys
 
 import torch
+from transformers import DeepseekV4Config
+from transformers.models.deepseek_v4.modeling_deepseek_v4 import DeepseekV4Attention
 
 import cuops
 
-HEAD_SIZE, ROTARY_DIM, ROW_BYTES, PAGE_SIZE = 512, 64, 584, 64
-WINDOW, CHOSEN, COMPRESSED = 128, 512, 1024  # a query sees the last 128 tokens, and 512 of the compressed older ones
-GROUP_HEADS, SCALE = 8, HEAD_SIZE**-0.5
+RATIO, WINDOW, PAGE_SIZE, ROTARY_DIM = 4, 128, 64, 64
+CHUNK, RING, STEPS = 256, 512, 8  # a ring holds a chunk of the prompt and the window before it
 TOLERANCE = 0.08  # the caches, the projection's input and its weight are each rounded to FP8's four bits
+LEAST_SHARED = 0.9  # FP8 also swaps keys whose scores are close
+SMALL = {"hidden_size": 128, "q_lora_rank": 64, "o_lora_rank": 128, "index_n_heads": 8, "index_topk": 32}
+
+
+class KeyMaker:
+    """One of the layer's two compressors, with the projections of each sequence's latest tokens."""
+
+    def __init__(self, module, pages, angles):
+        self.projection = torch.cat([module.kv_proj.weight, module.gate_proj.weight]).bfloat16()
+        self.caches = self.projection.new_empty(2, pages, PAGE_SIZE, 1, len(self.projection) // 2)
+        self.weights = {"bias": module.position_bias, "norm_weight": module.kv_norm.weight, "cos_sin_cache": angles}
+        self.append, self.compress = cuops.CacheAppend(), cuops.Compressor(RATIO)
+
+    def __call__(self, hidden, slots, *batch):
+        self.append(*(hidden @ self.projection.T).chunk(2, -1), *self.caches, slots)
+        return self.compress(*self.caches, *batch, **self.weights, token_num=len(hidden))
 
 
 class Layer:
-    def __init__(self, heads, batch, rank, device):
-        def normal(*shape):
-            return torch.randn(shape, device=device).bfloat16()
+    def __init__(self, module, batch, most_tokens):
+        config, device = module.config, module.sinks.device
+        self.module, self.sinks = copy.deepcopy(module).bfloat16(), module.sinks
+        self.angles = cuops.RopeSpec.from_config(config, layer=0).table(most_tokens, like=module.sinks)
+        self.sequences = torch.arange(batch + 1, device=device)
+        self.lengths = torch.zeros(batch, dtype=torch.int32, device=device)
 
-        def filled_cache(rows):
-            cache = torch.empty(len(rows) // PAGE_SIZE, PAGE_SIZE, ROW_BYTES, dtype=torch.uint8, device=device)
-            cuops.LatentAppend()(rows, cache, torch.arange(len(rows), device=device))
-            return cache
-
-        self.groups, sequences = heads // GROUP_HEADS, torch.arange(batch, device=device)[:, None]
-        self.query, self.row, self.sinks = (
-            normal(batch, heads, HEAD_SIZE),
-            normal(batch, 1, HEAD_SIZE),
-            normal(heads).float(),
+        # Tokens are needed only for a while, so their table goes round a few pages. Compressed keys stay.
+        ring, width = RING // PAGE_SIZE, most_tokens // (RATIO * PAGE_SIZE) + 1
+        self.token_table = ring * self.sequences[:-1, None] + torch.arange(RATIO * width, device=device) % ring
+        self.key_table = torch.arange(batch * width, device=device).view(batch, width)
+        self.recent, self.compressed, self.index = (
+            torch.empty(batch * pages, PAGE_SIZE, row_bytes, dtype=torch.uint8, device=device)
+            for pages, row_bytes in ((ring, 584), (width, 584), (width, 132))
         )
-        self.weight = normal(self.groups * rank, GROUP_HEADS * HEAD_SIZE) / 64
-        self.positions = 4 * COMPRESSED + sequences[:, 0]
-        spec = cuops.RopeSpec.from_config({"model_type": "deepseek_v4"}, layer=0)
-        self.table = spec.table(4 * COMPRESSED + batch, like=self.query)
+        self.make_keys = KeyMaker(module.compressor, batch * ring, self.angles)
+        self.make_index_keys = KeyMaker(module.compressor.indexer, batch * ring, self.angles)
 
-        # Each sequence has a ring of WINDOW slots in one cache, and COMPRESSED slots in the other.
-        self.recent_rows, self.older_rows = normal(batch * WINDOW, HEAD_SIZE), normal(batch * COMPRESSED, HEAD_SIZE)
-        self.recent, self.older = filled_cache(self.recent_rows), filled_cache(self.older_rows)
-        self.new_slots = sequences[:, 0] * WINDOW + self.positions % WINDOW
-        self.recent_slots = (sequences * WINDOW + torch.arange(WINDOW, device=device)).int()
-        self.older_slots = (sequences * COMPRESSED + torch.rand(batch, COMPRESSED).topk(CHOSEN)[1].to(device)).int()
+        self.norm, self.quantise = cuops.RmsNorm(), cuops.BlockQuant()
+        self.rotate, self.rotate_index = (
+            cuops.FusedRotary(size, is_neox=False, rotary_offset=size - ROTARY_DIM) for size in (512, 128)
+        )
+        self.append, self.append_index = cuops.LatentAppend(), cuops.IndexAppend()
+        self.choose, self.attend = cuops.Indexer(config.index_topk, ratio=RATIO), cuops.SparseAttention(512**-0.5)
+        self.project = cuops.OutputProjection(*cuops.BlockQuant((128, 128))(module.o_a_proj.weight), config.o_groups)
 
-        self.fp8_weight = cuops.BlockQuant((128, 128))(self.weight)
-        self.rotate = cuops.FusedRotary(HEAD_SIZE, is_neox=False, rotary_offset=HEAD_SIZE - ROTARY_DIM)
-        self.append, self.attend = cuops.LatentAppend(), cuops.SparseAttention(SCALE)
-        self.project = cuops.OutputProjection(*self.fp8_weight, self.groups)
+    def store(self, hidden):
+        """Adds the tokens `[B, S, hidden_size]` to all caches, and returns their positions."""
+        self.lengths += hidden.shape[1]
+        batch, hidden = (self.lengths, self.sequences * hidden.shape[1]), hidden.flatten(0, 1)
+        sizes = {"page_size": PAGE_SIZE, "token_num": len(hidden)}
+        positions, slots = cuops.paged_slots(self.token_table, *batch, **sizes)
+        _, key_slots = cuops.paged_slots(self.key_table, *batch, **sizes, ratio=RATIO)  # -1 for three tokens in four
 
-    def rotate_and_append(self, query, row):
-        self.rotate(query, row, self.positions, self.table)
-        self.append(row[:, 0], self.recent, self.new_slots)
+        rows = self.norm(self.module.kv_proj(hidden), self.module.kv_norm.weight)
+        self.rotate(rows, None, positions, self.angles)
+        self.append(rows, self.recent, slots)
+        self.append(self.make_keys(hidden, slots, self.token_table, *batch), self.compressed, key_slots)
+        self.append_index(self.make_index_keys(hidden, slots, self.token_table, *batch), self.index, key_slots)
+        return positions
 
-    def step(self, query, row):
-        self.rotate_and_append(query, row)
-        out = self.attend(query, self.recent, self.recent_slots, extra=(self.older, self.older_slots), sinks=self.sinks)
-        return self.project(out, self.positions, self.table)  # which also undoes the rotation of the values
+    def decode(self, hidden):
+        """Takes `[B, hidden_size]`. Returns the layer's output, and the slots of the compressed keys that it chose."""
+        module, indexer, batch = self.module, self.module.compressor.indexer, len(hidden)
+        positions = self.store(hidden[:, None])
+        low_rank = self.norm(module.q_a_proj(hidden), module.q_a_norm.weight)
 
-    def expected(self):
-        """In float32, with nothing quantised."""
-        turn = torch.complex(*self.table[self.positions, None].chunk(2, -1))
+        index_query = indexer.q_b_proj(low_rank).view(batch, -1, 128)
+        self.rotate_index(index_query, None, positions, self.angles)
+        index_query, scales = self.quantise(index_query)
+        weights = indexer.scorer.weights_proj(hidden).float() * scales[..., 0]  # a constant factor changes no choice
+        pages = self.index, self.key_table, self.lengths
+        chosen = self.choose(index_query, weights, *pages, to_slots=(self.key_table, PAGE_SIZE))
 
-        def rotated(x, turn):
-            pairs = torch.view_as_complex(x[..., -ROTARY_DIM:].float().unflatten(-1, (-1, 2)).contiguous())
-            return torch.cat([x[..., :-ROTARY_DIM].float(), torch.view_as_real(pairs * turn).flatten(-2)], -1)
-
-        recent = self.recent_rows.float().index_put((self.new_slots,), rotated(self.row, turn)[:, 0])
-        keys = torch.cat([recent[self.recent_slots], self.older_rows[self.older_slots].float()], 1)
-        logits = SCALE * rotated(self.query, turn) @ keys.mT
-        weights = torch.cat([logits, self.sinks[:, None].expand(len(keys), -1, 1)], -1).softmax(-1)[..., :-1]
-        out = rotated(weights @ keys, turn.conj()).reshape(len(keys), self.groups, -1)
-        return torch.einsum("tgr,gnr->tgn", out, self.weight.float().unflatten(0, (self.groups, -1)))
-
-
-def step_with_peers(layer):
-    """Or None if they are not installed. They have no rotary, append or quantiser, so those stay cuops'."""
-    try:
-        flash_mla = importlib.import_module("vllm.third_party.flashmla.flash_mla_interface")
-        deep_gemm = importlib.import_module("deep_gemm")
-    except ImportError:
-        return None
-    (batch, heads, _), schedule = layer.query.shape, flash_mla.get_mla_metadata()[0]
-    padded = layer.query.new_zeros(batch, 1, max(heads, 64), HEAD_SIZE)  # FlashMLA takes no fewer heads
-    options = {
-        "indices": layer.recent_slots[:, None],
-        "extra_k_cache": layer.older[:, :, None],
-        "extra_indices_in_kvcache": layer.older_slots[:, None],
-        "attn_sink": torch.nn.functional.pad(layer.sinks, (0, padded.shape[2] - heads)),
-    }
-    quantise, weight = (
-        cuops.InverseRopeQuant(layer.groups),
-        [a.unflatten(0, (layer.groups, -1)) for a in layer.fp8_weight],
-    )
-
-    def step(query, row):
-        layer.rotate_and_append(query, row)
-        padded[:, 0, :heads] = query
-        arguments = padded, layer.recent[:, :, None], None, None, HEAD_SIZE, schedule
-        out, _ = flash_mla.flash_mla_with_kvcache(*arguments, softmax_scale=SCALE, is_fp8_kvcache=True, **options)
-        result = query.new_empty(batch, layer.groups, weight[0].shape[1])
-        deep_gemm.fp8_einsum("bhr,hdr->bhd", quantise(out[:, 0, :heads], layer.positions, layer.table), weight, result)
-        return result
-
-    return step
+        query = self.norm(module.q_b_proj(low_rank).view(batch, -1, 512), None)
+        self.rotate(query, None, positions, self.angles)
+        last_tokens = self.token_table, self.lengths, self.sequences * WINDOW
+        window = cuops.paged_slots(*last_tokens, page_size=PAGE_SIZE, token_num=batch * WINDOW)[1].view(batch, WINDOW)
+        out = self.attend(query, self.recent, window, extra=(self.compressed, chosen), sinks=self.sinks)
+        out = self.project(out, positions, self.angles)  # which also undoes the rotation of the values
+        return module.o_b_proj(out.flatten(1)), chosen
 
 
-def microseconds(step, *arguments, repeats=50):
-    """Of one of many steps in a CUDA graph. Their caches and weights stay in the L2 cache, as far as they fit."""
-    graph, (start, end) = torch.cuda.CUDAGraph(), [torch.cuda.Event(enable_timing=True) for _ in range(2)]
+def random_module(heads, sizes, device):
+    layer = {"num_hidden_layers": 1, "layer_types": ["compressed_sparse_attention"], "attn_implementation": "eager"}
+    with torch.device(device):
+        module = DeepseekV4Attention(
+            DeepseekV4Config(num_attention_heads=heads, o_groups=heads // 8, **layer, **sizes), 0
+        )
+    for name, parameter in module.named_parameters():
+        if "norm" in name:
+            parameter.uniform_(0.5, 1.5)
+        elif "proj" not in name:
+            parameter.normal_()
+    return module
+
+
+def as_graph(step, argument):
+    """The same function as a CUDA graph, whose replays write to the same results."""
+    graph, held = torch.cuda.CUDAGraph(), argument.clone()
     with torch.cuda.graph(graph):
-        for _ in range(repeats):
-            step(*arguments)
-    graph.replay(), start.record(), graph.replay(), end.record(), end.synchronize()
+        results = step(held)
+
+    def replay(argument):
+        held.copy_(argument)
+        graph.replay()
+        return results
+
+    return replay
+
+
+def expected(module, hidden, chosen):
+    """The module's output in float32 for the last tokens of one sequence, if it attends to the `chosen` keys, and the
+    share of those that it would choose itself."""
+    counts, shared = torch.arange(len(hidden) + 1, device=hidden.device)[None], []
+
+    def swap_choice(_, __, own):
+        shared.append((chosen[..., None] == own[0, -len(chosen) :, None]).any(-1).float().mean().item())
+        own[0, -len(chosen) :] = chosen
+
+    hidden, positions = hidden[None].float(), counts[:, :-1]
+    distance = positions[..., None] - positions
+    masks = {"compression": counts, "sliding_attention": ((distance >= 0) & (distance < WINDOW)).float().log()[None]}
+    angles = {"compress": module.compressor.rotary_emb(hidden, positions, "compress")}
+    with module.compressor.indexer.register_forward_hook(swap_choice):
+        return module(hidden, angles, positions, masks)[0][0, -len(chosen) :], shared[0]
+
+
+def microseconds(layer, step, hidden, repeats=50):
+    """Of the last step, again and again. Caches and weights stay in the L2 cache, as far as they fit."""
+    start, end = (torch.cuda.Event(enable_timing=True) for _ in range(2))
+    start.record()
+    for _ in range(repeats):
+        layer.lengths -= 1
+        step(hidden)
+    end.record(), end.synchronize()
     return 1000 * start.elapsed_time(end) / repeats
 
 
+@torch.no_grad()
 def main(argv=None):
     on_gpu = torch.cuda.is_available()
     parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
@@ -129,23 +167,29 @@ def main(argv=None):
     if options.batch < 1:
         parser.error("--batch needs to be at least 1")
     torch.manual_seed(0)
-    layer = Layer(options.heads, options.batch, *((1024, "cuda") if on_gpu else (128, "cpu")))
+    device, tokens, sizes = ("cuda", 4096, {}) if on_gpu else ("cpu", 600, SMALL)
+    module = random_module(options.heads, sizes, device)
+    hidden = torch.randn(options.batch, tokens, module.config.hidden_size, dtype=torch.bfloat16, device=device)
     place = torch.cuda.get_device_name() if on_gpu else "the CPU, in NumPy"
-    print(f"{options.batch} sequences of {options.heads} heads, each over {WINDOW} + {CHOSEN} keys, on {place}.\n")
+    keys = f"the last {WINDOW} tokens and {module.config.index_topk} of {tokens // RATIO} compressed keys"
+    print(f"{options.batch} sequences of {options.heads} heads, each over {keys}, on {place}.\n")
 
-    expected = layer.expected()
-    for name, step in {"cuops": layer.step, "FlashMLA and DeepGEMM": on_gpu and step_with_peers(layer)}.items():
-        if not step:
-            print(f"{name:<24}{'not installed' if on_gpu else 'need a GPU'}")
-            continue
-        arguments = layer.query.clone(), layer.row.clone()  # the rotation is in place
-        error = ((step(*arguments) - expected).norm() / expected.norm()).item()
-        cuops.synchronize()
-        print(
-            f"{name:<24}relative error {error:.3f}" + (f"{microseconds(step, *arguments):>8.1f} us" if on_gpu else "")
-        )
-        if not error < TOLERANCE:
-            sys.exit(f"The step with {name} differs from plain PyTorch.")
+    layer = Layer(module, options.batch, tokens)
+    for chunk in hidden[:, : -STEPS - 1].split(CHUNK, 1):
+        layer.store(chunk)
+    layer.decode(hidden[:, -STEPS - 1])  # compiles what the graph needs
+    step = as_graph(layer.decode, hidden[:, 0]) if on_gpu else layer.decode
+    results = [[array[-1].clone() for array in step(token)] for token in hidden[:, -STEPS:].unbind(1)]
+    cuops.synchronize()
+
+    out, slots = map(torch.stack, zip(*results, strict=True))  # of the last sequence, whose pages lie in a row
+    wanted, shared = expected(module, hidden[-1], slots - PAGE_SIZE * layer.key_table[-1, 0])
+    error = ((out - wanted).norm() / wanted.norm()).item()
+    print(f"Keys that transformers chooses too   {shared:.1%}\nRelative error with the same keys    {error:.3f}")
+    if not (error < TOLERANCE and shared > LEAST_SHARED):
+        sys.exit("The layer differs from transformers' module.")
+    if on_gpu:
+        print(f"One step, as a CUDA graph            {microseconds(layer, step, hidden[:, -1]):.0f} us")
 
 
 if __name__ == "__main__":

@@ -20,7 +20,7 @@ def run_first_example(page, device, skip=0):
     return names
 
 
-@pytest.mark.parametrize("page", ["rotary", "masks", "merges", "norms", "fp8", "sampling"])
+@pytest.mark.parametrize("page", ["rotary", "masks", "merges", "norms", "fp8", "sampling", "indexer"])
 def test_examples_that_check_themselves(page, device):
     assert "\nassert " in examples_of(f"docs/{page}.md")[0]
     run_first_example(f"docs/{page}.md", device)
@@ -54,10 +54,11 @@ def test_attention(torch_device):
 
 def test_deepseek(torch_device):
     names = run_first_example("docs/deepseek.md", torch_device)
-    query, rows = names["query"][1].float(), names["rows"].float()
-    for name, keys in (("dense", rows), ("sparse", rows[[7, 299]])):
-        expected = (query @ keys.T * 512**-0.5).softmax(-1) @ keys
-        assert (names[name][1] - expected).norm() < 0.06 * expected.norm()  # the cache is FP8
+    chosen = names["chosen"][0]
+    assert len(chosen.unique()) == 16
+    rows = names["rows"][3::4][chosen].float()
+    expected = (names["query"][0].float() @ rows.T * 512**-0.5).softmax(-1) @ rows
+    assert (names["out"][0] - expected).norm() < 0.06 * expected.norm()  # the cache is FP8
 
 
 def test_switching(torch_device):

@@ -1,0 +1,145 @@
+"""From hidden states to keys and choices, against transformers' DeepSeek modules, which quantise nothing.
+
+Each sequence goes through the caches as one prefill, in chunks, and token by token.
+"""
+
+import itertools
+
+import numpy as np
+import pytest
+from backends import assert_same_bits
+
+import cuops
+
+torch = pytest.importorskip("torch")
+v4 = pytest.importorskip("transformers.models.deepseek_v4.modeling_deepseek_v4")
+v32 = pytest.importorskip("transformers.models.deepseek_v32.modeling_deepseek_v32")
+
+pytestmark = pytest.mark.parametrize(
+    "backend",
+    ["numpy", pytest.param("emulator", marks=pytest.mark.variant), pytest.param("cupy", marks=pytest.mark.gpu)],
+    indirect=True,
+)
+PAGE_SIZE, CHOSEN = 4, 8
+SIZES = {"hidden_size": 64, "q_lora_rank": 32, "index_n_heads": 8, "index_topk": CHOSEN}
+CSA, HCA = "compressed_sparse_attention", "heavily_compressed_attention"
+
+
+@pytest.fixture(autouse=True)
+def _seeded_and_without_gradients():
+    torch.manual_seed(0)
+    with torch.no_grad():
+        yield
+
+
+def randomised(module):
+    for name, parameter in module.named_parameters():
+        parameter.normal_(1 if "norm.weight" in name else 0, 0.25)
+    return module
+
+
+def v4_compressor(kind):
+    return randomised(v4.DeepseekV4Compressor(v4.DeepseekV4Config(num_hidden_layers=1, layer_types=[kind], **SIZES), 0))
+
+
+def inputs(tokens):
+    """The arguments of V4's modules for one sequence."""
+    counts = torch.arange(tokens + 1)[None]
+    return torch.randn(1, tokens, 64), torch.randn(1, tokens, 32), counts[:, :-1], counts
+
+
+def schedules(tokens, first_decode):
+    """For each way through a sequence, the first token and the end of each call."""
+    ends = [tokens], [3, tokens // 2 + 1, tokens - 6, tokens], range(first_decode, tokens + 1)
+    return [list(itertools.pairwise([0, *each])) for each in ends]
+
+
+def batch_of(backend, table, start, end):
+    return table, backend.put(np.int32([end])), backend.put(np.int32([0, end - start])) if end - start > 1 else None
+
+
+def angles_of(kind, tokens):
+    return cuops.RopeSpec.from_config({"model_type": "deepseek_v4", "layer_types": [kind]}, layer=0).table(tokens)
+
+
+def compressed(backend, module, hidden, angles, steps):
+    """The row of each token. The table goes round as few pages as the longest step needs."""
+    (ratio, width), tokens = module.position_bias.shape, hidden.shape[1]
+    pages = (max(end - start for start, end in steps) + ratio * width // module.head_dim) // PAGE_SIZE + 2
+    caches = [backend.put(np.full((pages, PAGE_SIZE, 1, width), np.nan, np.float32)) for _ in range(2)]
+    table = backend.put(np.arange(tokens // PAGE_SIZE + 1, dtype=np.int32)[None] % pages)
+    arrays = {"bias": module.position_bias, "norm_weight": module.kv_norm.weight, "cos_sin_cache": angles}
+    weights = {name: backend.put(np.asarray(getattr(array, "data", array))) for name, array in arrays.items()}
+    projections, keys = [each(hidden[0]).numpy() for each in (module.kv_proj, module.gate_proj)], []
+    for start, end in steps:
+        batch = batch_of(backend, table, start, end)
+        _, slots = cuops.paged_slots(*batch, page_size=PAGE_SIZE)
+        cuops.CacheAppend()(*[backend.put(each[start:end]) for each in projections], *caches, slots)
+        keys.append(backend.get(backend.run(cuops.Compressor(ratio, out_dtype="float32"), *caches, *batch, **weights)))
+    return np.concatenate(keys)
+
+
+def chosen(backend, query, weights, keys, ratio, steps):
+    """The indices of each token's keys. `keys` has a row for each token."""
+    pages = len(keys) // ratio // PAGE_SIZE + 1
+    cache = backend.put(np.full((pages, PAGE_SIZE, 132), 0xFF, np.uint8))
+    table = backend.put(np.random.default_rng(0).permutation(pages)[None].astype(np.int32))
+    query, scales = cuops.BlockQuant()(query)
+    weights, indices = weights * scales[..., 0], []
+    for start, end in steps:
+        batch = batch_of(backend, table, start, end)
+        _, slots = cuops.paged_slots(*batch, page_size=PAGE_SIZE, ratio=ratio)
+        cuops.IndexAppend()(backend.put(keys[start:end]), cache, slots)
+        rows = backend.put(query[start:end]), backend.put(weights[start:end])
+        indices.append(backend.get(backend.run(cuops.Indexer(CHOSEN, ratio=ratio), *rows, cache, *batch)))
+    return np.concatenate(indices)
+
+
+def assert_same_choice(actual, expected):
+    """But for a few keys near the last place, which FP8 swaps."""
+    assert ((actual >= 0).sum(axis=1) == (expected >= 0).sum(axis=1)).all()
+    swapped = np.array([len(set(ours) - set(theirs)) for ours, theirs in zip(actual, expected, strict=True)])
+    assert swapped.max() <= 2
+    assert swapped.sum() < 0.05 * (expected >= 0).sum()
+
+
+@pytest.mark.parametrize(("kind", "tokens"), [(CSA, 27), (HCA, 259)])
+def test_v4_compressor(backend, kind, tokens):
+    module, arguments = v4_compressor(kind), inputs(tokens)
+    whole, *others = (
+        compressed(backend, module, arguments[0], angles_of(kind, tokens), steps)
+        for steps in schedules(tokens, tokens - 9)
+    )
+    ratio = module.compress_rate
+    expected = module(*arguments)[0][0, 0, : tokens // ratio]
+    np.testing.assert_allclose(whole[ratio - 1 :: ratio], expected, atol=1e-4)
+    for keys in others:
+        assert_same_bits(keys, whole)
+
+
+def test_v4_indexer(backend):
+    tokens = 101
+    module, arguments, angles = v4_compressor(CSA).indexer, inputs(tokens), angles_of(CSA, tokens)
+    query = module.q_b_proj(arguments[1][0]).view(tokens, -1, 128).numpy()
+    cuops.FusedRotary(128, is_neox=False, rotary_offset=64)(query, None, np.arange(tokens), angles)
+    weights, expected = module.scorer.weights_proj(arguments[0][0]).numpy(), module(*arguments)[0].numpy()
+    whole, *others = (
+        chosen(backend, query, weights, compressed(backend, module, arguments[0], angles, steps), 4, steps)
+        for steps in schedules(tokens, tokens - 5)
+    )
+    assert_same_choice(whole, expected)
+    for indices in others:
+        assert_same_bits(indices, whole)
+
+
+def test_v32_indexer(backend):
+    tokens, config = 45, v32.DeepseekV32Config(**SIZES)
+    module, (hidden, low_rank, positions, counts) = randomised(v32.DeepseekV32Indexer(config, 0)), inputs(tokens)
+    expected = module(hidden, low_rank, v32.DeepseekV32RotaryEmbedding(config)(hidden, positions), counts)[0].numpy()
+    query, keys = module.wq_b(low_rank[0]).view(tokens, -1, 128).numpy(), module.k_norm(module.wk(hidden[0])).numpy()
+    cuops.FusedRotary(128)(query, keys, np.arange(tokens), cuops.RopeSpec.from_config(config).table(tokens))
+    weights = module.weights_proj(hidden[0]).numpy()
+    whole, *others = (chosen(backend, query, weights, keys, 1, steps) for steps in schedules(tokens, tokens - 5))
+    assert_same_choice(whole, expected)
+    for indices in others:
+        assert_same_bits(indices, whole)
