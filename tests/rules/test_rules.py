@@ -15,7 +15,7 @@ from backends import CuPy, Emulator, NumPy, Torch, TorchCpu, assert_same_bits, r
 import cuops
 from cuops._core import OPS
 
-WHOLE_PAGES = ("latent_append_v4", "index_append")
+WHOLE_PAGES = ("latent_append_v4", "index_append", "index_scores", "index_scores_mixed", "indexer", "indexer_to_slots")
 """The samples with a cache whose scales lie at the end of each page."""
 
 every_op = pytest.mark.parametrize("name", samples.NAMES)
@@ -52,7 +52,7 @@ def assert_refused(sample, error, message, **change):
 
 def naming(argument):
     """Matches an argument's name. Where a sample writes in place through `out`, it may go by that name."""
-    return rf"\b({argument}|out)\b" if argument in ("value_a", "lse_a") else rf"\b{argument}\b"
+    return rf"\b({argument}|out)\b" if argument in ("value_a", "lse_a") else rf"\b{re.escape(argument)}(?!\w)"
 
 
 def test_samples_cover_every_op():
@@ -269,7 +269,7 @@ def test_wrong_kind_of_object(name, thing):
     optional = ("out", "attn_mask_kv", "k_scale", "q_norm_weight", "k_norm_weight", "sinks", "lengths")
     optional += ("d_sum", "d_lse")
     optional += ("norm_weight", "residual", "second_weight", "first_bias") * name.startswith("decode_linear")
-    optional += ("cu_seqlens_q", "tree_mask") * name.startswith(("attention", "paged"))
+    optional += ("cu_seqlens_q", "tree_mask") * name.startswith(("attention", "paged", "index"))
     optional += ("weight", "residual", "up") * name.startswith(("rms_norm", "gated"))
     numbers = ("k_scale", "temperature", "top_p", "min_p")
     for key in sample.arrays:
