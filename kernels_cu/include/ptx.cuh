@@ -54,6 +54,12 @@ __device__ inline float fma_subnormal(float a, float b, float c) {
   return c;
 }
 
+// Clamped to [0, 1], and 0 for NaN.
+__device__ inline float fma_saturated(float a, float b, float c) {
+  asm("fma.rn.ftz.sat.f32 %0, %1, %2, %0;" : "+f"(c) : "f"(a), "f"(b));
+  return c;
+}
+
 __device__ inline float half_to_float(unsigned short bits) {
   float value;
   asm("cvt.f32.f16 %0, %1;" : "=f"(value) : "h"(bits));

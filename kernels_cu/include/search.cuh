@@ -23,6 +23,17 @@ template <class Test> __device__ u32 warp_first_true(u32 low, u32 high, Test tes
   return low;
 }
 
+// Of the values of all lanes of a warp. From sm_80 on, each is one instruction.
+#if ARCH >= 80
+__device__ inline u32 sum_of_warp(u32 value) { return __reduce_add_sync(FULL_WARP, value); }
+__device__ inline int min_of_warp(int value) { return __reduce_min_sync(FULL_WARP, value); }
+__device__ inline int max_of_warp(int value) { return __reduce_max_sync(FULL_WARP, value); }
+#else
+__device__ inline u32 sum_of_warp(u32 value) { return reduce_lanes<32>(value, [](u32 a, u32 b) { return a + b; }); }
+__device__ inline int min_of_warp(int value) { return reduce_lanes<32>(value, lesser<int>); }
+__device__ inline int max_of_warp(int value) { return reduce_lanes<32>(value, greater<int>); }
+#endif
+
 // The sum of the values of a warp's lanes up to this one.
 __device__ inline u32 warp_running_sum(u32 value) {
 #pragma unroll

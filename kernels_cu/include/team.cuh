@@ -2,6 +2,12 @@
 #pragma once
 #include "include/sm90/cluster.cuh"
 
+#if ARCH >= 90
+#define IN_CLUSTERS_OF(blocks) __cluster_dims__(blocks, 1, 1)
+#else
+#define IN_CLUSTERS_OF(blocks)
+#endif
+
 // All threads of the team have to make each call but `rank`, `thread` and `in_block`.
 template <int BLOCK_THREADS, int BLOCK_COUNT> struct Team {
   static constexpr int BLOCKS = BLOCK_COUNT, SIZE = BLOCK_THREADS * BLOCKS, WARPS = SIZE / 32;
@@ -24,13 +30,19 @@ template <int BLOCK_THREADS, int BLOCK_COUNT> struct Team {
     else return object;
   }
 
-  // Comes before the first access to another block's shared memory.
+  // Comes before the first access to another block's shared memory, or after the last, unless a `sync` does.
   __device__ static void assemble() {
     if constexpr (BLOCKS > 1) cluster_meet();
   }
 
   __device__ static void sync() {
     if constexpr (BLOCKS > 1) cluster_sync();
+    else __syncthreads();
+  }
+
+  // A quicker `sync`, for blocks that have written only to their own shared memory.
+  __device__ static void publish() {
+    if constexpr (BLOCKS > 1) cluster_publish();
     else __syncthreads();
   }
 

@@ -9,7 +9,6 @@ using Quad = Vec<float, 4>;
 
 constexpr int QUADS = ceil_div(VOCABULARY, 4), QUADS_OF_THREAD = ceil_div(QUADS, RowTeam::SIZE);
 constexpr float LOWEST_FINITE = -0x1.fffffep127f, LEAST_NORMAL = 0x1p-126f;
-constexpr int HIGHEST_KEY = 0x7fffffff;  // a NaN's
 
 __device__ inline float largest_of(const Quad& quad) { return fmaxf(fmaxf(quad[0], quad[1]), fmaxf(quad[2], quad[3])); }
 

@@ -119,13 +119,7 @@ __device__ int choose(const Params& p, i64 index, Shared& shared) {
   }
 }
 
-#if ARCH >= 90
-#define IN_CLUSTERS __cluster_dims__(CLUSTER, 1, 1)
-#else
-#define IN_CLUSTERS
-#endif
-
-extern "C" __global__ void __launch_bounds__(THREADS, lesser(1024 / THREADS, 16)) IN_CLUSTERS
+extern "C" __global__ void __launch_bounds__(THREADS, lesser(1024 / THREADS, 16)) IN_CLUSTERS_OF(CLUSTER)
     sample(const __grid_constant__ Params p) {
   Shared& shared = dynamic_shared<Shared>();
   if (threadIdx.x == 0) shared.shortlist.sent = 0;

@@ -24,6 +24,7 @@ void __syncthreads();
 void __syncwarp();
 void cluster_sync();
 inline void cluster_meet() { cluster_sync(); }
+inline void cluster_publish() { cluster_sync(); }
 void give_way();
 void note_progress();  // without which threads that only give way count as deadlocked
 constexpr int MAILBOX_BYTES = 64;
@@ -78,6 +79,8 @@ inline void keep_alive(unsigned) {}
 inline int __ffs(unsigned bits) { return __builtin_ffs(bits); }
 inline float fast_exp2(float x) { return exp2f(x); }
 #define __log2f log2f
+inline float fma_saturated(float a, float b, float c) { return fminf(fmaxf(fmaf(a, b, c), 0), 1); }
+inline unsigned __funnelshift_l(unsigned low, unsigned high, int bits) { return high << bits | low >> (32 - bits); }
 inline float __fdividef(float a, float b) { return a / b; }
 inline float __fmul_rn(float a, float b) { return a * b; }
 inline float __fdiv_rn(float a, float b) { return a / b; }
@@ -91,6 +94,7 @@ inline unsigned __byte_perm(unsigned low, unsigned high, unsigned choice) {
   return result;
 }
 
+template <class T> T& locate_once(T& object) { return object; }
 unsigned cluster_rank();
 void expect_running(unsigned rank);
 // A thread's `count` results of a wgmma, from its two rows of 32 bytes and the operand in shared memory at `b`. That is

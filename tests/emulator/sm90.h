@@ -1,7 +1,6 @@
 // Stands in for include/sm90/. A copy or a product happens only when something waits for it, and its target is poison
 // until then. This models the pipeline's order and its addresses, and not the tensor cores' short accumulator.
 
-template <class T> T& locate_once(T& object) { return object; }
 
 template <class T> T* address_in_block(T* pointer, u32 rank) { return pointer_in_block(pointer, rank); }
 inline void store_in_cluster(float* address, const float* four) { memcpy(address, four, 16); }

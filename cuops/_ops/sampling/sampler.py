@@ -16,7 +16,7 @@ from cuops._ops import checks
 from cuops._ops.sampling.options import Options
 from cuops._ops.sampling.reference import BAD_LOGITS, sample
 from cuops._runtime.fields import Fields, indices
-from cuops._runtime.plan import MAX_GRID, Constants, Gpu, Plan, ceil_div, plan_launch, power_of_two_above
+from cuops._runtime.plan import Constants, Gpu, Plan, ceil_div, plan_launch, power_of_two_above
 
 _DTYPES = ("float16", "bfloat16", "float32")
 _TOKENS_OF_THREAD = 8
@@ -139,16 +139,13 @@ def _launch(gpu: Gpu, tokens: Layout, logits: Layout, seeds: Layout, positions: 
         "rows": rows,
         "bad_logits": BAD_LOGITS,
     }
-    blocks, line = rows * cluster, MAX_GRID // cluster * cluster
-    if blocks > line:  # each line of the grid has to hold whole clusters
-        blocks = ceil_div(blocks, line) * line
     return plan_launch(
         gpu,
         "sampling/sample.cu",
         "sample",
         constants,
         fields,
-        thread_blocks=blocks,
+        thread_blocks=rows * cluster,
         threads=threads,
         cluster=cluster,
         shared_bytes=shared_bytes,

@@ -40,3 +40,13 @@ __device__ inline void cluster_sync() { asm volatile("barrier.cluster.arrive;\nb
 __device__ inline void cluster_meet() {
   asm volatile("barrier.cluster.arrive.relaxed;\nbarrier.cluster.wait;" ::: "memory");
 }
+
+// The same with the visibility of what each block wrote to its own shared memory. That fence came with CUDA 12.8.
+__device__ inline void cluster_publish() {
+#if __CUDACC_VER_MAJOR__ * 100 + __CUDACC_VER_MINOR__ >= 1208
+  asm volatile("fence.release.sync_restrict::shared::cta.cluster;" ::: "memory");
+  cluster_meet();
+#else
+  cluster_sync();
+#endif
+}
