@@ -113,7 +113,7 @@ def test_samples_reach_every_kernel_file():
 @pytest.mark.parametrize("name", samples.KERNEL_NAMES)
 def test_no_token_count_needs_a_module_that_warm_up_leaves_out(name, arch):
     alternatives = samples.make(name).job().alternatives(samples.gpu(arch))
-    assert not alternatives or re.match("attention|masked|paged|latent_decode|sparse|fp8_einsum|output_proj", name)
+    assert not alternatives or re.match("attention|masked|paged|latent_decode|sparse|fp8_einsum|output_proj|top_k|indexer", name)
     compiled = {plan._module for plan in [*plans_of(name, arch), *alternatives]}
     assert {plan._module for tokens in (1, 2, 64, 129, 1031) for plan in plans_of(name, arch, tokens)} <= compiled
 
