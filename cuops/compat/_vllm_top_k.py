@@ -32,25 +32,17 @@ def top_k_per_row_decode(
     `seq_lens` `[B, next_n]` has each row's length. `[B]` has the length of each sequence's last row, and each earlier
     row is one shorter.
     """
-    if _has_two_axes(seq_lens):
-        next_n, seq_lens = 1, seq_lens.reshape([-1])
     _op(TopKOfDecode, k=topK)._run((_with_strides(logits, stride0, stride1), next_n, seq_lens, indices, numRows))
 
 
 def persistent_topk(logits: Array, lengths: Array, output: Array, workspace: Array, k: int, max_seq_len: int) -> None:
     """`TopK` into `output`. `lengths` may have two axes, and are cut to `max_seq_len`. `workspace` is not used."""
-    if _has_two_axes(lengths):
-        lengths = lengths.reshape([-1])
     _op(PersistentTopK, k=k)._run((logits, lengths, output, max_seq_len))
-
-
-def _has_two_axes(array: Array) -> bool:
-    return len(getattr(array, "shape", ())) == 2
 
 
 def _with_strides(logits: Array, stride0: int, stride1: int) -> Array:
     """vLLM reads a tensor by these strides. Other libraries' arrays are read by their own."""
-    if not (hasattr(logits, "as_strided") and hasattr(logits, "stride") and _has_two_axes(logits)):
+    if not (hasattr(logits, "as_strided") and hasattr(logits, "stride") and len(logits.shape) == 2):
         return logits
     if (stride0, stride1) != (logits.stride(0), logits.stride(1)):
         logits = logits.as_strided(logits.shape, (stride0, stride1))

@@ -16,6 +16,15 @@ _BAD_END = IndexRule("rowEnds", "row", BAD_LENGTH.requirement)
 _BAD_SEQ_LEN = IndexRule("seq_lens", "entry", BAD_LENGTH.requirement)
 
 
+def _flat(lengths: Layout) -> Layout:
+    """`[B, n]` as `[B * n]`, and any other shape as it is."""
+    if (lengths := checks.column(lengths)).ndim != 2:
+        return lengths
+    if lengths.shape[0] > 1 and lengths.size and lengths.strides[0] != lengths.shape[1] * lengths.strides[1]:
+        raise ValueError(f"{lengths.name} has strides {lengths.strides}, but needs to be contiguous")
+    return lengths.view((lengths.size,), lengths.strides[1:])
+
+
 @dataclass(frozen=True)
 class _TopKOfLogits(Op):
     k: int
@@ -51,8 +60,9 @@ class TopKOfDecode(_TopKOfLogits):
 
     def _prepare(self, logits: Layout, drafts: int, lengths: Layout, out: Layout, rows: int) -> Job:
         selection = self._selection(logits, out, rows)
-        count = ceil_div(rows, checks.within("next_n", drafts, 1))
-        lengths = checks.first_entries(lengths, count, "one for each sequence")
+        checks.within("next_n", drafts, 1)
+        drafts, unit = (1, "row") if lengths.ndim == 2 else (drafts, "sequence")
+        lengths = checks.first_entries(_flat(lengths), ceil_div(rows, drafts), f"one for each {unit}")
         return selection_job(selection._replace(lengths=lengths, drafts=drafts, bad_length=_BAD_SEQ_LEN))
 
 
@@ -63,6 +73,6 @@ class PersistentTopK(_TopKOfLogits):
     def _prepare(self, logits: Layout, lengths: Layout, out: Layout, longest: int) -> Job:
         selection = self._selection(logits, out)
         rows, columns = logits.shape
-        checks.index_vector(lengths, rows)
+        checks.index_vector(lengths := _flat(lengths), rows)
         scores = selection.scores.narrow(1, 0, min(checks.within("max_seq_len", longest, 0), columns))
         return selection_job(selection._replace(scores=scores, lengths=lengths, bad_length=None))
