@@ -19,6 +19,7 @@ from cuops._ops.rotary.fused import FusedRotary
 from cuops.compat._attention import _flash_op, _hint, _last_length, _latent_op, _refuse_dropout_and_alibi, _window
 from cuops.compat._shared import _op, _refuse, _require
 from cuops.compat._vllm_index_cache import cp_gather_indexer_k_quant_cache, indexer_k_quant_and_cache
+from cuops.compat._vllm_top_k import persistent_topk, top_k_per_row_decode, top_k_per_row_prefill
 
 __all__ = [
     "concat_and_cache_mla",
@@ -29,10 +30,13 @@ __all__ = [
     "fused_qk_norm_rope",
     "indexer_k_quant_and_cache",
     "merge_attn_states",
+    "persistent_topk",
     "reshape_and_cache_flash",
     "rms_norm",
     "rotary_embedding",
     "silu_and_mul",
+    "top_k_per_row_decode",
+    "top_k_per_row_prefill",
 ]
 
 _MLA_CACHE_DTYPES = ("auto", "float16", "bfloat16", "fp8", "fp8_e4m3", "fp8_ds_mla")

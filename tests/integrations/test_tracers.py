@@ -1,6 +1,7 @@
 """Under any PyTorch mode or tracer, an op is right or is refused with a message."""
 
 import dataclasses
+import re
 
 import numpy as np
 import pytest
@@ -137,7 +138,7 @@ def test_view_of_a_storage_that_was_resized(name, device, keep):
     for argument, tensor in placed.arrays.items():
         view = torch.empty((2, *tensor.shape), dtype=tensor.dtype, device=device)[1]
         view.untyped_storage().resize_(int(2 * view.nbytes * keep))
-        with pytest.raises(ValueError, match=f"({argument}|out.*) has had its storage freed or shrunk"):
+        with pytest.raises(ValueError, match=f"({re.escape(argument)}|out.*) has had its storage freed or shrunk"):
             placed.replace(**{argument: view})()
 
 

@@ -52,7 +52,8 @@ def assert_refused(sample, error, message, **change):
 
 def naming(argument):
     """Matches an argument's name. Where a sample writes in place through `out`, it may go by that name."""
-    return rf"\b({argument}|out)\b" if argument in ("value_a", "lse_a") else rf"\b{re.escape(argument)}(?!\w)"
+    argument = argument.partition("[")[0]  # a member of a pair may go by the pair's name
+    return rf"\b({argument}|out)\b" if argument in ("value_a", "lse_a") else rf"\b{argument}\b"
 
 
 def test_samples_cover_every_op():
