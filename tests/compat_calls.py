@@ -7,6 +7,7 @@ import numpy as np
 from backends import FP8, assert_same_bits
 
 from cuops._core import Inputs
+from cuops._ops.indexer.scores import example_arguments
 from cuops.compat import deep_gemm, fastdeploy, flash_attn, flash_mla, flashinfer, paddle, vllm
 
 
@@ -50,6 +51,9 @@ def calls(tokens=5):
     qkv, pages = inputs.normal(t, 3, 2, 32), inputs.normal(2, 2, t + 2, 2, 32)
     q, k, v = (np.ascontiguousarray(qkv[:, i]) for i in range(3))
     latent, rows, slots = inputs.normal(t, 2, 96), inputs.normal(t, 2, 1, 96), np.arange(2 * t, dtype=np.int32)
+    logits, chosen = inputs.normal(t, 40, dtype="float32"), np.zeros((t, 8), np.int32)
+    ends = inputs.rng.integers(1, 41, t, np.int32)
+    index, (index_keys, index_scales) = example_arguments(Inputs(t), 32, False), Inputs(t).quantised(2 * t, 128)
     listed = {
         "flash_mla.flash_mla_with_kvcache": (latent[None], rows, slots[None, :2], ones[:1] + 2, 64, None),
         "flash_mla.flash_mla_with_kvcache sparse": (
@@ -113,12 +117,23 @@ def calls(tokens=5):
             *(inputs.normal(t, 128), np.zeros((t, 4, 132), np.uint8), 3 * np.arange(t), 128, "ue8m0"),
         ),
         "vllm.cp_gather_indexer_k_quant_cache": (
-            *(inputs.rng.integers(0, 120, (2, t, 132), np.uint8), np.zeros((t, 128), FP8), np.zeros((t, 4), np.uint8)),
-            *(np.int32([[1], [0]]), offsets),
+            *(inputs.rng.integers(0, 120, (t, 4, 132), np.uint8), np.zeros((t, 128), FP8), np.zeros((t, 4), np.uint8)),
+            *(slots.reshape(2, t) // 2, offsets),
         ),
+        "vllm.top_k_per_row_prefill": (logits, ones[:t], ends, chosen, t, 40, 1, 8),
+        "vllm.top_k_per_row_decode": (logits, 1, ends, chosen, t, 40, 1, 8),
+        "vllm.persistent_topk": (logits, ends, chosen, np.zeros(16, np.uint8), 8, 40),
         "vllm.fused_inv_rope_fp8_quant": unrotate,
         "vllm.fused_inv_rope_fp8_quant packed": (*unrotate, True),
         "vllm.fused_inv_rope_fp8_quant plain": (*unrotate, False, False),
+        "deep_gemm.fp8_mqa_logits": (
+            *(index["query"], (index_keys, index_scales[:, 0]), index["weights"]),
+            *(slots[:t] % 3, slots[t:].copy()),
+        ),
+        "deep_gemm.fp8_paged_mqa_logits": (
+            *(index["query"][:, None], index["cache"][:, :, None], index["weights"], index["seq_lens"][:, None]),
+            *(index["block_table"], None, 83, True),
+        ),
         "deep_gemm.fp8_einsum": (
             *("bhr,hdr->bhd", inputs.quantised(t, 2, 256), inputs.quantised(2, 8, 256, block_rows=128)),
             np.zeros((t, 2, 8), np.float32),
@@ -135,7 +150,7 @@ FUNCTIONS = {
     f"{module.__name__.rpartition('.')[2]}.{name}": getattr(module, name)
     for module in (deep_gemm, fastdeploy, flash_attn, flash_mla, flashinfer, paddle, vllm)
     for name in module.__all__
-    if name not in ("FlashMLASchedMeta", "get_mla_metadata")  # which take no arrays
+    if name not in ("FlashMLASchedMeta", "get_mla_metadata", "get_paged_mqa_logits_metadata")  # which read no arrays
 }
 NAMES = tuple(calls())
 ALLOCATING = tuple(

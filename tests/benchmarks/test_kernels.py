@@ -7,12 +7,16 @@ pytest.importorskip("torch")
 import attention_cases
 import backward_cases
 import cases
+import compressor_cases
+import indexer_cases
 import latent_cases
 import layer_cases
 import sampler_cases
+import top_k_cases
 from timing import CLOCK, REPLAYS, capture, input_sets
 
-FAMILIES = attention_cases, backward_cases, latent_cases, cases, layer_cases, sampler_cases
+INDEXER = indexer_cases, top_k_cases, compressor_cases
+FAMILIES = attention_cases, backward_cases, latent_cases, *INDEXER, cases, layer_cases, sampler_cases
 CASES = [case for family in FAMILIES for case in family.CASES]
 pytestmark = [pytest.mark.gpu, pytest.mark.benchmark(timer=CLOCK)]
 

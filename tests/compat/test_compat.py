@@ -53,6 +53,9 @@ SIGNATURES = {
     "vllm.concat_and_cache_mla": "kv_c, k_pe, kv_cache, slot_mapping, kv_cache_dtype, scale, skip_scale=False",
     "vllm.indexer_k_quant_and_cache": "k, kv_cache, slot_mapping, quant_block_size, kv_cache_dtype",
     "vllm.cp_gather_indexer_k_quant_cache": "kv_cache, dst_k, dst_scale, block_table, cu_seq_lens",
+    "vllm.top_k_per_row_prefill": "logits, rowStarts, rowEnds, indices, numRows, stride0, stride1, topK",
+    "vllm.top_k_per_row_decode": "logits, next_n, seq_lens, indices, numRows, stride0, stride1, topK",
+    "vllm.persistent_topk": "logits, lengths, output, workspace, k, max_seq_len",
     "vllm.rms_norm": "out, input, weight, epsilon",
     "vllm.fused_add_rms_norm": "input, residual, weight, epsilon",
     "vllm.silu_and_mul": "out, x",
@@ -68,6 +71,10 @@ SIGNATURES = {
     "flashinfer.merge_state_in_place": "v, s, v_other, s_other, mask=None",
     "flashinfer.merge_states": "v, s",
     "deep_gemm.fp8_einsum": "expr, a, b, d, c=None, recipe=(1, 128, 128), epilogue=None, use_128x4_sfd_layout=False",
+    "deep_gemm.fp8_mqa_logits": "q, kv, weights, cu_seq_len_k_start, cu_seq_len_k_end, clean_logits=True, "
+    "max_seqlen_k=0",
+    "deep_gemm.fp8_paged_mqa_logits": "q, kv_cache, weights, context_lens, block_table, schedule_meta, "
+    "max_context_len, clean_logits=False, indices=None",
 }
 ROTARIES = {
     "fastdeploy": lambda p, q, k, table, neox: fastdeploy.fused_rotary_position_encoding(q, k, p, table, 4, neox),

@@ -1,0 +1,110 @@
+"""The index scores with DeepGEMM's arguments, in which arrays say which keys each query sees."""
+
+from __future__ import annotations
+
+import operator
+from dataclasses import dataclass
+
+from cuops._arrays import Layout
+from cuops._core import Job, Op, index, number, read
+from cuops._ops import checks
+from cuops._ops.attention.problem import LIMIT, Batch, aligned_rows
+from cuops._ops.fp8.formats import FP8_DTYPES
+from cuops._ops.indexer.cache import KEY_SIZE, IndexCache
+from cuops._ops.indexer.scores import scores_job
+from cuops._ops.indexer.scoring import BAD_CONTEXT, Scoring, checked_queries
+
+
+def _head_size(query: Layout) -> int:
+    if not 0 < query.shape[-1] <= KEY_SIZE or query.shape[-1] % 16:
+        raise checks.wrong_shape(query, f"heads of a multiple of 16 elements, up to {KEY_SIZE}")
+    return operator.index(query.shape[-1])
+
+
+def _by_row(array: Layout) -> Layout:
+    """`[B, next_n, ...]` as `[B * next_n, ...]`."""
+    (sequences, drafts, *shape), (outer, inner, *strides) = array.shape, array.strides
+    if drafts > 1 and sequences > 1 and outer != drafts * inner:
+        raise ValueError(f"{array.name} has strides {array.strides}, but needs its first two axes without a gap")
+    return array.view((sequences * drafts, *shape), (inner if drafts > 1 else outer, *strides))
+
+
+@dataclass(frozen=True)
+class MqaLogits(Op):
+    """Over packed keys, of which each query sees a range."""
+
+    fill: bool
+
+    _ARGUMENTS = (
+        read("q"),
+        read("kv[0]"),
+        read("kv[1]"),
+        read("weights"),
+        index("cu_seq_len_k_start"),
+        index("cu_seq_len_k_end"),
+        number("max_seqlen_k", int),
+    )
+
+    def __post_init__(self) -> None:
+        self._set(fill=checks.flag("clean_logits", self.fill))
+
+    def _prepare(
+        self, query: Layout, codes: Layout, scales: Layout, weights: Layout, starts: Layout, ends: Layout, widest: int
+    ) -> Job:
+        checks.shape(query, "T", "H", "D")
+        query, weights = checked_queries(query, weights, _head_size(query))
+        checks.dtype(codes, FP8_DTYPES)
+        checks.shape(codes, "N", query.shape[2])
+        rows, keys = query.shape[0], checks.within(f"the number of {codes.name}'s rows", codes.shape[0], 0, LIMIT)
+        scales = checks.column(scales)
+        checks.dtype(scales, ("float32",))
+        checks.shape(scales, keys)
+        checks.index_vector(starts, rows)
+        checks.index_vector(ends, rows)
+        page = aligned_rows(codes, 16).as_bytes().broadcast(0), checks.contiguous_rows(scales).broadcast(0)
+        from_start = checks.within("max_seqlen_k", widest, 0, LIMIT) > 0
+        batch, columns = Batch(1, 1, rows, keys), widest if from_start else keys
+        scoring = Scoring(batch, query, weights, IndexCache(*page), columns, 1, ends, starts, from_start)
+        return scores_job(scoring, None, self.fill)
+
+
+@dataclass(frozen=True)
+class PagedMqaLogits(Op):
+    """Over a paged cache, with equally many queries for each sequence."""
+
+    fill: bool
+
+    _ARGUMENTS = (
+        read("q"),
+        read("kv_cache"),
+        read("weights"),
+        index("context_lens"),
+        index("block_table"),
+        number("max_context_len", int),
+    )
+
+    def __post_init__(self) -> None:
+        self._set(fill=checks.flag("clean_logits", self.fill))
+
+    def _prepare(
+        self, query: Layout, stored: Layout, weights: Layout, lengths: Layout, table: Layout, columns: int
+    ) -> Job:
+        checks.shape(query, "B", "next_n", "H", "D")
+        sequences, drafts = query.shape[0], checks.within(f"{query.name}'s next_n", query.shape[1], 1, LIMIT)
+        head_size = _head_size(query)
+        query, weights = checked_queries(_by_row(query), weights, head_size)
+        checks.shape(stored, "pages", "page_size", 1, head_size + 4)
+        cache = IndexCache.checked(stored.select(2), key_size=head_size)
+        checks.dtype(table, checks.INTEGERS)
+        checks.shape(table, sequences, "max_pages")
+        checks.token_count(table, table.size)
+        checks.dtype(lengths, checks.INTEGERS)
+        keys = min(table.shape[1] * cache.shape[1], checks.within("max_context_len", columns, 0, LIMIT))
+        batch = Batch(sequences, sequences, drafts, keys, table=table, page_size=cache.shape[1], bad_length=BAD_CONTEXT)
+        if lengths.ndim == 1:
+            checks.shape(lengths, sequences)
+            scoring = Scoring(batch._replace(lengths=lengths), query, weights, cache, columns)
+        else:
+            checks.shape(lengths, sequences, drafts)
+            scoring = Scoring(batch, query, weights, cache, columns, ends=_by_row(lengths))
+        return scores_job(scoring, None, self.fill)
