@@ -10,9 +10,6 @@ from hypothesis import strategies as st
 
 from cuops import Compressor
 
-HEAVY = {"ratio": 128, "size": 512, "groups": 1, "page_size": 64}
-"""V4's heavily compressed layers."""
-
 
 @given(st.lists(st.tuples(st.integers(0, 11), st.integers(0, 30)), max_size=40), st.integers(0, 9), st.booleans())
 def test_ragged_batches(backend, lengths, padding, packed):
@@ -23,7 +20,7 @@ def test_ragged_batches(backend, lengths, padding, packed):
     "options",
     [
         {"size": 512, "dtype": "float32"},
-        HEAVY,
+        {"ratio": 128, "size": 512, "groups": 1, "page_size": 64},
         {"ratio": 1, "size": 2, "rotary": 2, "page_size": 1, "dtype": "float64"},
         {"ratio": 11, "size": 150, "rotary": 6, "page_size": 5, "dtype": "float16"},
         pytest.param({"ratio": 6, "size": 1024, "rotary": 0, "groups": 1}, marks=pytest.mark.variant),
@@ -31,17 +28,10 @@ def test_ragged_batches(backend, lengths, padding, packed):
     ],
     ids=str,
 )
-@pytest.mark.parametrize("arch", [pytest.param(80, marks=pytest.mark.variant), 90])
-def test_shapes(backend, pretend, arch, options):
-    pretend(backend, arch)
+def test_shapes(backend, options):
     ratio = options.get("ratio", 4)
     lengths = [(2 * ratio + 1, 2 * ratio + 1), (1, 3 * ratio), (0, ratio), (2, ratio - 1), (3, 2 * ratio + 1)]
     Case(lengths, padding=2, **options).check(backend)
-
-
-def test_long_window_without_clusters(backend, pretend):
-    pretend(backend, 80)
-    Case([(1, 256), (1, 255)], packed=False, **HEAVY).check(backend)
 
 
 def test_first_key_comes_with_the_fourth_token(backend):
@@ -115,14 +105,6 @@ def test_last_row_of_the_table_is_enough(backend):
     case = Case([(2, 13)])
     case.weights["cos_sin_cache"] = case.weights["cos_sin_cache"][:9]
     case.check(backend)
-
-
-def test_each_line_of_a_large_grid_holds_whole_clusters():
-    arrays = Case([(1, 1)], packed=False, **HEAVY).arrays()
-    plan = Compressor(128).plan(**arrays, token_num=40001)
-    assert plan._cluster > 1
-    assert plan.grid[0] % plan._cluster == 0
-    assert plan.grid[0] * plan.grid[1] >= 40001 * plan._cluster
 
 
 @pytest.mark.parametrize(

@@ -5,6 +5,7 @@ import re
 import shutil
 from concurrent.futures import ThreadPoolExecutor
 
+import compressor_oracle
 import numpy as np
 import pytest
 import samples
@@ -12,6 +13,7 @@ from batches import Batch
 
 import cuops
 from cuops._cli.check import TOKEN_COUNTS
+from cuops._core.op import _checked
 from cuops._runtime import compiler, source
 
 # sm_86 has the instructions of sm_80, and the plans of sm_89, which are those of sm_120.
@@ -75,6 +77,15 @@ def test_sampler_at_the_sizes_of_models(nvrtc_version, arch, dtype, vocabulary):
     assert_compiles_cleanly(sample.plans(samples.gpu(arch)), arch)
 
 
+@pytest.mark.parametrize("arch", ARCHS)
+def test_index_scores_at_the_sizes_of_models(nvrtc_version, arch):
+    if arch >= 100 and nvrtc_version < (12, 8):
+        pytest.skip("Blackwell needs NVRTC 12.8")
+    arrays = {"query": np.zeros((5, 64, 128), np.uint8), "weights": np.zeros((5, 64), np.float32)}
+    sample = samples.make("indexer_to_slots").replace(**arrays, cache=np.zeros((9, 64, 132), np.uint8))
+    assert_compiles_cleanly(sample.plans(samples.gpu(arch))[:1], arch)
+
+
 MODELS = [(32, 8, 128), (64, 8, 64), (32, 32, 96), (16, 8, 256)]
 SLOW_CACHES = [{"page_size": 1}, {"fp8": True}]
 CACHES = [{"page_size": 0}, {}, *[pytest.param(c, marks=pytest.mark.variant) for c in SLOW_CACHES]]
@@ -99,6 +110,16 @@ def hopper_einsum_plans(groups):
     return {plan._module: plan for plan in plans}
 
 
+@pytest.mark.parametrize("arch", [90, *(pytest.param(arch, marks=pytest.mark.variant) for arch in (75, 80, 120))])
+@pytest.mark.parametrize(("ratio", "size", "groups"), [(4, 512, 2), (4, 128, 2), (128, 512, 1)])
+def test_compressor_at_the_sizes_of_models(nvrtc_version, arch, ratio, size, groups):
+    if arch >= 100 and nvrtc_version < (12, 8):
+        pytest.skip("Blackwell needs NVRTC 12.8")
+    case = compressor_oracle.Case([(9, 9)], ratio, size, groups, page_size=64, dtype="float32")
+    job = _checked(cuops.Compressor(ratio), (), case.arrays()).job
+    assert_compiles_cleanly(job.plans(samples.gpu(arch)), arch)
+
+
 def test_hopper_einsum_has_few_tilings_and_none_spills(nvrtc_version):
     by_groups = [hopper_einsum_plans(groups) for groups in (1, 2, 8, 16)]
     assert all(len(plans) <= 8 for plans in by_groups)
@@ -116,7 +137,9 @@ def test_samples_reach_every_kernel_file():
 @pytest.mark.parametrize("name", samples.KERNEL_NAMES)
 def test_no_token_count_needs_a_module_that_warm_up_leaves_out(name, arch):
     alternatives = samples.make(name).job().alternatives(samples.gpu(arch))
-    assert not alternatives or re.match("attention|masked|paged|latent_decode|sparse|fp8_einsum|output_proj|top_k|indexer", name)
+    assert not alternatives or re.match(
+        "attention|masked|paged|latent_decode|sparse|fp8_einsum|output_proj|top_k|indexer", name
+    )
     compiled = {plan._module for plan in [*plans_of(name, arch), *alternatives]}
     assert {plan._module for tokens in (1, 2, 64, 129, 1031) for plan in plans_of(name, arch, tokens)} <= compiled
 

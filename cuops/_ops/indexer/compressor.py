@@ -18,19 +18,31 @@ from cuops._ops.attention.problem import LIMIT, Batch
 from cuops._ops.attention.reference import check_pages, extents_of
 from cuops._ops.attention.slots import checked_token_num, default_token_num, query_positions
 from cuops._ops.layer.reference import rms_norm
+from cuops._ops.layer.team import Team
 from cuops._ops.rotary.reference import RotarySettings, rotate
 from cuops._ops.rotary.rope import Rope, check_table, table_arrays
 from cuops._runtime.faults import IndexRule
 from cuops._runtime.fields import Fields
-from cuops._runtime.plan import Constants, Gpu, Plan, ceil_div, plan_launch, power_of_two_above
+from cuops._runtime.plan import Constants, Gpu, Plan, ceil_div, plan_launch
 
 _MAX_RATIO, _MAX_KEY_SIZE = 2**16, 1024
-_RUN, _HELD = 4, 8
-"""The most columns of a thread, and the most tokens that it holds at once."""
-_SPLITS, _MOST_THREADS, _MOST_BLOCKS = 4, 512, 4
-"""The most threads that share a column of a long window, the most of a block, and the most blocks of a cluster."""
-_RESIDENT = 512
+_MOST_THREADS = 512
 _BAD_POSITION = IndexRule("seq_lens", "sequence", "each new key's position needs to be a row of cos_sin_cache")
+
+
+class _Tiling(NamedTuple):
+    """The most of each that a launch has. See compressor.cu."""
+
+    vec: int
+    piece: int
+    splits: int
+    resident: int
+
+
+_SHORT = _Tiling(vec=2, piece=8, splits=1, resident=768)
+"""For a window of one piece. With few columns each, more threads are there to wait for memory."""
+_LONG = _Tiling(vec=4, piece=4, splits=4, resident=512)
+"""Long windows are few, so each gets more threads."""
 
 
 class Compression(NamedTuple):
@@ -183,7 +195,7 @@ class Compressor(Op):
                 "kv_cache": inputs.normal(9, 16, groups * size),
                 "gate_cache": inputs.normal(9, 16, groups * size),
                 "block_table": inputs.rng.integers(0, 9, (inputs.tokens, 4), np.int32),
-                "seq_lens": np.resize(np.int32([32, 64, 7]), inputs.tokens),
+                "seq_lens": np.resize(np.array([32, 64, 7], np.int32), inputs.tokens),
                 "bias": inputs.normal(ratio, groups * size, dtype="float32"),
                 "norm_weight": inputs.normal(size, dtype="float32"),
                 "cos_sin_cache": inputs.rope(64)["cos_sin_cache"],
@@ -236,28 +248,24 @@ def _compress(call: Compression) -> None:
 
 def _launch(gpu: Gpu, call: Compression) -> Plan:
     batch, window = call.batch, call.groups * call.ratio
-    run, held = math.gcd(_RUN, call.key_size, 2 * call.rope.pairs), min(_HELD, window)
-    lanes = max(power_of_two_above(call.key_size // run), 32)
-    # Long windows are few, so each is spread over more threads, and where there are clusters, over more blocks.
-    splits = min(power_of_two_above(ceil_div(window, held)), _SPLITS, _MOST_THREADS // lanes)
-    cluster = min(lanes // 32, _MOST_BLOCKS) if splits > 1 and gpu.arch >= 90 else 1
-    threads = lanes * splits // cluster
-    shared_bytes = lanes * splits + 12 * threads * (run if splits > 1 else 1)  # two mailboxes for each warp, and pools
+    most = _SHORT if window <= _SHORT.piece else _LONG
+    vec, piece = math.gcd(most.vec, call.key_size, 2 * call.rope.pairs), min(most.piece, window)
+    lanes = 32 * ceil_div(call.key_size, 32 * vec)
+    splits = min(most.splits, ceil_div(window, piece), _MOST_THREADS // lanes)
+    team = Team(call.key_size, vec, lanes * splits, held=1)
     arrays = {"Kv": call.kv, "Gate": call.gates, "Bias": call.bias, "Weight": call.weight}
     constants: Constants = {
         **batch.constants(),
+        **team.constants(call.out, call.weight),
         **call.rope.constants("float32"),
         **{name: array.dtype for name, array in arrays.items()},
-        **{f"{name.upper()}_WIDTH": min(array.width, run) for name, array in arrays.items()},
+        **{f"{name.upper()}_VEC": min(array.width, vec) for name, array in arrays.items()},
         "Out": call.out.dtype,
-        "KEY_SIZE": call.key_size,
         "RATIO": call.ratio,
         "GROUPS": call.groups,
-        "RUN": run,
-        "HELD": held,
+        "PIECE": piece,
         "SPLITS": splits,
-        "BLOCKS": min(max(_RESIDENT // threads, 1), 32),
-        "SHARED_BYTES": shared_bytes,
+        "RESIDENT": most.resident,
     }
     fields: Fields = {
         "batch": batch.fields(),
@@ -267,19 +275,10 @@ def _launch(gpu: Gpu, call: Compression) -> Plan:
         "bias": call.bias,
         "weight": call.weight,
         "rope": {**call.rope.fields(), "bad_position": _BAD_POSITION},
-        "out": call.out,
+        "out": call.out.view((call.out.size,), (1,)),
         "eps": call.eps,
     }
     tokens = call.out.shape[0]
     spans = tokens // call.ratio + batch.entries if batch.query_offsets and tokens else tokens
-    return plan_launch(
-        gpu,
-        "indexer/compressor.cu",
-        "compress",
-        constants,
-        fields,
-        thread_blocks=spans * cluster,
-        threads=threads,
-        cluster=cluster,
-        shared_bytes=shared_bytes,
-    )
+    file, count = "indexer/compressor.cu", ceil_div(spans, team.block // team.threads)
+    return plan_launch(gpu, file, "compress", constants, fields, thread_blocks=count, threads=team.block)

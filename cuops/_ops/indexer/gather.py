@@ -62,7 +62,7 @@ class IndexGather(Op):
             "dst_k": np.ones((tokens, KEY_SIZE), np.uint8),
             "dst_scale": np.ones((tokens, 4), np.uint8),
             "block_table": inputs.rng.integers(0, 9, (2, tokens // 4 + 1), np.int32),
-            "cu_seq_lens": np.int32([0, tokens // 3, tokens]),
+            "cu_seq_lens": np.array([0, tokens // 3, tokens], np.int32),
         }
         yield Example(
             "index_gather",
