@@ -11,8 +11,7 @@ import copy
 import sys
 
 import torch
-from transformers import DeepseekV4Config
-from transformers.models.deepseek_v4.modeling_deepseek_v4 import DeepseekV4Attention
+from transformers import DeepseekV4Config, DeepseekV4Model
 
 import cuops
 
@@ -101,18 +100,19 @@ class Layer:
         return module.o_b_proj(out.flatten(1)), chosen
 
 
-def random_module(heads, sizes, device):
-    layer = {"num_hidden_layers": 1, "layer_types": ["compressed_sparse_attention"], "attn_implementation": "eager"}
+def random_model(heads, sizes, device):
+    """Of one layer, in which all but the attention is tiny."""
+    rest = {"vocab_size": 8, "n_routed_experts": 6, "moe_intermediate_size": 8, "hc_mult": 1}
+    layer = {"num_hidden_layers": 1, "layer_types": ["compressed_sparse_attention"], "mlp_layer_types": ["moe"]}
     with torch.device(device):
-        module = DeepseekV4Attention(
-            DeepseekV4Config(num_attention_heads=heads, o_groups=heads // 8, **layer, **sizes), 0
-        )
-    for name, parameter in module.named_parameters():
+        config = DeepseekV4Config(num_attention_heads=heads, o_groups=heads // 8, **layer, **rest, **sizes)
+        model = DeepseekV4Model(config)
+    for name, parameter in model.layers[0].self_attn.named_parameters():
         if "norm" in name:
             parameter.uniform_(0.5, 1.5)
-        elif "proj" not in name:
-            parameter.normal_()
-    return module
+        else:
+            parameter.normal_(std=parameter.shape[-1] ** -0.5 if "proj" in name else 1)
+    return model
 
 
 def as_graph(step, argument):
@@ -129,21 +129,20 @@ def as_graph(step, argument):
     return replay
 
 
-def expected(module, hidden, chosen):
-    """The module's output in float32 for the last tokens of one sequence, if it attends to the `chosen` keys, and the
-    share of those that it would choose itself."""
-    counts, shared = torch.arange(len(hidden) + 1, device=hidden.device)[None], []
+def expected(model, hidden, chosen):
+    """For the last tokens of one sequence: the output of transformers' attention in float32, if it reads the `chosen`
+    keys, and the share of those that it would choose itself."""
+    module, hidden, found = model.layers[0].self_attn, hidden[None].float(), {}
 
     def swap_choice(_, __, own):
-        shared.append((chosen[..., None] == own[0, -len(chosen) :, None]).any(-1).float().mean().item())
+        found["shared"] = (chosen[..., None] == own[0, -len(chosen) :, None]).any(-1).float().mean().item()
         own[0, -len(chosen) :] = chosen
 
-    hidden, positions = hidden[None].float(), counts[:, :-1]
-    distance = positions[..., None] - positions
-    masks = {"compression": counts, "sliding_attention": ((distance >= 0) & (distance < WINDOW)).float().log()[None]}
-    angles = {"compress": module.compressor.rotary_emb(hidden, positions, "compress")}
-    with module.compressor.indexer.register_forward_hook(swap_choice):
-        return module(hidden, angles, positions, masks)[0][0, -len(chosen) :], shared[0]
+    model.layers[0].input_layernorm.register_forward_hook(lambda *_: hidden)
+    module.compressor.indexer.register_forward_hook(swap_choice)
+    module.register_forward_hook(lambda _, __, results: found.update(out=results[0][0, -len(chosen) :]))
+    model(inputs_embeds=hidden, use_cache=False)  # which makes the masks and angles
+    return found["out"], found["shared"]
 
 
 def microseconds(layer, step, hidden, repeats=50):
@@ -168,13 +167,13 @@ def main(argv=None):
         parser.error("--batch needs to be at least 1")
     torch.manual_seed(0)
     device, tokens, sizes = ("cuda", 4096, {}) if on_gpu else ("cpu", 600, SMALL)
-    module = random_module(options.heads, sizes, device)
-    hidden = torch.randn(options.batch, tokens, module.config.hidden_size, dtype=torch.bfloat16, device=device)
+    model = random_model(options.heads, sizes, device)
+    hidden = torch.randn(options.batch, tokens, model.config.hidden_size, dtype=torch.bfloat16, device=device)
     place = torch.cuda.get_device_name() if on_gpu else "the CPU, in NumPy"
-    keys = f"the last {WINDOW} tokens and {module.config.index_topk} of {tokens // RATIO} compressed keys"
+    keys = f"the last {WINDOW} tokens and {model.config.index_topk} of {tokens // RATIO} compressed keys"
     print(f"{options.batch} sequences of {options.heads} heads, each over {keys}, on {place}.\n")
 
-    layer = Layer(module, options.batch, tokens)
+    layer = Layer(model.layers[0].self_attn, options.batch, tokens)
     for chunk in hidden[:, : -STEPS - 1].split(CHUNK, 1):
         layer.store(chunk)
     layer.decode(hidden[:, -STEPS - 1])  # compiles what the graph needs
@@ -183,7 +182,7 @@ def main(argv=None):
     cuops.synchronize()
 
     out, slots = map(torch.stack, zip(*results, strict=True))  # of the last sequence, whose pages lie in a row
-    wanted, shared = expected(module, hidden[-1], slots - PAGE_SIZE * layer.key_table[-1, 0])
+    wanted, shared = expected(model, hidden[-1], slots - PAGE_SIZE * layer.key_table[-1, 0])
     error = ((out - wanted).norm() / wanted.norm()).item()
     print(f"Keys that transformers chooses too   {shared:.1%}\nRelative error with the same keys    {error:.3f}")
     if not (error < TOLERANCE and shared > LEAST_SHARED):

@@ -12,8 +12,7 @@ from backends import assert_same_bits
 import cuops
 
 torch = pytest.importorskip("torch")
-v4 = pytest.importorskip("transformers.models.deepseek_v4.modeling_deepseek_v4")
-v32 = pytest.importorskip("transformers.models.deepseek_v32.modeling_deepseek_v32")
+transformers = pytest.importorskip("transformers", minversion="5.17")
 
 pytestmark = pytest.mark.parametrize(
     "backend",
@@ -21,7 +20,8 @@ pytestmark = pytest.mark.parametrize(
     indirect=True,
 )
 PAGE_SIZE, CHOSEN = 4, 8
-SIZES = {"hidden_size": 64, "q_lora_rank": 32, "index_n_heads": 8, "index_topk": CHOSEN}
+SIZES = {"hidden_size": 64, "q_lora_rank": 32, "index_n_heads": 8, "index_topk": CHOSEN, "num_hidden_layers": 1}
+SIZES |= {"vocab_size": 8, "num_attention_heads": 1, "num_key_value_heads": 1}
 CSA, HCA = "compressed_sparse_attention", "heavily_compressed_attention"
 
 
@@ -32,20 +32,23 @@ def _seeded_and_without_gradients():
         yield
 
 
-def randomised(module):
-    for name, parameter in module.named_parameters():
-        parameter.normal_(1 if "norm.weight" in name else 0, 0.25)
-    return module
+def observed(model, name, tokens):
+    """A module of the model's attention, with random weights, and its two inputs and its result for one sequence."""
+    attention, seen = model.layers[0].self_attn, []
+    for key, parameter in attention.named_parameters():
+        parameter.normal_(1 if "norm.weight" in key else 0, 0.25)
+    module = attention.get_submodule(name)
+    low_rank = attention.q_a_norm if hasattr(attention, "q_a_norm") else attention.q_a_layernorm
+    for each in (model.layers[0].input_layernorm, low_rank, module):
+        each.register_forward_hook(lambda _, __, result: seen.append(result[0]))
+    model(inputs_embeds=torch.randn(1, tokens, 64), use_cache=False)
+    return module, *seen
 
 
-def v4_compressor(kind):
-    return randomised(v4.DeepseekV4Compressor(v4.DeepseekV4Config(num_hidden_layers=1, layer_types=[kind], **SIZES), 0))
-
-
-def inputs(tokens):
-    """The arguments of V4's modules for one sequence."""
-    counts = torch.arange(tokens + 1)[None]
-    return torch.randn(1, tokens, 64), torch.randn(1, tokens, 32), counts[:, :-1], counts
+def v4_model(kind):
+    experts = {"mlp_layer_types": ["moe"], "n_routed_experts": 6, "moe_intermediate_size": 8}
+    config = transformers.DeepseekV4Config(layer_types=[kind], o_groups=1, o_lora_rank=8, **experts, **SIZES)
+    return transformers.DeepseekV4Model(config)
 
 
 def schedules(tokens, first_decode):
@@ -64,13 +67,13 @@ def angles_of(kind, tokens):
 
 def compressed(backend, module, hidden, angles, steps):
     """The row of each token. The table goes round as few pages as the longest step needs."""
-    (ratio, width), tokens = module.position_bias.shape, hidden.shape[1]
+    (ratio, width), tokens = module.position_bias.shape, len(hidden)
     pages = (max(end - start for start, end in steps) + ratio * width // module.head_dim) // PAGE_SIZE + 2
     caches = [backend.put(np.full((pages, PAGE_SIZE, 1, width), np.nan, np.float32)) for _ in range(2)]
     table = backend.put(np.arange(tokens // PAGE_SIZE + 1, dtype=np.int32)[None] % pages)
     arrays = {"bias": module.position_bias, "norm_weight": module.kv_norm.weight, "cos_sin_cache": angles}
     weights = {name: backend.put(np.asarray(getattr(array, "data", array))) for name, array in arrays.items()}
-    projections, keys = [each(hidden[0]).numpy() for each in (module.kv_proj, module.gate_proj)], []
+    projections, keys = [each(hidden).numpy() for each in (module.kv_proj, module.gate_proj)], []
     for start, end in steps:
         batch = batch_of(backend, table, start, end)
         _, slots = cuops.paged_slots(*batch, page_size=PAGE_SIZE)
@@ -105,41 +108,39 @@ def assert_same_choice(actual, expected):
 
 @pytest.mark.parametrize(("kind", "tokens"), [(CSA, 27), (HCA, 259)])
 def test_v4_compressor(backend, kind, tokens):
-    module, arguments = v4_compressor(kind), inputs(tokens)
+    module, hidden, _, expected = observed(v4_model(kind), "compressor", tokens)
     whole, *others = (
-        compressed(backend, module, arguments[0], angles_of(kind, tokens), steps)
-        for steps in schedules(tokens, tokens - 9)
+        compressed(backend, module, hidden, angles_of(kind, tokens), steps) for steps in schedules(tokens, tokens - 9)
     )
     ratio = module.compress_rate
-    expected = module(*arguments)[0][0, 0, : tokens // ratio]
-    np.testing.assert_allclose(whole[ratio - 1 :: ratio], expected, atol=1e-4)
+    np.testing.assert_allclose(whole[ratio - 1 :: ratio], expected[0, 0, : tokens // ratio], atol=1e-4)
     for keys in others:
         assert_same_bits(keys, whole)
 
 
 def test_v4_indexer(backend):
-    tokens = 101
-    module, arguments, angles = v4_compressor(CSA).indexer, inputs(tokens), angles_of(CSA, tokens)
-    query = module.q_b_proj(arguments[1][0]).view(tokens, -1, 128).numpy()
+    tokens, angles = 101, angles_of(CSA, 101)
+    module, hidden, low_rank, expected = observed(v4_model(CSA), "compressor.indexer", tokens)
+    query = module.q_b_proj(low_rank).view(tokens, -1, 128).numpy()
     cuops.FusedRotary(128, is_neox=False, rotary_offset=64)(query, None, np.arange(tokens), angles)
-    weights, expected = module.scorer.weights_proj(arguments[0][0]).numpy(), module(*arguments)[0].numpy()
+    weights = module.scorer.weights_proj(hidden).numpy()
     whole, *others = (
-        chosen(backend, query, weights, compressed(backend, module, arguments[0], angles, steps), 4, steps)
+        chosen(backend, query, weights, compressed(backend, module, hidden, angles, steps), 4, steps)
         for steps in schedules(tokens, tokens - 5)
     )
-    assert_same_choice(whole, expected)
+    assert_same_choice(whole, expected.numpy())
     for indices in others:
         assert_same_bits(indices, whole)
 
 
 def test_v32_indexer(backend):
-    tokens, config = 45, v32.DeepseekV32Config(**SIZES)
-    module, (hidden, low_rank, positions, counts) = randomised(v32.DeepseekV32Indexer(config, 0)), inputs(tokens)
-    expected = module(hidden, low_rank, v32.DeepseekV32RotaryEmbedding(config)(hidden, positions), counts)[0].numpy()
-    query, keys = module.wq_b(low_rank[0]).view(tokens, -1, 128).numpy(), module.k_norm(module.wk(hidden[0])).numpy()
+    tokens, config = 45, transformers.DeepseekV32Config(intermediate_size=8, **SIZES)
+    module, hidden, low_rank, expected = observed(transformers.DeepseekV32Model(config), "indexer", tokens)
+    query, keys = module.wq_b(low_rank).view(tokens, -1, 128).numpy(), module.k_norm(module.wk(hidden)).numpy()
     cuops.FusedRotary(128)(query, keys, np.arange(tokens), cuops.RopeSpec.from_config(config).table(tokens))
-    weights = module.weights_proj(hidden[0]).numpy()
+    weights = module.weights_proj(hidden).numpy()
     whole, *others = (chosen(backend, query, weights, keys, 1, steps) for steps in schedules(tokens, tokens - 5))
-    assert_same_choice(whole, expected)
+    # In some releases, a short row is filled with later keys, which attention then masks.
+    assert_same_choice(whole, np.where(expected.numpy() > np.arange(tokens)[:, None], -1, expected))
     for indices in others:
         assert_same_bits(indices, whole)

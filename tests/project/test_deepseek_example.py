@@ -9,7 +9,7 @@ from test_examples import EXAMPLES, environment, load, run
 import cuops
 
 torch = pytest.importorskip("torch")
-pytest.importorskip("transformers.models.deepseek_v4")
+pytest.importorskip("transformers", minversion="5.17")
 
 
 def test_runs(device):
