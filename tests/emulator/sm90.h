@@ -81,7 +81,7 @@ template <int RANK> struct alignas(64) TensorMap {
   void prefetch_map() const {}
   void prefetch(Coordinates<RANK>) const {}
 
-  void copy(void* to, Barrier& done, Coordinates<RANK> at) const {
+  void copy(void* to, Barrier& done, Coordinates<RANK> at, bool read_once = false) const {
     int rows = 1;
     for (int axis = 1; axis < RANK; ++axis) rows *= box[axis];
     touch(data);

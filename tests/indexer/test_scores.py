@@ -3,6 +3,8 @@
 import numpy as np
 import pytest
 from backends import FP8, Emulator
+from hypothesis import given, settings
+from hypothesis import strategies as st
 from index_oracle import IndexBatch
 from numpy.testing import assert_array_equal
 
@@ -42,6 +44,7 @@ def test_one_long_chunk_goes_round_the_rings(kernels):
     check(kernels, IndexBatch([1300], [7]))
 
 
+@pytest.mark.variant
 def test_more_work_tiles_than_threads(kernels):
     lengths = [i % 7 * (i % 50 == 3) for i in range(600)]
     check(kernels, IndexBatch(lengths, [min(length, 2) for length in lengths]))
@@ -66,6 +69,33 @@ def test_plans_of_other_gpus(backend, pretend, arch):
     check(backend, IndexBatch(*MIXED))
 
 
+@settings(max_examples=max(settings.default.max_examples // 2, 1))
+@given(st.lists(st.tuples(st.integers(0, 400), st.integers(0, 14)), max_size=6), st.integers(0, 2))
+def test_any_batch(kernels, sequences, padding):
+    check(kernels, IndexBatch([n for n, _ in sequences], [count for _, count in sequences], padding=padding))
+
+
+WAITS = {
+    "queries": (90, "      shared.query_ring.wait_until_filled(n);\n"),
+    "keys": (90, "      shared.key_ring.wait_until_filled(steps);\n"),
+    "products": (90, "      wait_for<0>(products);\n"),
+    "an empty buffer": (90, "emptied[n % SIZE].wait(n / SIZE % 2 ^ 1),"),
+    "staged queries": (80, "  __syncthreads();\n  for (int step"),
+    "the last task": (80, "  __syncthreads();  // the next task overwrites the queries\n"),
+}
+
+
+@pytest.mark.variant
+@pytest.mark.parametrize("name", WAITS)
+def test_emulator_notices_a_missing_wait(emulator_backend, pretend, plant, name):
+    arch, text = WAITS[name]
+    pretend(emulator_backend, arch, 1)
+    plant(text, text.partition("\n")[2])
+    with pytest.raises(AssertionError, match=r"not equal|index_scores on"):
+        for emulator_backend.backwards in (False, True):
+            check(emulator_backend, IndexBatch([700, 70], [7, 3]))
+
+
 def test_real_values_and_any_scales(kernels):
     batch = IndexBatch(*MIXED, real=True)
     scores, expected = kernels.get(kernels.run(cuops.IndexScores(), *batch.arguments(kernels))), batch.scores()
@@ -86,6 +116,7 @@ def test_extreme_codes_and_nan_stay_in_their_row_and_column(kernels):
     np.testing.assert_allclose(scores, expected, rtol=1e-6)
 
 
+@pytest.mark.variant
 def test_without_fill_only_what_a_query_sees_is_written(kernels):
     batch = IndexBatch(*MIXED, padding=1)
     out = kernels.put(np.full((len(batch.rows), batch.columns), 7.5, np.float32), gaps=3, shift=1)

@@ -13,9 +13,10 @@ from cuops._runtime.plan import Constants, Gpu, Plan, ceil_div, plan_launch, pow
 
 _MOST_SCORES = 2**35
 """Of a launch, with 256 more for each row. Within that, the costs of shares.cuh add up to less than 2^32."""
-_CONSUMERS = 3
-"""With the producer's warpgroup, they have 128 registers each: 64 for products, and 32 for weights."""
-_DECODE_KEY_STAGES = 12
+_CONSUMERS, _DECODE_CONSUMERS = 3, 2
+"""Beside the loaders' warpgroup, three have 128 registers a thread. Four are 2% faster, but make the loaders spill."""
+_KEY_STAGES = 8
+"""Enough to keep memory busy. With more, blocks start and end less evenly."""
 _PORTABLE_THREADS = 256
 """Of a multiprocessor, whose registers they fill."""
 
@@ -56,20 +57,21 @@ def _hopper(gpu: Gpu, scoring: Scoring, heads: int) -> _Kernel | None:
     tile_rows, query_stages = (1, 4) if is_decode else (_CONSUMERS * group_rows, 2)
     # A head or a key takes its codes and a float. Tasks, barriers and the sums of costs fit the last 1024 bytes.
     other_bytes, step_bytes = query_stages * tile_rows * padded * 132 + 1024, 64 * 132
-    key_stages = _DECODE_KEY_STAGES if is_decode else 8
     constants = {
         "PADDED_HEADS": padded,
         "GROUP_ROWS": group_rows,
         "TILE_ROWS": tile_rows,
         "STEP_KEYS": 64,
-        "START_COST": 2,
+        "START_COST": 4,
         "BOX_KEYS": box_keys,
         "QUERY_STAGES": query_stages,
-        "KEY_STAGES": key_stages,
+        "KEY_STAGES": _KEY_STAGES,
+        "EARLY_STEPS": 4,
     }
     maps = {"query_map": TensorMap(query, (1, padded, 128)), "key_map": TensorMap(codes, (1, box_keys, 128))}
-    shared_bytes = ceil_div(other_bytes + key_stages * step_bytes, 1024) * 1024
-    return _Kernel("hopper.cu", constants, 128 * (_CONSUMERS + 1), gpu.multiprocessors, maps, shared_bytes)
+    shared_bytes = ceil_div(other_bytes + _KEY_STAGES * step_bytes, 1024) * 1024
+    threads = 128 * (1 + (_DECODE_CONSUMERS if is_decode else _CONSUMERS))
+    return _Kernel("hopper.cu", constants, threads, gpu.multiprocessors, maps, shared_bytes)
 
 
 def _portable(gpu: Gpu, scoring: Scoring, heads: int) -> _Kernel:
@@ -81,7 +83,7 @@ def _portable(gpu: Gpu, scoring: Scoring, heads: int) -> _Kernel:
         "GROUP_ROWS": 1,
         "TILE_ROWS": tile_rows,
         "STEP_KEYS": 32,
-        "START_COST": 12,
+        "START_COST": 24,
     }
     return _Kernel("portable.cu", constants, _PORTABLE_THREADS // at_once, at_once * gpu.multiprocessors, {})
 

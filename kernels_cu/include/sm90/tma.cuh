@@ -35,6 +35,15 @@ template <int RANK> struct alignas(64) TensorMap {
         "r"(shared_address(to)), "r"(shared_address(&done)));
   }
 
+  // The same, but what is `read_once` leaves the L2 cache first.
+  __device__ void copy(void* to, Barrier& done, Coordinates<RANK> at, bool read_once) const {
+    u64 first, normal;
+    asm("createpolicy.fractional.L2::evict_first.b64 %0, 1.0;" : "=l"(first));
+    asm("createpolicy.fractional.L2::evict_normal.b64 %0, 1.0;" : "=l"(normal));
+    TMA("cp.async.bulk.tensor", ".shared::cluster.global.mbarrier::complete_tx::bytes.L2::cache_hint [%6],",
+        ", [%7], %8", "r"(shared_address(to)), "r"(shared_address(&done)), "l"(read_once ? first : normal));
+  }
+
   // The same into each block of the cluster whose bit is set in `ranks`, for one read of the L2 cache.
   __device__ void multicast(void* to, Barrier& done, Coordinates<RANK> at, u16 ranks) const {
     TMA("cp.async.bulk.tensor", ".shared::cluster.global.mbarrier::complete_tx::bytes.multicast::cluster [%6],",

@@ -12,6 +12,7 @@
 //   PADDED_HEADS                32, 64 or 128. The TMA pads with zeros, as it does short heads
 //   BOX_KEYS                    of one copy, which has to lie in one page
 //   QUERY_STAGES, KEY_STAGES    the sizes of the rings
+//   EARLY_STEPS                 that a block prefetches
 #include "include/mma/warpgroup.cuh"
 #include "include/ring.cuh"
 #include "include/sm90/tma.cuh"
@@ -49,6 +50,7 @@ __device__ inline void load_queries(const Params& p, Shared& shared) {
     if (lane == 0) shared.tasks[stage] = task, filled.arrive_and_expect(tile.rows * PADDED_HEADS * 128);
     if (lane < tile.rows)
       p.query_map.copy(shared.queries[stage][lane * PADDED_HEADS], filled, {0, 0, tile.first_row + lane});
+#pragma unroll 1
     for (int row = 0; row < tile.rows; ++row)
 #pragma unroll
       for (int first = 0; first < PADDED_HEADS; first += 32)
@@ -71,13 +73,13 @@ struct KeyLoader {
   const int lane = threadIdx.x % 32;
 
   // The lanes from `box` on have the pages of this step's boxes.
-  __device__ void load_step(int step, int box, int page, Range wanted) const {
+  __device__ void load_step(int step, int box, int page, Range wanted, bool read_once) const {
     const u32 stage = next % KEY_STAGES;
     const int first = step * STEP_KEYS, top = (lane - box) * BOX_KEYS;
     Barrier& filled = shared.key_ring.wait_until_empty(next);
     if (lane == 0) filled.arrive_and_expect(STEP_KEYS * 128);
     if (in_range(top, STEP_KEYS))
-      p.key_map.copy(shared.keys[stage][top], filled, {0, int(p.table.slot_of(0, first + top)), page});
+      p.key_map.copy(shared.keys[stage][top], filled, {0, int(p.table.slot_of(0, first + top)), page}, read_once);
     const float* scales = p.scales.row(__shfl_sync(FULL_WARP, page, box + 2 * lane / BOX_KEYS));
     const u32 slot = p.table.slot_of(0, first + 2 * lane);
 #pragma unroll
@@ -90,6 +92,7 @@ struct KeyLoader {
   __device__ void load(const Task& task) {
     const Range wanted = task.keys();
     const int sequence = task.tile.sequence;
+    const bool read_once = ONE_QUERY || task.tile.rows < TILE_ROWS;  // or else more tiles may have these keys
     int step = task.steps.first + (next - passed);
     int key = (step + lane / BOXES * KEY_LOADERS) * STEP_KEYS + lane % BOXES * BOX_KEYS;
     Page entry = p.table.entry_of(sequence, key, key < wanted.end);
@@ -99,7 +102,7 @@ struct KeyLoader {
       entry = p.table.entry_of(sequence, key, key < wanted.end);
 #pragma unroll 1
       for (int box = 0; box < 32 && step < task.steps.end; box += BOXES, step += KEY_LOADERS, next += KEY_LOADERS)
-        load_step(step, box, page, wanted);
+        load_step(step, box, page, wanted, read_once);
     }
     passed += task.steps.end - task.steps.first;
   }
@@ -108,6 +111,28 @@ struct KeyLoader {
     shared.shares.for_each_task(p.rows, [&](const Task& task) { load(task); });
   }
 };
+
+// Memory would idle while the blocks find their shares. So a warp of each has the L2 cache fetch some of the sequences'
+// first keys, whoever will take them. It comes before the PDL wait, where it may read any values.
+__device__ inline void prefetch_keys(const Params& p) {
+  constexpr u32 BOXES = lesser(32, EARLY_STEPS * STEP_KEYS / BOX_KEYS);
+  const Batch<>& batch = p.rows.batch;
+  if (!LENGTHS || threadIdx.x % 32 >= BOXES || batch.sequences == 0) return;
+  const u32 box = threadIdx.x % 32 * gridDim.x + blockIdx.x, sequence = box % batch.sequences;
+  const int key = box / batch.sequences * BOX_KEYS, slot = p.table.slot_of(0, key);
+  if (key / PAGE >= p.table.width) return;
+  const Length length = peek(batch.lengths.row(sequence));
+  const Page page = peek(p.table.entries.row(sequence, key / PAGE));
+  if ((key < length / RATIO) & in_range(page, p.table.pages)) p.key_map.prefetch({0, slot, int(page)});
+}
+
+// Every instruction of a step shows in its time. This keeps the compiler from working a value out again in each.
+template <class T> __device__ T computed_once(const T& value) {
+  auto words = bit_cast<Vec<u32, sizeof(T) / 4>>(value);
+#pragma unroll
+  for (int i = 0; i < int(sizeof(T) / 4); ++i) words[i] = opaque(words[i]);
+  return bit_cast<T>(words);
+}
 
 struct Consumer {
   // In the end a lane has one key's scores for every other row of the group.
@@ -154,10 +179,10 @@ struct Consumer {
 #pragma unroll
     for (int i = 0; i < OWN_ROWS; ++i) {
       const int row = 2 * i + threadIdx.x / 2 % 2;
-      writers[i] = p.writer(task.tile, row < GROUP_ROWS ? group * GROUP_ROWS + row : TILE_ROWS);
+      writers[i] = computed_once(p.writer(task.tile, row < GROUP_ROWS ? group * GROUP_ROWS + row : TILE_ROWS));
     }
     const u64 heads = describe_rows(shared.queries[stage][group * GROUP_HEADS]);
-    const int own_key = threadIdx.x % 128 / 32 * 16 + row_of_lane(threadIdx.x % 2);
+    const int own_key = opaque(threadIdx.x % 128 / 32 * 16 + row_of_lane(threadIdx.x % 2));
 #pragma unroll 1
     for (int step = task.steps.first; step < task.steps.end; ++step, ++steps) {
       shared.key_ring.wait_until_filled(steps);
@@ -192,10 +217,11 @@ extern "C" __global__ void __launch_bounds__(THREADS, 1) index_scores(const __gr
     shared.query_ring.initialize(LOADER_ARRIVALS, 128 * CONSUMERS);
     shared.key_ring.initialize(LOADER_ARRIVALS, 128 * CONSUMERS);
     publish_barriers();
-    p.query_map.prefetch_map(), p.key_map.prefetch_map();
   }
-  if (warp == 4 * CONSUMERS) p.prefetch_table();
-  prefetch_parameters(static_cast<const Problem&>(p));
+  // The first warps have tiles to add up, and the last ones have time.
+  if (warp == 4 * CONSUMERS) p.key_map.prefetch_map(), p.query_map.prefetch_map(), p.prefetch_table();
+  if (warp == 4 * CONSUMERS + 1) prefetch_keys(p);
+  if (warp == 4 * CONSUMERS + 2) prefetch_parameters(static_cast<const Problem&>(p));
   p.pdl.wait_and_release();
   shared.shares.add_up(p.rows);
   __syncthreads();

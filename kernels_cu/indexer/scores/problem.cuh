@@ -18,7 +18,7 @@ struct RowWriter {
   Range keys;
 
   __device__ void write(int key, float score) const {
-    if (keys.holds(key)) row[FROM_START ? key - keys.first : key] = score;
+    if (keys.holds(key)) __stwb(row + u32(FROM_START ? key - keys.first : key), score);
   }
 };
 

@@ -6,7 +6,7 @@
 //
 // Compiled in, beside the constants of rows.cuh:
 //   STEP_KEYS
-//   GROUP_ROWS   a step costs 1 for so many rows
+//   GROUP_ROWS   a step costs 2 for so many rows
 //   START_COST   of a tile, whose queries have to be loaded
 //   THREADS
 #pragma once
@@ -22,15 +22,13 @@ struct Task {
 
 // A tile's stretch of the line.
 struct Stretch {
-  static constexpr u32 LEAST_STEP_COST = 2;  // with fewer rows, a step waits for memory
+  static constexpr u32 LEAST_STEP_COST = 3;  // with one group of rows, a step waits for memory
   Range steps;
   u32 step_cost;
 
   __device__ Stretch(const Tile& tile)
       : steps{tile.keys.first / STEP_KEYS, tile.keys.is_empty() ? 0 : ceil_div(tile.keys.end, STEP_KEYS)},
-        step_cost(TILE_ROWS > LEAST_STEP_COST * GROUP_ROWS
-                      ? greater<u32>(ceil_div(tile.rows, GROUP_ROWS), LEAST_STEP_COST)
-                      : LEAST_STEP_COST) {}
+        step_cost(greater<u32>(TILE_ROWS > GROUP_ROWS ? 2 * ceil_div(tile.rows, GROUP_ROWS) : 0, LEAST_STEP_COST)) {}
 
   __device__ u32 cost() const { return steps.is_empty() ? 0 : START_COST + (steps.end - steps.first) * step_cost; }
 
@@ -52,15 +50,16 @@ struct Shares {
   __device__ void add_up(const Rows& rows) {
     const int warp = threadIdx.x / 32, first = warp * segment_tiles(rows);
     u32 cost = 0;
+#pragma unroll 1
     for (int i = threadIdx.x % 32; i < segment_tiles(rows); i += 32) cost += Stretch(rows.tile(first + i)).cost();
-    cost = reduce_lanes<32>(cost, [](u32 a, u32 b) { return a + b; });
+    cost = sum_of_warp(cost);
     if (threadIdx.x % 32 == 0) segment_costs[warp] = cost;
   }
 
   // Calls visit(task) for each of this block's tasks. A whole warp calls it, and looks at 32 tiles at a time.
   template <class Visit> __device__ __forceinline__ void for_each_task(const Rows& rows, Visit visit) const {
     const u32 lane = threadIdx.x % 32, own = lane < WARPS ? segment_costs[lane] : 0, ends = warp_running_sum(own);
-    const u32 total = __shfl_sync(FULL_WARP, ends, 31), share = ceil_div(total, gridDim.x);
+    const u32 total = sum_of_warp(own), share = ceil_div(total, gridDim.x);
     const u32 from = blockIdx.x * share, to = lesser(from + share, total);
     if (from >= to) return;
     const u32 segment = __ffs(__ballot_sync(FULL_WARP, ends > from)) - 1;
