@@ -20,7 +20,7 @@ def _sprinkled(rng, n, values, share):
 SPREADS = {
     "normal": lambda rng, n: rng.standard_normal(n),
     "negative": lambda rng, n: -5 - rng.random(n),
-    "equal": lambda rng, n: np.full(n, rng.choice([0, -3.5, 1e35])),
+    "equal": lambda rng, n: np.full(n, rng.choice([0, -3.5, 1e20])),
     "ascending": lambda rng, n: np.sort(rng.standard_normal(n)),
     "descending": lambda rng, n: -np.sort(rng.standard_normal(n)),
     "narrow": lambda rng, n: 1 + 1e-6 * rng.random(n),

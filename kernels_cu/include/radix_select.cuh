@@ -16,14 +16,6 @@ __device__ inline float value_of(int key) { return bit_cast<float>(key < 0 ? 0x8
 
 constexpr int HIGHEST_KEY = 0x7fffffff;  // a NaN's
 
-// The r-th largest key of a warp's lanes.
-__device__ inline int rth_of_warp(int key, int r) {
-  int above = 0;
-#pragma unroll
-  for (int lane = 0; lane < 32; ++lane) above += __shfl_sync(FULL_WARP, key, lane) > key;
-  return min_of_warp(above < r ? key : HIGHEST_KEY);
-}
-
 // In shared memory.
 struct alignas(16) RadixCounts {
   static constexpr int BITS = 8, BINS = 1 << BITS;
@@ -36,9 +28,11 @@ struct RadixBin {
   u32 keys, keys_above;
 };
 
-// For a warp, whose lanes have the counts of OWN bins each. Lane 0 has the highest.
-template <int OWN> __device__ RadixBin bin_of_kth(const Vec<u32, OWN>& own, u32 k) {
-  const int lowest = (31 - int(threadIdx.x % 32)) * OWN;
+// Every warp finds it for itself. Lane 0 takes the highest bins.
+__device__ inline RadixBin bin_of_kth(const u32* counts, u32 k) {
+  constexpr int OWN = RadixCounts::BINS / 32;
+  const int lane = threadIdx.x % 32, lowest = (31 - lane) * OWN;
+  const Vec<u32, OWN> own = load<OWN, 4>(counts + lowest);
   u32 sum = 0;
 #pragma unroll
   for (int i = 0; i < OWN; ++i) sum += own[i];
@@ -57,7 +51,7 @@ template <int OWN> __device__ RadixBin bin_of_kth(const Vec<u32, OWN>& own, u32 
 // `visit(key)` for each of this thread's keys, and may leave out those below `least`.
 template <class Team, class ForEachKey>
 __device__ int radix_select(RadixCounts& counts, u32 k, int low, int high, ForEachKey for_each_key) {
-  constexpr int BINS = RadixCounts::BINS, OWN = BINS / 32;
+  constexpr int BINS = RadixCounts::BINS;
   // The answer is from low to high, and k counts on from the keys above high. Keys at `low` itself need no counting.
   while (low < high) {
     const u32 first = u32(low) + 1, span = u32(high) - first;
@@ -78,7 +72,7 @@ __device__ int radix_select(RadixCounts& counts, u32 k, int low, int high, ForEa
     }
     Team::sync();
 
-    const RadixBin bin = bin_of_kth(load<OWN, 4>(counts.of_team + (31 - threadIdx.x % 32) * OWN), k);
+    const RadixBin bin = bin_of_kth(counts.of_team, k);
     if (bin.index < 0) break;
     const u32 start = u32(bin.index) << shift;
     low = first + start;

@@ -44,6 +44,18 @@ __device__ inline u32 warp_running_sum(u32 value) {
   return value;
 }
 
+struct RunningSum { u32 before, total; };
+
+// The sum of the values of a block's earlier threads, and of all. `warp_sums` has a word of shared memory for each
+// warp, and is in use until the block's next barrier.
+template <int WARPS> __device__ RunningSum block_running_sum(u32 value, u32 (&warp_sums)[WARPS]) {
+  const u32 lane = threadIdx.x % 32, warp = threadIdx.x / 32, through_lane = warp_running_sum(value);
+  if (lane == 31) warp_sums[warp] = through_lane;
+  __syncthreads();
+  const u32 sum = lane < WARPS ? warp_sums[lane] : 0;
+  return {sum_of_warp(lane < warp ? sum : 0) + through_lane - value, sum_of_warp(sum)};
+}
+
 struct RunningMax { int own, total; };
 
 // The maximum of the values, none negative, of a block's threads up to this one, and of all of them.

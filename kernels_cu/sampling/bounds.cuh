@@ -10,6 +10,14 @@ struct Bounds {
   float floor;    // finite
 };
 
+// The r-th largest key of a warp's lanes.
+__device__ inline int rth_of_warp(int key, int r) {
+  int above = 0;
+#pragma unroll
+  for (int lane = 0; lane < 32; ++lane) above += __shfl_sync(FULL_WARP, key, lane) > key;
+  return reduce_lanes<32>(above < r ? key : HIGHEST_KEY, lesser<int>);
+}
+
 struct WarpKeys { int largest, rth; };
 
 // The j-th largest `rth` of the team's warps. Each block ranks all of them, with a few lanes for each.

@@ -4,6 +4,7 @@ import dataclasses
 
 import numpy as np
 import pytest
+import samples
 import top_k_oracle as oracle
 from backends import BFLOAT16, Emulator
 from hypothesis import given
@@ -11,10 +12,12 @@ from hypothesis import strategies as st
 from top_k_oracle import SPREADS, spread_rows
 
 import cuops
+from cuops._arrays import Layout
 from cuops._core import Op, index, read, written
 from cuops._ops.indexer import selection
 from cuops._ops.indexer.selection import Selection, Slots, Team
 from cuops._ops.indexer.top_k import selection_job
+from cuops._runtime import compiler
 
 K = 512
 
@@ -65,7 +68,9 @@ def test_short_rows_beside_long_ones(backend):
     assert chosen[1:4].tolist() == [[-1] * K, [-1] * K, [0] + [-1] * (K - 1)]
 
 
-@pytest.mark.parametrize("columns", [601, 5003, 12001, 40001], ids=["short", "one block", "a cluster", "two windows"])
+@pytest.mark.parametrize(
+    "columns", [509, 601, 5003, 12001, 40001], ids=["short", "just long", "one block", "a cluster", "two windows"]
+)
 def test_every_spread(backend, columns):
     check(backend, spread_rows(columns))
 
@@ -91,6 +96,34 @@ def test_any_rows_agree_with_a_stable_sort(backend, names, columns, shift, seed)
 def test_numpy_agrees_with_a_stable_sort_at_any_k(k, columns, seed):
     scores = spread_rows(columns, seed=seed)
     np.testing.assert_array_equal(cuops.TopK(k)(scores), oracle.top_k(scores, k))
+
+
+@pytest.mark.parametrize("backend", ["emulator"], indirect=True)
+def test_usual_spreads_need_no_radix_selection(backend, plant):
+    """Which would take twice as long."""
+    plant("return select_by_radix(crossing.wanted, keys);", "__builtin_trap();")
+    names = ["normal", "negative", "equal", "ascending", "descending", "narrow", "ties of a few", "masked by a number"]
+    for columns in (5003, 40001):
+        check(backend, spread_rows(columns, names=names))
+    with pytest.raises(AssertionError, match="top_k on"):
+        check(backend, spread_rows(5003, names=["subnormal"]))
+
+
+@pytest.mark.parametrize("backend", ["emulator"], indirect=True)
+def test_warps_that_run_ahead(backend, monkeypatch):
+    monkeypatch.setattr("emulator.EMULATOR.runs_ahead", True)
+    check(backend, spread_rows(40001), K, [40001, 5003, 300] * 5 + [40001])
+
+
+@pytest.mark.parametrize("arch", [90, *(pytest.param(arch, marks=pytest.mark.variant) for arch in (75, 80, 120))])
+def test_each_team_compiles_without_spills(arch):
+    scores, out = Layout.new("scores", "float32", (4, 9000)), Layout.new("out", "int32", (4, 2048))
+    rows, table = Layout.new("lengths", "int32", (4,)), Layout.new("table", "int32", (4, 9))
+    for plan in selection.selection_alternatives(
+        samples.gpu(arch), Selection(scores, out, rows, Slots(table, 64, rows))
+    ):
+        _, log = compiler.compile_cubin(plan.source, f"sm_{arch}", "--ptxas-options=-v")
+        assert " 0 bytes spill stores" in log and "warning" not in log, log
 
 
 def test_rows_that_lie_far_apart(backend):

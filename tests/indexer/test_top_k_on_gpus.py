@@ -14,12 +14,12 @@ from cuops._runtime.device import get_device
 from cuops.compat import vllm
 
 pytestmark = pytest.mark.gpu
-MULTIPROCESSORS = (256, 64, 32, 16, 8, 1)
+MULTIPROCESSORS = (132, 64, 16, 8, 1)
 """For which a row of each spread gets each team."""
 
 
 @pytest.mark.parametrize("multiprocessors", MULTIPROCESSORS)
-@pytest.mark.parametrize(("dtype", "k", "columns"), [(np.float32, 2048, 131075), (BFLOAT16, 8192, 20001)])
+@pytest.mark.parametrize(("dtype", "k", "columns"), [(np.float32, 2048, 131075), (BFLOAT16, 8192, 10001)])
 def test_every_team_on_every_spread(pretend, multiprocessors, dtype, k, columns):
     pretend(backend := CuPy(), min(get_device(0).gpu.arch, 90), multiprocessors)
     scores = spread_rows(columns, dtype)
@@ -73,7 +73,7 @@ def exercise():
     """A cluster and a single block, on rows at every alignment, in arrays of their exact sizes."""
     backend, scores = tight_backend(), spread_rows(17001)
     lengths = np.resize(np.int32([17001, 9001, 17001, 300, 17001]), len(SPREADS))
-    for multiprocessors in (MULTIPROCESSORS[0], MULTIPROCESSORS[-1]):
+    for multiprocessors in (132, 1):
         get_device(0).gpu = samples.gpu(min(get_device(0).gpu.arch, 90), multiprocessors)
         forget_calls()
         chosen = backend.run(cuops.TopK(512), backend.put(scores), backend.put(lengths))

@@ -97,31 +97,41 @@ def _slots_of(keys: NDArray[np.intp], row: int, slots: Slots) -> NDArray[np.int6
 
 
 class Team(NamedTuple):
-    """Who takes a row."""
+    """The blocks that share a row, and the threads of each."""
 
     blocks: int
     threads: int
-    batch: int = 2
-    resident: int = 1024
-    prefetch: int = 0
-    early: int = 0
-    alone: int = MAX_K
+    prefetch: int = 8192
+    """The scores that are asked for before a row's length is known."""
+
+
+_FOR_SHORT_ROWS, _LONGEST_SHORT = Team(1, 128, prefetch=0), 10240
+"""With more rows in flight, their waits overlap. Longer ones would leave the L2 cache before their second pass."""
 
 
 def _teams(gpu: Gpu) -> list[tuple[int, Team]]:
-    """Each with the most rows for which it is chosen."""
+    """Each with the most rows for which it is chosen. Up to those, clusters of eight and four fit an H100 at once."""
     count = gpu.multiprocessors
-    clusters = [(count // 8, Team(8, 512)), (count // 2, Team(2, 1024))] if gpu.arch >= 90 else []
-    return [*clusters, (count, Team(1, 1024)), (2 * count, Team(1, 512)), (MAX_INT, Team(1, 256))]
+    if gpu.arch < 90:
+        return [(count, Team(1, 1024)), (MAX_INT, Team(1, 512))]
+    return [
+        (count // 5, Team(8, 512, prefetch=0)),  # so few rows are mostly in the L2 cache
+        (2 * count // 5, Team(4, 512)),
+        (count, Team(2, 512)),
+        (MAX_INT, Team(1, 512)),
+    ]
 
 
 def plan_selection(gpu: Gpu, selection: Selection) -> Plan:
-    return _plan(gpu, selection, next(team for most, team in _teams(gpu) if selection.scores.shape[0] <= most))
+    rows, columns = selection.scores.shape
+    if rows > 2 * gpu.multiprocessors and columns <= _LONGEST_SHORT:
+        return _plan(gpu, selection, _FOR_SHORT_ROWS)
+    return _plan(gpu, selection, next(team for most, team in _teams(gpu) if rows <= most))
 
 
 def selection_alternatives(gpu: Gpu, selection: Selection) -> list[Plan]:
-    """A plan for each module that some number of rows needs."""
-    return [_plan(gpu, selection, team) for _, team in _teams(gpu)]
+    """A plan for each module that some number or length of rows needs."""
+    return [_plan(gpu, selection, team) for team in [_FOR_SHORT_ROWS, *(team for _, team in _teams(gpu))]]
 
 
 def _plan(gpu: Gpu, selection: Selection, team: Team) -> Plan:
@@ -132,21 +142,19 @@ def _plan(gpu: Gpu, selection: Selection, team: Team) -> Plan:
     table, page_size, sequences = slots or (None, 0, None)
     batch = Batch(rows, rows, 1, columns, lengths=lengths, table=table, page_size=page_size, bad_page=BAD_PAGE)
     window = min(128 * team.threads, 2**16)
-    shared_bytes = 4 * k + window // 4 + 10 * 1024 + team.blocks * team.threads
+    shared_bytes = 4 * k + window // 4 + 11 * 1024 + team.blocks * team.threads
     constants: Constants = {
         **batch.constants(),
         "Score": scores.dtype,
         "K": k,
+        "DRAFTS": drafts,
         "CLAMPS": bad_length is None,
         "STARTS": starts is not None,
         "SEQUENCES": sequences is not None,
-        "BATCH": team.batch,
         "WINDOW": window,
-        "LONGEST_ALONE": max(team.alone, k),
+        "LONGEST_ALONE": MAX_K,
         "SHARED_BYTES": shared_bytes,
-        "RESIDENT": team.resident,
         "PREFETCH": team.prefetch,
-        "EARLY_LINES": team.early,
     }
     absent = Layout.null("int32")
     fields: Fields = {
@@ -155,7 +163,6 @@ def _plan(gpu: Gpu, selection: Selection, team: Team) -> Plan:
         "lengths": (lengths or absent).elements(),
         "rows": Int(rows),
         "columns": Int(columns),
-        "drafts": Int(drafts),
         "starts": indices(starts or absent),
         "sequences": indices(sequences or absent),
         "table": batch.table_fields(slots.pages if slots else 0),

@@ -41,7 +41,8 @@ class _TopKOfLogits(Op):
         checks.dtype(out, ("int32",))
         if out.ndim != 2 or out.shape[0] < rows or out.shape[1] != self.k:
             raise checks.wrong_shape(out, f"[at least {rows}, {self.k}]")
-        return Selection(*[checks.contiguous_rows(array).narrow(0, 0, rows) for array in (logits, out)])
+        scores, chosen = (checks.contiguous_rows(array).narrow(0, 0, rows) for array in (logits, out))
+        return Selection(scores, chosen)
 
 
 @dataclass(frozen=True)

@@ -4,7 +4,7 @@
 #pragma once
 #include "indexer/top_k/marks.cuh"
 
-constexpr int SECTION = 32, BINS = 32 * SECTION;
+constexpr int BINS = 1024;
 
 // Of equal width. The two at the ends take all scores beyond them, and bin 0 takes NaN too.
 struct Bins {
@@ -32,25 +32,25 @@ __device__ inline StoredGroup sample_of(const Row& row) {
   return row.group(u64(row.places.end) * (2 * threadIdx.x + 1) / (64 * GROUP));
 }
 
-// For one warp: bins around the likely value of the K-th largest score. Huge ones, such as a mask's, are left out.
+// For one warp: bins around the likely value of the K-th largest score.
 __device__ inline Bins fit_bins(const Group& sample, int length) {
-  constexpr float HUGE_SCORE = 0x1p100f;
-  float least = HUGE_SCORE, most = -HUGE_SCORE;
+  // Scores beyond these would stretch the bins too far. Masks have such values.
+  constexpr float LOWEST = -9999, HIGHEST = 0x1p100f;
+  // A lane's `top` is the best of so many scores as hold one chosen one on average. Hardly ever are all 32 chosen.
+  float least = HIGHEST, most = LOWEST, top = LOWEST;
 #pragma unroll
-  for (int i = 0; i < GROUP; ++i)
-    if (fabsf(sample[i]) < HUGE_SCORE) least = fminf(least, sample[i]), most = fmaxf(most, sample[i]);
-  least = value_of(min_of_warp(key_of(least))), most = value_of(max_of_warp(key_of(most)));
-  if (most < least) least = most = 0;
+  for (int i = 0; i < GROUP; ++i) {
+    const float score = LOWEST < sample[i] && sample[i] < HIGHEST ? sample[i] : not_a_number();
+    least = fminf(least, score), most = fmaxf(most, score);
+    if (length >= greater(i + 1, 2) * K) top = most;
+  }
+  const bool have_tops = __ballot_sync(FULL_WARP, top == LOWEST) == 0;
+  const float high = value_of(max_of_warp(key_of(most)));
+  const float low = fminf(value_of(min_of_warp(key_of(have_tops ? top : least))), high);
 
-  // Of 32 scores, so many are hardly ever among the K largest. With no such rank, the bins start below the sample.
-  const int rank = 8 + int(__fdividef(48 * K, length));
-  const int key = rth_of_warp(fabsf(sample[0]) < HUGE_SCORE ? key_of(sample[0]) : NO_KEY, rank);
-  const float low = rank <= 32 && key != NO_KEY ? value_of(key) : least - (most - least) / 2;
-
-  // The row's tail reaches past the sample's. And over fewer floats, the offset would be too coarse.
-  const float span = fmaxf(fmaxf(1.75f * (most - low), 0x1p-15f * fabsf(low)), 1 / HUGE_SCORE);
-  const float scale = __fdividef(1, span);
-  return {scale, fmaf(-low, scale, 1.0f / 64)};
+  // The row's tails reach past the sample's. And over fewer floats, the offset would be too coarse.
+  const float scale = __fdividef(1, fmaxf(fmaxf(1.75f * (high - low), 0x1p-15f * fabsf(low)), 1 / HIGHEST));
+  return {scale, fmaf(-low, scale, 1.0f / 16)};
 }
 
 // Of a word in shared memory, over the team's blocks and over those before this one.
@@ -76,8 +76,10 @@ struct Crossing {
 
 // In shared memory.
 struct alignas(16) Histogram {
+  static constexpr int OWN = BINS / THREADS, SECTION = BINS / 32;
   u32 of_bin[BINS];
-  u32 of_section[32];  // from the highest down
+  u32 above_section[32];
+  u32 warp_sums[THREADS / 32];
 
   // With K scores in bin 0, the K-th largest is in some bin.
   __device__ void clear() {
@@ -90,33 +92,38 @@ struct alignas(16) Histogram {
     if (ARCH >= 80 || bin > 0) atomicAdd(&of_bin[bin], 1);
   }
 
-  // For one warp, when its block has counted. The lanes start in different banks.
-  __device__ void sum_sections() {
-    const u32 lane = threadIdx.x;
+  // For the whole team, when its counts are in. One thread of each block calls `found(crossing)`.
+  template <class Team, class Found> __device__ void find_crossing(u32 warp, Found found) {
+    const auto try_bin = [&](int bin, Sums above, Sums through) {
+      if (above.of_team < K && K <= through.of_team)
+        found(Crossing{bin, through.of_team - above.of_team, K - above.of_team, above.before,
+                       through.before - above.before});
+    };
+
+    // Each thread takes a run of bins, from the highest down.
+    const int first = BINS - OWN * (threadIdx.x + 1);
+    const auto own = load<OWN, 4>(of_bin + first);
     u32 sum = 0;
 #pragma unroll
-    for (int i = 0; i < SECTION; i += 4) {
-      const auto four = load<4>(of_bin + (31 - lane) * SECTION + (4 * lane + i) % SECTION);
-      sum += four[0] + four[1] + four[2] + four[3];
+    for (int i = 0; i < OWN; ++i) sum += own[i];
+    u32 above = block_running_sum(sum, warp_sums).before;
+    if constexpr (Team::BLOCKS == 1) {
+      if (K <= above || above + sum < K) return;
+#pragma unroll
+      for (int i = OWN - 1; i >= 0; above += own[i--]) try_bin(first + i, {above, 0}, {above + own[i], 0});
+    } else {
+      // Each bin takes in those above it. One warp can then search the team's, in two trips to the other blocks.
+      if ((first + OWN) % SECTION == 0) above_section[first / SECTION] = above;
+#pragma unroll
+      for (int i = OWN - 1; i >= 0; --i) of_bin[first + i] = above += own[i];
+      Team::publish();
+      if (warp > 0) return;
+      const u32 lane = threadIdx.x;
+      const Sums sections = sum_blocks<Team>(above_section[lane]);
+      const int section = __popc(__ballot_sync(FULL_WARP, sections.of_team >= K)), bin = section * SECTION + lane;
+      const Sums through = sum_blocks<Team>(of_bin[bin]);
+      const Sums above_all = shuffle(sections, section), through_next = shuffle(through, (lane + 1) % 32);
+      try_bin(bin, lane == 31 ? above_all : through_next, through);
     }
-    of_section[lane] = sum;
-  }
-
-  // For the same warp, when all blocks have done that. Only one section's bins have to travel between blocks.
-  template <class Team> __device__ Crossing crossing() {
-    const int lane = threadIdx.x;
-    const Sums sections = sum_blocks<Team>(of_section[lane]);
-    const RadixBin section = bin_of_kth<1>({sections.of_team}, K);
-    const int first = section.index * SECTION;
-    const Sums bins = sum_blocks<Team>(of_bin[first + 31 - lane]);
-    const RadixBin bin = bin_of_kth<1>({bins.of_team}, K - section.keys_above);
-
-    Crossing found = {first + bin.index, bin.keys, K - section.keys_above - bin.keys_above, 0, 0};
-    if constexpr (Team::BLOCKS > 1) {
-      const u32 in_sections = 31 - lane > section.index ? sections.before : 0;
-      found.above_before = sum_of_warp(in_sections + (31 - lane > bin.index ? bins.before : 0));
-      found.within_before = shuffle(bins.before, 31 - bin.index);
-    }
-    return found;
   }
 };

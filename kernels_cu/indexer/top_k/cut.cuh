@@ -2,18 +2,41 @@
 //
 // One pass counts the scores in bins, and a second marks them against the bin of the K-th largest. Then there are three
 // ways to settle that bin. It usually has a few scores, which are compared with each other. If it has many, they are
-// usually equal. And if they are not, a radix selection takes up to five more passes, over their groups alone but for
-// the last.
+// usually equal. And if they are not, a radix selection takes up to four passes over their groups, and a last pass
+// marks the row anew.
 #pragma once
 #include "indexer/top_k/bins.cuh"
 
-constexpr int FEW = lesser(THREADS, 256);
+constexpr int FEW = 256;
 
 // The few scores of the bin, listed block by block. Within a block their order varies, and no result depends on it.
 struct alignas(16) Finalists {
-  u32 own_keys[FEW], all_keys[FEW];  // the former has 0 for those of other blocks
+  u32 own_keys[FEW], all_keys[FEW];  // counted from NO_KEY. Unused ones are 0, as are other blocks' in the former
   u32 places[FEW];                   // from the start of the block's part
   u32 next;
+
+  __device__ void clear() {
+    if (threadIdx.x < FEW / 4) reinterpret_cast<uint4*>(own_keys)[threadIdx.x] = {};
+  }
+
+  __device__ void add(int key, u32 place) {
+    const u32 entry = atomicInc(&next, FEW);  // for atomicAdd, the lanes would first add up among themselves
+    own_keys[entry] = key - u32(NO_KEY), places[entry] = place;
+  }
+
+  // How many of the first `count` keys are above this one, and equal to it. Each run of LANES lanes asks about one.
+  static constexpr int LANES = 8, STEP = 4 * LANES;
+  __device__ static Sides rank(const u32* keys, u32 count, u32 key) {
+    u32 both = 0;
+#pragma unroll 1
+    for (u32 first = 0; first < count; first += STEP) {
+      const auto rivals = load<4>(keys + first + threadIdx.x % LANES * 4);
+#pragma unroll
+      for (int i = 0; i < 4; ++i) both += rivals[i] > key ? 1 << 16 : rivals[i] == key;
+    }
+    both = reduce_lanes<LANES>(both, [](u32 a, u32 b) { return a + b; });
+    return {both >> 16, both & 0xffff};
+  }
 };
 
 struct Outcome {
@@ -41,14 +64,12 @@ template <class Team> class CutFinder {
 
   __device__ Outcome find() {
     StoredGroup sample;
-    if (is_first_warp) sample = sample_of(row);
-    Shuttle shuttle(row, part);
-    if (PREFETCH)
-      for (int group = part.first + BATCH * THREADS + threadIdx.x * (16 / sizeof(Score)); group < lesser(part.end - 4, part.first + PREFETCH); group += THREADS * (16 / sizeof(Score))) prefetch(row.origin + group * GROUP);
+    if (warp == 0) sample = sample_of(row);
+    Shuttle<BATCH> shuttle(row, part);
     shared.histogram.clear();
-    if (Team::BLOCKS > 1 && threadIdx.x < FEW) shared.finalists.own_keys[threadIdx.x] = 0;
-    if (is_first_warp) {
-      const Bins fitted = fit_bins(widen<float>(sample), row.length());
+    shared.finalists.clear();
+    if (warp == 0) {
+      const Bins fitted = fit_bins(sample.widened(), row.length());
       if (threadIdx.x == 0) shared.bins = fitted;
     }
     __syncthreads();
@@ -60,15 +81,20 @@ template <class Team> class CutFinder {
     });
     const Crossing crossing = find_crossing();
 
-    const bool are_few = crossing.bin > 0 && crossing.scores <= FEW;
-    Keys keys = {HIGHEST_KEY, FLOOR_KEY};
-    shuttle.pass([&](int index, const Group& scores) {
+    const auto mark = [&](int index, const Group& scores) {
       const Sides bits = bins.sides_of(scores, crossing.bin);
       shared.marks.set(index - part.first, bits);
-      if (bits.at) are_few ? add_finalists(index, scores, bits.at) : keys.include(scores, bits.at);
-    });
-    if (are_few) return compare_finalists(crossing);
+      return bits.at;
+    };
+    if (crossing.bin > 0 && crossing.scores <= FEW) {
+      shuttle.pass(mark, [&](int place) { shared.finalists.add(key_of(row[place]), place - part.first * GROUP); });
+      return compare_finalists(crossing);
+    }
 
+    Keys keys = {HIGHEST_KEY, FLOOR_KEY};
+    shuttle.pass([&](int index, const Group& scores) {
+      if (const u32 bits = mark(index, scores)) keys.include(scores, bits);
+    });
     keys = team.fold(team.gather(Keys{min_of_warp(keys.least), max_of_warp(keys.most)}), Keys::around);
     if (crossing.bin > 0 && keys.least == keys.most)
       return {{keys.most, crossing.wanted}, {crossing.above_before, crossing.within_before}};
@@ -76,11 +102,14 @@ template <class Team> class CutFinder {
   }
 
  private:
+  // A block that its cluster has left alone has a short row, and less code makes that quicker.
+  static constexpr int BATCH = Team::BLOCKS < CLUSTER ? lesser(LONGEST_ALONE / (GROUP * THREADS), 4) : 4;
+
   const Row row;
   const Range part;
   Workspace& shared;
   Team team;
-  const bool is_first_warp = uniform_warp() == 0;
+  const u32 warp = uniform_warp();
 
   // The least and the most of some scores that may be chosen.
   struct Keys {
@@ -97,57 +126,40 @@ template <class Team> class CutFinder {
 
   __device__ Crossing find_crossing() {
     __syncthreads();
-    if (is_first_warp) shared.histogram.sum_sections();
-    if (Team::BLOCKS > 1) Team::publish();
-    if (is_first_warp) {
-      const Crossing found = shared.histogram.crossing<Team>();
-      if (threadIdx.x == 0) {
-        shared.crossing = found;
-        shared.finalists.next = found.within_before;
-        shared.outcome.before = {found.above_before, 0};
-      }
-    }
+    shared.histogram.find_crossing<Team>(warp, [&](const Crossing& found) {
+      shared.crossing = found;
+      shared.finalists.next = found.within_before;
+      shared.outcome.before = {found.above_before, 0};
+    });
     __syncthreads();
     return shared.crossing;
   }
 
-  __device__ void add_finalists(int group, const Group& scores, u32 bits) {
-#pragma unroll 1
-    for (; bits; bits &= bits - 1) {
-      const int own = __ffs(bits) - 1, entry = atomicInc(&shared.finalists.next, ~0u);
-      float score = scores[0];
-#pragma unroll
-      for (int i = 1; i < GROUP; ++i) score = i == own ? scores[i] : score;  // or else they could not be in registers
-      shared.finalists.own_keys[entry] = key_of(score);
-      shared.finalists.places[entry] = (group - part.first) * GROUP + own;
-    }
-  }
-
-  // Every block compares all of them, with a thread to each.
+  // Every block compares all of them.
   __device__ Outcome compare_finalists(const Crossing& crossing) {
     Finalists& finalists = shared.finalists;
-    const u32 entry = threadIdx.x;
     Team::publish();
     if constexpr (Team::BLOCKS > 1) {
-      if (entry < crossing.scores) finalists.all_keys[entry] = sum_blocks<Team>(finalists.own_keys[entry]).of_team;
+#pragma unroll 1
+      for (u32 entry = threadIdx.x; entry / Finalists::STEP * Finalists::STEP < crossing.scores; entry += THREADS)
+        finalists.all_keys[entry] = sum_blocks<Team>(finalists.own_keys[entry]).of_team;
       __syncthreads();
     }
-    if (entry < crossing.scores) {
-      const u32* const keys = Team::BLOCKS > 1 ? finalists.all_keys : finalists.own_keys;
-      const int key = keys[entry];
-      u32 higher = 0, equal = 0, equal_before = 0;
-#pragma unroll 8
-      for (u32 other = 0; other < crossing.scores; ++other) {
-        const int rival = keys[other];
-        higher += rival > key, equal += rival == key, equal_before += rival == key && other < entry;
-      }
-      const bool is_above = higher + equal < crossing.wanted, is_tied = !is_above && higher < crossing.wanted;
-      if (is_tied && equal_before == 0) shared.outcome.cut = {key, crossing.wanted - higher};
+    const u32* const keys = Team::BLOCKS > 1 ? finalists.all_keys : finalists.own_keys;
+    const u32 end_of_own = finalists.next;
+#pragma unroll 1
+    for (u32 first = warp * (32 / Finalists::LANES); first < crossing.scores; first += THREADS / Finalists::LANES) {
+      const u32 entry = first + threadIdx.x % 32 / Finalists::LANES, key = keys[entry], place = finalists.places[entry];
+      const Sides rivals = Finalists::rank(keys, crossing.scores, key);
+      if (threadIdx.x % Finalists::LANES || entry >= crossing.scores) continue;
+      const bool is_above = rivals.above + rivals.at < crossing.wanted;
+      const bool is_tied = !is_above && rivals.above < crossing.wanted;
+      if (is_tied) shared.outcome.cut = {int(key + u32(NO_KEY)), crossing.wanted - rivals.above};  // the same from each
       Sides& before = shared.outcome.before;
       if (Team::BLOCKS > 1 && entry < crossing.within_before) {
-        if (is_above || is_tied) atomicAdd(is_above ? &before.above : &before.at, 1);
-      } else if (!is_tied && entry < finalists.next) {
-        shared.marks.correct(finalists.places[entry], is_above);
+        if (is_above || is_tied) atomicInc(is_above ? &before.above : &before.at, K + FEW);
+      } else if (!is_tied && entry < end_of_own) {
+        shared.marks.correct(place, is_above);
       }
     }
     __syncthreads();
@@ -159,12 +171,13 @@ template <class Team> class CutFinder {
     const auto for_each_key = [&](int, auto visit) {
       for_own_groups(part, [&](int index) {
         if (!shared.marks.may_be_at_level(index - part.first)) return;
-        const Group scores = widen<float>(row.group(index));
+        const Group scores = row.group(index).widened();
 #pragma unroll
         for (int i = 0; i < GROUP; ++i) visit(key_of_score(scores[i]));
       });
     };
-    const int key = radix_select<Team>(shared.radix_counts, wanted, lesser(keys.least, keys.most), keys.most, for_each_key);
+    const int least = lesser(keys.least, keys.most);
+    const int key = radix_select<Team>(shared.radix_counts, wanted, least, keys.most, for_each_key);
 
     const Sides own = shared.marks.set_by_key(row, part, key);
     const Sides* const of_warp = team.gather(Sides{sum_of_warp(own.above), sum_of_warp(own.at)});

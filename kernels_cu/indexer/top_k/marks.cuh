@@ -2,20 +2,45 @@
 #pragma once
 #include "indexer/top_k/row.cuh"
 
+// Of the scores above some level and at it: their bits, or their numbers.
+struct Sides { u32 above, at; };
+
 // The choice: all scores above `key`, and the first `ties` of those that equal it.
 struct Cut {
   int key;
   u32 ties;
+
+  // Of a row's first scores, from their numbers.
+  __device__ u32 chosen_of(Sides counts) const { return counts.above + lesser(counts.at, ties); }
 };
 
-// Of the scores above some level and at it: their bits, or their numbers.
-struct Sides { u32 above, at; };
+// In shared memory: the chosen indices. With a gap after every 32, lanes that each list a full word use all banks.
+struct List {
+  int entries[K + K / 32];
+
+  __device__ int& operator[](u32 i) { return entries[i + i / 32]; }
+
+  // Puts `first` plus the number of each set bit from entry `start` on, and returns the end. Finding a bit takes long,
+  // and a branch longer. So four are found at once, and the last one is repeated if there are fewer.
+  __device__ u32 add(u32 start, u32 bits, int first) {
+    const u32 end = start + __popc(bits);
+#pragma unroll 1
+    for (; start < end; start += 4) {
+#pragma unroll
+      for (int i = 0; i < 4; ++i) {
+        (*this)[lesser(start + i, end - 1)] = first + 31 - __clz(bits & -bits);
+        bits = start + i < end - 1 ? bits & (bits - 1) : bits;
+      }
+    }
+    return end;
+  }
+};
 
 // In shared memory: the bits of a *window*, which is the first WINDOW scores of a block's part, or a later such run.
 struct Marks {
   static constexpr int GROUPS = WINDOW / GROUP, WORDS = WINDOW / 32;
   u32 above[WORDS], at[WORDS];
-  u32 of_warp[THREADS / 32];
+  u32 warp_sums[THREADS / 32];
 
   // Groups and places count from the window's start. Those past its end have no marks, and may be at any level.
   __device__ void set(int group, Sides bits) {
@@ -35,12 +60,12 @@ struct Marks {
   __device__ Sides set_by_key(const Row& row, Range groups, int key) {
     Sides counts = {0, 0};
     for_own_groups(groups, [&](int index) {
-      const Group scores = widen<float>(row.group(index));
+      const Group scores = row.group(index).widened();
       Sides bits = {0, 0};
 #pragma unroll
       for (int i = 0; i < GROUP; ++i) {
-        if (key_of_score(scores[i]) > key) bits.above |= 1 << i;
-        if (key_of_score(scores[i]) == key) bits.at |= 1 << i;
+        const int own = key_of_score(scores[i]);
+        bits = {bits.above | u32(own > key) << i, bits.at | u32(own == key) << i};
       }
       set(index - groups.first, bits);
       counts = {counts.above + __popc(bits.above), counts.at + __popc(bits.at)};
@@ -50,8 +75,8 @@ struct Marks {
 
   // Adds the window's chosen scores to the list, as indices from `first_index` on. `before` has the numbers of the
   // row's earlier scores, and the result includes these. Each thread takes a run of words.
-  __device__ Sides list_chosen(int words, int first_index, u32 ties, Sides before, int* list) {
-    const int each = ceil_div(words, THREADS), first = threadIdx.x * each, end = lesser(first + each, words);
+  __device__ Sides list_chosen(int words, int first_index, Cut cut, Sides before, List& list) {
+    const int each = ceil_div<u32>(words, THREADS), first = threadIdx.x * each, end = lesser(first + each, words);
 
     // Both numbers fit one word, since at most K scores are above the cut.
     constexpr int ABOVE_BITS = 14;
@@ -62,26 +87,19 @@ struct Marks {
     u32 own = 0;
 #pragma unroll 1
     for (int word = first; word < end; ++word) own += __popc(above[word]) + (__popc(at[word]) << ABOVE_BITS);
-    const u32 lane = threadIdx.x % 32, warp = threadIdx.x / 32, through_lane = warp_running_sum(own);
-    if (lane == 31) of_warp[warp] = through_lane;
-    __syncthreads();
-    const u32 of_a_warp = lane < THREADS / 32 ? of_warp[lane] : 0, of_window = sum_of_warp(of_a_warp);
-    const Sides earlier = after(sum_of_warp(lane < warp ? of_a_warp : 0) + through_lane - own);
+    const RunningSum sums = block_running_sum(own, warp_sums);
+    const Sides earlier = after(sums.before);
 
-    int* next = list + chosen_of(earlier, ties);
-    u32 ties_left = ties - lesser(earlier.at, ties);
+    u32 next = cut.chosen_of(earlier), ties_left = cut.ties - lesser(earlier.at, cut.ties);
 #pragma unroll 1
     for (int word = first; word < end; ++word) {
       u32 tied = ties_left ? at[word] : 0;
 #pragma unroll 1
       while (__popc(tied) > ties_left) tied ^= 0x80000000 >> __clz(tied);
       ties_left -= __popc(tied);
-#pragma unroll 1
-      for (u32 bits = above[word] | tied; bits; bits &= bits - 1) *next++ = first_index + 32 * word + __ffs(bits) - 1;
+      next = list.add(next, above[word] | tied, first_index + 32 * word);
     }
     __syncthreads();
-    return after(of_window);
+    return after(sums.total);
   }
-
-  __device__ static u32 chosen_of(Sides counts, u32 ties) { return counts.above + lesser(counts.at, ties); }
 };

@@ -7,11 +7,19 @@
 
 constexpr int GROUP = 8, GROUPS_OF_WORD = 32 / GROUP;
 using Group = Vec<float, GROUP>;
-using StoredGroup = Vec<Score, GROUP>;
+
+// As words, or else each 16-bit score would take a register.
+struct StoredGroup {
+  Vec<u32, GROUP * sizeof(Score) / 4> words;
+  __device__ Group widened() const { return widen<float>(bit_cast<Vec<Score, GROUP>>(words)); }
+};
 
 // NaN and -inf are never chosen. Their key is NO_KEY, and all others are above FLOOR_KEY.
 constexpr int NO_KEY = -HIGHEST_KEY, FLOOR_KEY = -int(INFINITY_BITS);
-__device__ inline int key_of_score(float score) { return score > -infinity() ? key_of(score) : NO_KEY; }
+__device__ inline int key_of_score(float score) {
+  const int key = key_of(score);
+  return score > -infinity() ? key : NO_KEY;
+}
 
 struct Row {
   const Score* origin;
@@ -29,10 +37,15 @@ struct Row {
   __device__ int length() const { return places.end - places.first; }
   __device__ float operator[](int place) const { return widen(origin[place]); }
 
+  __device__ bool is_whole(int index) const { return index - first_whole < wholes; }
+  __device__ StoredGroup whole_group(int index) const {
+    return {load<sizeof(StoredGroup) / 4, 4>(reinterpret_cast<const u32*>(origin + index * GROUP))};
+  }
+
   // What lies outside the row is NaN.
   __device__ StoredGroup group(int index) const {
+    if (is_whole(index)) return whole_group(index);
     const Score* const from = origin + index * GROUP;
-    if (index - first_whole < wholes) return load<GROUP, 16 / sizeof(Score)>(from);
     const Range inside = {places.first - index * GROUP, places.end - index * GROUP};
     using Bits = Access<sizeof(Score)>::Type;
     Vec<Bits, GROUP> bits;
@@ -56,23 +69,37 @@ template <class Visit> __device__ void for_own_groups(Range groups, Visit visit)
 
 // Goes through the same groups with BATCH of them in flight, forwards and then backwards. So the second pass starts
 // with what is still in registers, and goes on with what is likeliest to be in a cache. The first loads start at once.
-class Shuttle {
+template <int BATCH> class Shuttle {
  public:
   __device__ Shuttle(const Row& row, Range groups) : row(row), groups(groups), first(groups.first + threadIdx.x) {
     fetch();
   }
 
-  // Calls `visit(index, scores)` for each group.
-  template <class Visit> __device__ void pass(Visit visit) {
+  // Calls `visit(index, scores)` for each group. That returns a bit for each score, and `follow_up(place)` is called
+  // for those that are set. They are gathered in a word, so that there is one copy of it, which the lanes run together.
+  template <class Visit, class FollowUp> __device__ void pass(Visit visit, FollowUp follow_up) {
+    static_assert(BATCH <= GROUPS_OF_WORD);
     while (true) {
+      u32 bits = 0;
 #pragma unroll
       for (int i = 0; i < BATCH; ++i)
-        if (const int index = first + i * THREADS; index < groups.end) visit(index, widen<float>(held[i]));
+        if (const int index = first + i * THREADS; index < groups.end)
+          bits |= visit(index, held[i].widened()) << i * GROUP;
+#pragma unroll 1
+      while (bits) {
+        const u32 bit = 31 - __clz(bits);
+        bits ^= 1u << bit;
+        follow_up((first + bit / GROUP * THREADS) * GROUP + bit % GROUP);
+      }
       if (!groups.holds(first + step)) break;
       first += step;
       fetch();
     }
     step = -step;
+  }
+
+  template <class Visit> __device__ void pass(Visit visit) {
+    pass([&](int index, const Group& scores) { return visit(index, scores), 0u; }, [](int) {});
   }
 
  private:
@@ -81,9 +108,19 @@ class Shuttle {
   int first, step = BATCH * THREADS;
   StoredGroup held[BATCH];
 
+  // Nearly all threads have only whole groups, whose loads need no branches.
   __device__ void fetch() {
+    bool are_whole = true;
 #pragma unroll
     for (int i = 0; i < BATCH; ++i)
-      if (const int index = first + i * THREADS; index < groups.end) held[i] = row.group(index);
+      are_whole &= (first + i * THREADS >= groups.end) | row.is_whole(first + i * THREADS);
+    if (are_whole) fill([&](int index) { return row.whole_group(index); });
+    else fill([&](int index) { return row.group(index); });
+  }
+
+  template <class Load> __device__ void fill(Load group) {
+#pragma unroll
+    for (int i = 0; i < BATCH; ++i)
+      if (const int index = first + i * THREADS; index < groups.end) held[i] = group(index);
   }
 };
