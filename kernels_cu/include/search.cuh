@@ -23,6 +23,17 @@ template <class Test> __device__ u32 warp_first_true(u32 low, u32 high, Test tes
   return low;
 }
 
+// Of the values of all lanes of a warp. From sm_80 on, each is one instruction.
+#if ARCH >= 80
+__device__ inline u32 sum_of_warp(u32 value) { return __reduce_add_sync(FULL_WARP, value); }
+__device__ inline int min_of_warp(int value) { return __reduce_min_sync(FULL_WARP, value); }
+__device__ inline int max_of_warp(int value) { return __reduce_max_sync(FULL_WARP, value); }
+#else
+__device__ inline u32 sum_of_warp(u32 value) { return reduce_lanes<32>(value, [](u32 a, u32 b) { return a + b; }); }
+__device__ inline int min_of_warp(int value) { return reduce_lanes<32>(value, lesser<int>); }
+__device__ inline int max_of_warp(int value) { return reduce_lanes<32>(value, greater<int>); }
+#endif
+
 // The sum of the values of a warp's lanes up to this one.
 __device__ inline u32 warp_running_sum(u32 value) {
 #pragma unroll
@@ -31,6 +42,18 @@ __device__ inline u32 warp_running_sum(u32 value) {
     if (fresh_thread() % 32 >= distance) value += earlier;
   }
   return value;
+}
+
+struct RunningSum { u32 before, total; };
+
+// The sum of the values of a block's earlier threads, and of all. `warp_sums` has a word of shared memory for each
+// warp, and is in use until the block's next barrier.
+template <int WARPS> __device__ RunningSum block_running_sum(u32 value, u32 (&warp_sums)[WARPS]) {
+  const u32 lane = threadIdx.x % 32, warp = threadIdx.x / 32, through_lane = warp_running_sum(value);
+  if (lane == 31) warp_sums[warp] = through_lane;
+  __syncthreads();
+  const u32 sum = lane < WARPS ? warp_sums[lane] : 0;
+  return {sum_of_warp(lane < warp ? sum : 0) + through_lane - value, sum_of_warp(sum)};
 }
 
 struct RunningMax { int own, total; };

@@ -2,6 +2,12 @@
 #pragma once
 #include "include/sm90/cluster.cuh"
 
+#if ARCH >= 90
+#define IN_CLUSTERS_OF(blocks) __cluster_dims__(blocks, 1, 1)
+#else
+#define IN_CLUSTERS_OF(blocks)
+#endif
+
 // All threads of the team have to make each call but `rank`, `thread` and `in_block`.
 template <int BLOCK_THREADS, int BLOCK_COUNT> struct Team {
   static constexpr int BLOCKS = BLOCK_COUNT, SIZE = BLOCK_THREADS * BLOCKS, WARPS = SIZE / 32;
@@ -24,13 +30,19 @@ template <int BLOCK_THREADS, int BLOCK_COUNT> struct Team {
     else return object;
   }
 
-  // Comes before the first access to another block's shared memory.
+  // Comes before the first access to another block's shared memory, or after the last, unless a `sync` does.
   __device__ static void assemble() {
     if constexpr (BLOCKS > 1) cluster_meet();
   }
 
   __device__ static void sync() {
     if constexpr (BLOCKS > 1) cluster_sync();
+    else __syncthreads();
+  }
+
+  // A quicker `sync`, for blocks that have written only to their own shared memory.
+  __device__ static void publish() {
+    if constexpr (BLOCKS > 1) cluster_publish();
     else __syncthreads();
   }
 
@@ -50,24 +62,11 @@ template <int BLOCK_THREADS, int BLOCK_COUNT> struct Team {
     T value = values[threadIdx.x % LANES];
 #pragma unroll
     for (int first = LANES; first < WARPS; first += LANES) value = combine(value, values[first + threadIdx.x % LANES]);
-    return across_lanes<LANES>(value, combine);
+    return reduce_lanes<LANES>(value, combine);
   }
 
   // Combines the values of all threads, for all threads.
   template <class T, class Combine> __device__ T reduce(const T& value, Combine combine) {
-    return fold(gather(across_lanes<32>(value, combine)), combine);
-  }
-
-  // As `reduce_lanes`, for any type that is made of words.
-  template <int LANES, class T, class Combine> __device__ static T across_lanes(T value, Combine combine) {
-    constexpr int WORDS = sizeof(T) / 4;
-#pragma unroll
-    for (int distance = LANES / 2; distance > 0; distance /= 2) {
-      auto other = bit_cast<Vec<u32, WORDS>>(value);
-#pragma unroll
-      for (int i = 0; i < WORDS; ++i) other[i] = __shfl_xor_sync(FULL_WARP, other[i], distance);
-      value = combine(value, bit_cast<T>(other));
-    }
-    return value;
+    return fold(gather(reduce_lanes<32>(value, combine)), combine);
   }
 };

@@ -14,6 +14,7 @@ ROWS = {
     "Backward pass, in any order": ("Attention.backward, in any order", best_peer),
     "`flash_attn`'s functions, forward and backward": ("flash_attn, forward and backward", best_peer),
     "Latent and sparse attention": ("DeepSeek attention", best_peer),
+    "`Indexer`": ("Indexer", best_peer),
     "`MaskedAttention`": ("MaskedAttention", lambda times: "FlexAttention" if "FlexAttention" in times else None),
     "A patched Llama's prefill": ("A patched model, prefill", best_peer),
     "Its LoRA step, against Liger with its fused loss": ("A patched model, LoRA step", best_peer),

@@ -15,6 +15,9 @@ from backends import CuPy, Emulator, NumPy, Torch, TorchCpu, assert_same_bits, r
 import cuops
 from cuops._core import OPS
 
+WHOLE_PAGES = ("latent_append_v4", "index_append", "index_scores", "index_scores_mixed", "indexer", "indexer_to_slots")
+"""The samples with a cache whose scales lie at the end of each page."""
+
 every_op = pytest.mark.parametrize("name", samples.NAMES)
 ops_that_write = pytest.mark.parametrize("name", samples.names_with("written"))
 ops_with_indices = pytest.mark.parametrize("name", samples.names_with("indices"))
@@ -49,6 +52,7 @@ def assert_refused(sample, error, message, **change):
 
 def naming(argument):
     """Matches an argument's name. Where a sample writes in place through `out`, it may go by that name."""
+    argument = argument.partition("[")[0]  # a member of a pair may go by the pair's name
     return rf"\b({argument}|out)\b" if argument in ("value_a", "lse_a") else rf"\b{argument}\b"
 
 
@@ -76,7 +80,7 @@ def test_any_strides_and_alignment(backend, name):
     placed.check(backend.run(placed), backend.get)
 
 
-@pytest.mark.parametrize("name", [name for name in samples.NAMES if name != "latent_append_v4"])  # of whole pages
+@pytest.mark.parametrize("name", [name for name in samples.NAMES if name not in WHOLE_PAGES])
 def test_transposed_views(backend, name):
     sample = samples.make(name)
     placed = sample.map(lambda array: backend.put(array, order=[*range(array.ndim - 2, -1, -1), array.ndim - 1]))
@@ -266,7 +270,7 @@ def test_wrong_kind_of_object(name, thing):
     optional = ("out", "attn_mask_kv", "k_scale", "q_norm_weight", "k_norm_weight", "sinks", "lengths")
     optional += ("d_sum", "d_lse")
     optional += ("norm_weight", "residual", "second_weight", "first_bias") * name.startswith("decode_linear")
-    optional += ("cu_seqlens_q", "tree_mask") * name.startswith(("attention", "paged"))
+    optional += ("cu_seqlens_q", "tree_mask") * name.startswith(("attention", "paged", "index"))
     optional += ("weight", "residual", "up") * name.startswith(("rms_norm", "gated"))
     numbers = ("k_scale", "temperature", "top_p", "min_p")
     for key in sample.arrays:

@@ -1,4 +1,4 @@
-"""Attention a block of queries and keys at a time, and the slots of a paged batch."""
+"""Attention a block of queries and keys at a time."""
 
 from __future__ import annotations
 
@@ -269,19 +269,3 @@ def weighted(weights: NDArray[Any], values: NDArray[Any], visible: Any) -> NDArr
 def _relative(logit: NDArray[Any], row_max: NDArray[Any]) -> NDArray[Any]:
     """The weight of a logit, which is 1 at the row max even if that is infinite."""
     return np.where(logit == row_max, 1, np.exp(logit - row_max))
-
-
-def paged_slots(positions: NDArray[Any], slots: NDArray[Any], batch: Batch, most_pages: int) -> None:
-    if len(slots) == 0:
-        return
-    _, queries, _, keys = extents_of(batch)
-    check_pages(batch, np.maximum(keys - queries, 0), keys, most_pages)
-    ends = np.cumsum(queries)
-    positions[...], slots[...] = 0, -1
-    for (piece,) in pieces([int(ends[-1]) if len(ends) else 0], 8):
-        token = np.arange(piece.start, piece.stop)
-        sequence = np.searchsorted(ends, token, side="right")
-        position = keys[sequence] - (ends[sequence] - token)
-        token, sequence, position = (array[position >= 0] for array in (token, sequence, position))
-        page, row = np.divmod(position, batch.page_size)
-        positions[token], slots[token] = position, batch.table[sequence, page].astype(np.int64) * batch.page_size + row
