@@ -8,7 +8,7 @@
 // zeros. A thread has VEC columns of every SPLITS-th piece of the window, so it needs no other thread for its softmax.
 // The order of each sum follows from the constants alone, so a key's bits do not depend on the batch.
 //
-// Compiled in, beside the constants of pages.cuh, rope.cuh and team.cuh, whose rows are keys:
+// Compiled in, beside the constants of pages.cuh, rope.cuh and row_team.cuh, whose rows are keys:
 //   Kv, Gate, Bias, Weight, Out              element types
 //   KV_VEC, GATE_VEC, BIAS_VEC, WEIGHT_VEC   elements per access
 //   RATIO
@@ -17,7 +17,7 @@
 //   SPLITS     the threads that share a column
 //   RESIDENT   the threads that have to fit a multiprocessor
 #include "attention/pages.cuh"
-#include "layer/team.cuh"
+#include "layer/row_team.cuh"
 #include "rotary/rope.cuh"
 
 struct Params {
@@ -188,7 +188,7 @@ extern "C" __global__ void __launch_bounds__(THREADS, RESIDENT / THREADS) compre
       key[j] = finishes ? __fdividef(pools[j].sum, pools[j].weight) : 0;
       squares += key[j] * key[j];
     }
-    const float gain = rsqrtf(sum_over_team<1>({squares}, of_warp)[0] * (1.0f / WIDTH) + p.eps);
+    const float gain = rsqrtf(sum_over_threads<TEAM, 1>({squares}, of_warp)[0] * (1.0f / WIDTH) + p.eps);
 #pragma unroll
     for (int j = 0; j < VEC; ++j) key[j] = key[j] * gain * float(widen(weight[j]));
     if (rotates) rotate_interleaved(key.element, angles);

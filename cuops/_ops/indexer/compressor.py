@@ -18,7 +18,7 @@ from cuops._ops.attention.problem import LIMIT, Batch
 from cuops._ops.attention.reference import check_pages, extents_of
 from cuops._ops.attention.slots import checked_token_num, default_token_num, query_positions
 from cuops._ops.layer.reference import rms_norm
-from cuops._ops.layer.team import Team
+from cuops._ops.layer.row_team import RowTeam
 from cuops._ops.rotary.reference import RotarySettings, rotate
 from cuops._ops.rotary.rope import Rope, check_table, table_arrays
 from cuops._runtime.faults import IndexRule
@@ -252,7 +252,7 @@ def _launch(gpu: Gpu, call: Compression) -> Plan:
     vec, piece = math.gcd(most.vec, call.key_size, 2 * call.rope.pairs), min(most.piece, window)
     lanes = 32 * ceil_div(call.key_size, 32 * vec)
     splits = min(most.splits, ceil_div(window, piece), _MOST_THREADS // lanes)
-    team = Team(call.key_size, vec, lanes * splits, held=1)
+    team = RowTeam(call.key_size, vec, lanes * splits, held=1)
     arrays = {"Kv": call.kv, "Gate": call.gates, "Bias": call.bias, "Weight": call.weight}
     constants: Constants = {
         **batch.constants(),
