@@ -95,7 +95,9 @@ struct RowOptions {
   }
 
   __device__ __forceinline__ void add_bias(Scores& logits, int first_key) const {
-    logits.for_each([&](float& own, int r, int i) { own = biases[r].moved(0, first_key).add_to(own, 0, offset_of(i)); });
+    logits.for_each([&](float& logit, int r, int i) {
+      logit = biases[r].moved(0, first_key).add_to(logit, 0, offset_of(i));
+    });
   }
 
   // After they have been added up.

@@ -3,7 +3,7 @@
 //
 // Compiled in:
 //   SOFTCAP
-//   FUSES_SCALE   whether the softmax may scale the scores itself, which takes no softcap or bias, and one factor for all rows
+//   FUSES_SCALE   whether the softmax may scale the scores itself: with no softcap or bias, and one factor for all rows
 #pragma once
 #include "attention/alibi.cuh"
 #include "attention/dropout.cuh"

@@ -80,7 +80,9 @@ struct Consumer {
     softmax.add<ValueOperand>(scores, factor, probabilities);
   }
 
-  __device__ __forceinline__ void drop(u32 n) { options.drop(p.scoring.dropout, probabilities, shared.step(n).first_key); }
+  __device__ __forceinline__ void drop(u32 n) {
+    options.drop(p.scoring.dropout, probabilities, shared.step(n).first_key);
+  }
 
   __device__ void wait_for_output(u32 n) {
     wait_for<0>(output);
