@@ -23,7 +23,7 @@ from cuops._core.job import Job
 from cuops._core.specialise import Specialisations
 from cuops._integrations.paddle import not_converted, untranslated
 from cuops._runtime.device import get_device
-from cuops._runtime.plan import H100, Plan
+from cuops._runtime.plan import H100, MAX_INT, Plan
 
 OPS: dict[str, type[Op]] = {}
 """Every op of the package, private ones too, by its name."""
@@ -270,11 +270,14 @@ class Op(Plannable):
         return self._specialisations.run(self, place, values, described)
 
     @not_converted
-    def _last_offset(self, arrays: tuple[Array, ...], purpose: str) -> int | None:
-        """The last element of the last of a call's first `arrays`, or None if that is no vector of indices. Waits."""
+    def _last_offset(self, arrays: tuple[Array, ...], purpose: str, most: int = MAX_INT) -> int | None:
+        """The last element of the last of a call's first `arrays`, or None if that is no vector of indices. Waits.
+
+        A graph checks that it is from 0 to `most`, and may then count on that.
+        """
         arguments = self._ARGUMENTS[: len(arrays)]
         if is_traced() or concerns_pytorch(arrays):
-            return pytorch().last_offset(arguments, arrays, purpose)  # type: ignore[no-any-return]
+            return pytorch().last_offset(arguments, arrays, purpose, most)  # type: ignore[no-any-return]
         return untranslated(last_value, arguments, arrays, purpose)
 
 

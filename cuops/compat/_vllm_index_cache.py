@@ -15,6 +15,8 @@ def indexer_k_quant_and_cache(
     """`IndexAppend`. Scales are powers of two if `kv_cache_dtype` is "ue8m0", and are not rounded otherwise."""
     if quant_block_size != KEY_SIZE:
         raise NotImplementedError(f"quant_block_size is {quant_block_size}, but cuops has only {KEY_SIZE}")
+    if kv_cache_dtype in ("mxfp8", "mxfp4"):
+        raise NotImplementedError(f"kv_cache_dtype is {kv_cache_dtype!r}, but cuops has only float32 scales")
     _op(IndexAppend, _exact_scales=kv_cache_dtype != "ue8m0", _spare_entries=True)(k, kv_cache, slot_mapping)
 
 

@@ -57,7 +57,7 @@ def fp8_mqa_logits(
     at its first key.
     """
     keys, ranges = checks.pair("kv", kv, "keys, scales"), (cu_seq_len_k_start, cu_seq_len_k_end)
-    return _op(MqaLogits, fill=clean_logits)._run((q, *keys, weights, *ranges, max_seqlen_k))[0]
+    return _op(MqaLogits, fill=bool(clean_logits))._run((q, *keys, weights, *ranges, max_seqlen_k))[0]
 
 
 def get_paged_mqa_logits_metadata(
@@ -85,4 +85,4 @@ def fp8_paged_mqa_logits(
     ignored.
     """
     arguments = q, kv_cache, weights, context_lens, block_table, max_context_len
-    return _op(PagedMqaLogits, fill=clean_logits)._run(arguments)[0]
+    return _op(PagedMqaLogits, fill=bool(clean_logits))._run(arguments)[0]

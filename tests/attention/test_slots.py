@@ -86,3 +86,10 @@ def test_chunks_through_the_cache_equal_one_prefill(backend):
         new = backend.run(cuops.PagedAttention(), backend.put(query[start:end]), *caches, *indices, return_lse=True)
         results.append([backend.get(array) for array in new])
     assert_close([np.concatenate(each) for each in zip(*results, strict=True)], attend(query, key, value), "float16")
+
+
+def test_graph_reads_the_token_count_from_the_offsets():
+    torch = pytest.importorskip("torch")
+    arrays = torch.tensor([[2], [0]]), torch.tensor([5, 3]), torch.tensor([0, 1, 4])
+    compiled = torch.compile(lambda *own: cuops.paged_slots(*own, page_size=8), fullgraph=True, backend="aot_eager")
+    assert [array.tolist() for array in compiled(*arrays)] == [[4, 0, 1, 2], [20, 0, 1, 2]]

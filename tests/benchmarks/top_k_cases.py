@@ -12,6 +12,9 @@ SPREADS = {
     "equal": torch.zeros_like,
     "sorted": lambda scores: scores.sort().values,
     "narrow": lambda scores: 1 + 1e-4 * scores,
+    "evenly rising": lambda scores: torch.arange(scores.shape[1], device="cuda") + 0 * scores,
+    "a tie among other": lambda scores: torch.where(torch.rand_like(scores) < 0.4, 2, scores),
+    "mostly -inf": lambda scores: scores.index_fill(1, torch.arange(4000, scores.shape[1], device="cuda"), -torch.inf),
 }
 
 
@@ -81,4 +84,5 @@ CASES = [
         for kind, rows, keys in [(decode, 1, 131072), (decode, 64, 32768), (prefill, 2048, 32768)]
         for spread in ("equal", "sorted", "narrow")
     ),
+    *(decode(16, 163840, 2048, spread) for spread in ("random", "evenly rising", "a tie among other", "mostly -inf")),
 ]

@@ -46,6 +46,7 @@ LACKING = [
     (SPARSE, {"q": zeros(1, 5, 2, 576), "k_cache": zeros(5, 2, 1, 352, dtype="u1")}, "NVFP4"),
     (SPARSE, {"extra_k_cache": zeros(5, 2, 1, 288, dtype="u1"), "extra_indices_in_kvcache": [[[0]] * 5]}, "FP4"),
     (APPEND, {"kv_c": zeros(5, 1024), "kv_cache": zeros(5, 2, 1056, dtype=FP8)}, "up to 576"),
+    ("vllm.indexer_k_quant_and_cache", {"kv_cache_dtype": "mxfp8"}, "mxfp8"),
     (APPEND, {"kv_cache_dtype": "fp8_e5m2"}, "kv_cache_dtype"),
     (f"{APPEND} no tail", {"kv_c": zeros(5, 512, dtype="f2"), "k_pe": zeros(5, 0, dtype="f2")}, "float16"),
     (EINSUM, {"b": (zeros(2, 12, 256, dtype=FP8), zeros(2, 1, 2, dtype="f4"))}, "multiples of 8 rows"),

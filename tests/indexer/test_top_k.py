@@ -105,6 +105,7 @@ def test_usual_spreads_need_no_radix_selection(backend, plant):
     names = ["normal", "negative", "equal", "ascending", "descending", "narrow", "ties of a few", "masked by a number"]
     for columns in (5003, 40001):
         check(backend, spread_rows(columns, names=names))
+    check(backend, np.arange(163840, dtype=np.float32)[None])
     with pytest.raises(AssertionError, match="top_k on"):
         check(backend, spread_rows(5003, names=["subnormal"]))
 

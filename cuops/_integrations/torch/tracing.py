@@ -19,7 +19,6 @@ from cuops._arrays.torch_arrays import holds_own_data, is_recording_a_graph, is_
 from cuops._core import OPS, Argument, Op
 from cuops._core.intake import LISTS, last_value
 from cuops._integrations.torch import autograd, operators
-from cuops._runtime.plan import MAX_INT
 
 _run_outside_graph = torch.compiler.disable(Op._run_eagerly)
 _read_outside_graph = torch.compiler.disable(last_value)
@@ -48,8 +47,8 @@ def run(op: Op, values: tuple[Any, ...]) -> Sequence[Array]:
         return op._run_eagerly(values, True)
 
 
-def last_offset(arguments: Sequence[Argument], arrays: Sequence[Array], purpose: str) -> int | None:
-    """`Op._last_offset` in a graph, where it is a symbol that is known to be from 0 to the largest int32."""
+def last_offset(arguments: Sequence[Argument], arrays: Sequence[Array], purpose: str, most: int) -> int | None:
+    """`Op._last_offset` in a graph, where it is a symbol that is known to be from 0 to `most`."""
     offsets = arrays[-1]
     if isinstance(offsets, LISTS) and len(offsets) and _is_integer(offsets[-1]):
         return offsets[-1]
@@ -64,7 +63,7 @@ def last_offset(arguments: Sequence[Argument], arrays: Sequence[Array], purpose:
     _require_version()
     value: int = offsets[-1].item()
     torch._check(value >= 0)
-    torch._check(value <= MAX_INT)
+    torch._check(value <= most)
     return value
 
 

@@ -31,7 +31,7 @@ def compressed_batch(
 
 def default_token_num(op: Op, *arrays: Array) -> int | None:
     """The last of the offsets, if there are any. `arrays` are the op's first arguments, which end with them."""
-    tokens = None if arrays[-1] is None else op._last_offset(arrays, "token_num")
+    tokens = None if arrays[-1] is None else op._last_offset(arrays, "token_num", LIMIT)
     if tokens is not None and not 0 <= tokens <= MAX_INT:
         raise BAD_QUERY_OFFSET.error(-1, tokens)
     return tokens

@@ -45,9 +45,6 @@ class MqaLogits(Op):
         number("max_seqlen_k", int),
     )
 
-    def __post_init__(self) -> None:
-        self._set(fill=checks.flag("clean_logits", self.fill))
-
     def _prepare(
         self, query: Layout, codes: Layout, scales: Layout, weights: Layout, starts: Layout, ends: Layout, widest: int
     ) -> Job:
@@ -82,9 +79,6 @@ class PagedMqaLogits(Op):
         index("block_table"),
         number("max_context_len", int),
     )
-
-    def __post_init__(self) -> None:
-        self._set(fill=checks.flag("clean_logits", self.fill))
 
     def _prepare(
         self, query: Layout, stored: Layout, weights: Layout, lengths: Layout, table: Layout, columns: int

@@ -20,7 +20,9 @@ from cuops._ops.pieces import pieces
 from cuops._runtime.faults import IndexRule
 
 MAX_HEADS = 128
-BAD_CONTEXT = IndexRule("context_lens", "element", "a length has to fit max_context_len and a row of block_table")
+BAD_CONTEXT = IndexRule(
+    "context_lens", "element", "a length needs to be from 0 to what both max_context_len and block_table allow"
+)
 BAD_SPAN = IndexRule("cu_seq_len_k_end", "row", "a row cannot have more keys than max_seqlen_k")
 
 

@@ -20,7 +20,7 @@ MAX_K = 8192
 BAD_LENGTH = IndexRule("lengths", "entry", "a length needs to be at most that of a row of scores")
 BAD_START = IndexRule("rowStarts", "row", "a row cannot start before its first score")
 BAD_PAGE = IndexRule("to_slots[0]", "element", "a chosen key's page needs slots from 0 to 2^31 - 1")
-SHORT_TABLE = IndexRule("the choice of keys", "sequence", "a row of to_slots[0] needs a page for each chosen key")
+SHORT_TABLE = IndexRule("the choice for to_slots[0]", "sequence", "its row needs a page for each chosen key")
 
 
 class Slots(NamedTuple):
@@ -142,7 +142,7 @@ def _plan(gpu: Gpu, selection: Selection, team: Team) -> Plan:
     table, page_size, sequences = slots or (None, 0, None)
     batch = Batch(rows, rows, 1, columns, lengths=lengths, table=table, page_size=page_size, bad_page=BAD_PAGE)
     window = min(128 * team.threads, 2**16)
-    shared_bytes = 4 * k + window // 4 + 11 * 1024 + team.blocks * team.threads
+    shared_bytes = 4 * k + window // 4 + 14 * 1024 + team.blocks * team.threads
     constants: Constants = {
         **batch.constants(),
         "Score": scores.dtype,

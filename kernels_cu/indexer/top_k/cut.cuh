@@ -7,7 +7,7 @@
 #pragma once
 #include "indexer/top_k/bins.cuh"
 
-constexpr int FEW = 256;
+constexpr int FEW = 512;  // evenly spread scores put about 1/600 of a row into each bin
 
 // The few scores of the bin, listed block by block. Within a block their order varies, and no result depends on it.
 struct alignas(16) Finalists {
