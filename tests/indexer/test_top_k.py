@@ -181,7 +181,7 @@ class TestSlots:
         assert (backend.get(self.out)[2, 96:] == (-1 if backend.on_device else 7)).all()
 
     def test_a_short_table_is_reported(self, backend):
-        with pytest.raises(IndexError, match=r"at sequence 1, but a row of to_slots\[0\] needs a page"):
+        with pytest.raises(IndexError, match=r"to_slots\[0\] holds .* at sequence 1, but its row needs a page"):
             self.run(backend, self.table[:, :100])
 
 

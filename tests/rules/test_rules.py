@@ -268,7 +268,7 @@ def test_written_array_may_not_start_where_another_does(name):
 def test_wrong_kind_of_object(name, thing):
     sample = samples.make(name)
     optional = ("out", "attn_mask_kv", "k_scale", "q_norm_weight", "k_norm_weight", "sinks", "lengths")
-    optional += ("d_sum", "d_lse")
+    optional += ("d_sum", "d_lse", "alibi_slopes")
     optional += ("norm_weight", "residual", "second_weight", "first_bias") * name.startswith("decode_linear")
     optional += ("cu_seqlens_q", "tree_mask") * name.startswith(("attention", "paged", "index"))
     optional += ("weight", "residual", "up") * name.startswith(("rms_norm", "gated"))

@@ -208,7 +208,7 @@ class Attention(Packed, WithGradient):
         yield Example(
             "attention", Attention(causal=True, window=300), arguments, aligned=tuple(heads), bad=bad, tolerance=2e-3
         )
-        arguments = {**heads, "alibi_slopes": np.array([0.5, 0.01], np.float32), "seed": np.array([7], np.int64)}
+        arguments = {**heads, "alibi_slopes": np.array([0.5, 0.01], np.float32), "seed": 7}
         op = Attention(causal=False, dropout=0.25)
         yield Example("attention_alibi_dropout", op, arguments, aligned=tuple(heads), tolerance=2e-3)
 

@@ -16,7 +16,9 @@ struct alignas(16) Finalists {
   u32 next;
 
   __device__ void clear() {
-    if (threadIdx.x < FEW / 4) reinterpret_cast<uint4*>(own_keys)[threadIdx.x] = {};
+#pragma unroll
+    for (int first = 0; first < FEW / 4; first += THREADS)
+      if (first + threadIdx.x < FEW / 4) reinterpret_cast<uint4*>(own_keys)[first + threadIdx.x] = {};
   }
 
   __device__ void add(int key, u32 place) {
