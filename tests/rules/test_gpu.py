@@ -2,6 +2,7 @@
 
 import dataclasses
 import gc
+import re
 from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
@@ -205,7 +206,7 @@ def test_list_raises_during_capture_and_leaves_it_usable(gpu_backend, name):
         placed, refill = blank_and_refill(gpu_backend, sample)
 
         def calls():
-            with pytest.raises(RuntimeError, match=f"{argument} is a list.*graph"):
+            with pytest.raises(RuntimeError, match=f"{re.escape(argument)} is a list.*graph"):
                 placed.replace(**{argument: sample.arrays[argument].tolist()})()
             return placed()
 
