@@ -37,7 +37,7 @@ def draw(results, machine, path):
     ops = [op for op in results.times if not op.startswith(OFF_THE_CHART)]
     ops = [op for op in ops if any(speeds(results, op, choose)[1] for choose in panels.values())]
     plt.switch_backend("agg")
-    figure, axes = plt.subplots(1, 2, figsize=(11, 1.6 + 0.36 * len(ops)), sharey=True, layout="constrained")
+    figure, axes = plt.subplots(1, 2, figsize=(14, 1.6 + 0.36 * len(ops)), sharey=True, layout="constrained")
     for axis, (title, choose) in zip(axes, panels.items(), strict=True):
         for row, op in enumerate(ops):
             names, ratios = speeds(results, op, choose)

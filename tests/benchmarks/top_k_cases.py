@@ -40,8 +40,8 @@ def vllm_top_ks(rows, k):
         ops, _, zeros = _vllm()
         ops.top_k_per_row_prefill(scores, zeros, lengths, out, rows, *scores.stride(), k)
 
-    return {"vLLM persistent": persistent, "vLLM per row": per_row} | (
-        {"vLLM cooperative": cooperative} if rows <= 64 else {}
+    return {"vLLM, persistent": persistent, "vLLM, per row": per_row} | (
+        {"vLLM, cooperative": cooperative} if rows <= 64 else {}
     )
 
 

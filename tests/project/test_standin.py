@@ -20,7 +20,7 @@ PROGRAMS = Path(__file__).parent / "for_flash_attn"
 
 @pytest.fixture(scope="module")
 def clone(tmp_path_factory):
-    pytest.importorskip("setuptools")
+    need("setuptools")
     return copy_checkout(tmp_path_factory.mktemp("clone"))
 
 
@@ -101,7 +101,7 @@ ON_BOTH = [pytest.param("cpu", marks=variant), pytest.param("cuda", marks=pytest
 
 
 def need(*packages):
-    """Without importing them, which needs flash_attn or takes seconds."""
+    """Without importing them, which needs flash_attn, takes seconds, or for setuptools fails once pip is imported."""
     for package in packages:
         if not importlib.util.find_spec(package):
             pytest.skip(f"{package} is not installed")
