@@ -13,11 +13,11 @@ torch = pytest.importorskip("torch")
 from torch.utils.checkpoint import checkpoint  # noqa: E402
 
 
-@pytest.fixture(params=["cpu", pytest.param("cuda", marks=pytest.mark.gpu)])
-def heads(request):
+@pytest.fixture
+def heads(torch_device):
     """q, k and v, `[2, 70, 2, 32]`."""
     torch.manual_seed(0)
-    return [torch.randn(2, 70, 2, 32, dtype=torch.float16, device=request.param, requires_grad=True) for _ in "qkv"]
+    return [torch.randn(2, 70, 2, 32, dtype=torch.float16, device=torch_device, requires_grad=True) for _ in "qkv"]
 
 
 def probabilities(q, k, slopes=None):

@@ -25,7 +25,6 @@ TINY = 'extern "C" __global__ void tiny(int* x) { *x = 1; }'
 compile_once = functools.cache(compiler.compile_cubin)  # samples share modules
 
 
-@pytest.fixture
 def nvrtc_version():
     from cupy.cuda import nvrtc
 
@@ -49,6 +48,8 @@ def allowed_spill(module):
 
 
 def assert_compiles_cleanly(plans, arch):
+    if arch >= 100 and nvrtc_version() < (12, 8):
+        pytest.skip("Blackwell needs NVRTC 12.8")
     for module in {plan._module for plan in plans}:
         assert arch == 90 or not module.hopper_only
         target = "sm_90a" if module.hopper_only else f"sm_{arch}"
@@ -62,25 +63,19 @@ def assert_compiles_cleanly(plans, arch):
 
 @pytest.mark.parametrize("arch", ARCHS)
 @pytest.mark.parametrize("name", samples.KERNEL_NAMES)
-def test_compiles_without_spills_or_warnings(nvrtc_version, name, arch):
-    if arch >= 100 and nvrtc_version < (12, 8):
-        pytest.skip("Blackwell needs NVRTC 12.8")
+def test_compiles_without_spills_or_warnings(name, arch):
     assert_compiles_cleanly(plans_of(name, arch), arch)
 
 
 @pytest.mark.parametrize("arch", ARCHS)
 @pytest.mark.parametrize(("dtype", "vocabulary"), [("float32", 128256), ("bfloat16", 50257)])
-def test_sampler_at_the_sizes_of_models(nvrtc_version, arch, dtype, vocabulary):
-    if arch >= 100 and nvrtc_version < (12, 8):
-        pytest.skip("Blackwell needs NVRTC 12.8")
+def test_sampler_at_the_sizes_of_models(arch, dtype, vocabulary):
     sample = samples.make("sampler").replace(logits=np.zeros((5, vocabulary), dtype))
     assert_compiles_cleanly(sample.plans(samples.gpu(arch)), arch)
 
 
 @pytest.mark.parametrize("arch", ARCHS)
-def test_index_scores_at_the_sizes_of_models(nvrtc_version, arch):
-    if arch >= 100 and nvrtc_version < (12, 8):
-        pytest.skip("Blackwell needs NVRTC 12.8")
+def test_index_scores_at_the_sizes_of_models(arch):
     arrays = {"query": np.zeros((5, 64, 128), np.uint8), "weights": np.zeros((5, 64), np.float32)}
     sample = samples.make("indexer_to_slots").replace(**arrays, cache=np.zeros((9, 64, 132), np.uint8))
     assert_compiles_cleanly(sample.plans(samples.gpu(arch))[:1], arch)
@@ -93,9 +88,7 @@ CACHES = [{"page_size": 0}, {}, *[pytest.param(c, marks=pytest.mark.variant) for
 
 @pytest.mark.parametrize("arch", ARCHS[1:])
 @pytest.mark.parametrize("cache", CACHES, ids=str)
-def test_attention_at_the_sizes_of_models(nvrtc_version, arch, cache):
-    if arch >= 100 and nvrtc_version < (12, 8):
-        pytest.skip("Blackwell needs NVRTC 12.8")
+def test_attention_at_the_sizes_of_models(arch, cache):
     for *heads, size in MODELS:
         for queries in (4096, 8) if cache.get("page_size", 16) else (4096,):
             assert_compiles_cleanly(Batch([4096] * 4, [queries] * 4, heads, size, **cache).plans(arch), arch)
@@ -112,15 +105,13 @@ def hopper_einsum_plans(groups):
 
 @pytest.mark.parametrize("arch", [90, *(pytest.param(arch, marks=pytest.mark.variant) for arch in (75, 80, 120))])
 @pytest.mark.parametrize(("ratio", "size", "groups"), [(4, 512, 2), (4, 128, 2), (128, 512, 1)])
-def test_compressor_at_the_sizes_of_models(nvrtc_version, arch, ratio, size, groups):
-    if arch >= 100 and nvrtc_version < (12, 8):
-        pytest.skip("Blackwell needs NVRTC 12.8")
+def test_compressor_at_the_sizes_of_models(arch, ratio, size, groups):
     case = compressor_oracle.Case([(9, 9)], ratio, size, groups, page_size=64, dtype="float32")
     job = _checked(cuops.Compressor(ratio), (), case.arrays()).job
     assert_compiles_cleanly(job.plans(samples.gpu(arch)), arch)
 
 
-def test_hopper_einsum_has_few_tilings_and_none_spills(nvrtc_version):
+def test_hopper_einsum_has_few_tilings_and_none_spills():
     by_groups = [hopper_einsum_plans(groups) for groups in (1, 2, 8, 16)]
     assert all(len(plans) <= 8 for plans in by_groups)
     assert_compiles_cleanly([plan for plans in by_groups for plan in plans.values()], 90)
@@ -158,7 +149,7 @@ def test_edited_header_changes_the_source(monkeypatch, tmp_path):
     assert "EDITED" not in before
 
 
-def test_compiler_errors_name_the_file_and_line(nvrtc_version):
+def test_compiler_errors_name_the_file_and_line():
     lines = (source.KERNEL_FOLDER / "rotary/rotary.cu").read_text().splitlines()
     number = lines.index("struct Params {") + 1
     broken = samples.make("rotary").plan().source.replace("struct Params {", "nonsense; struct Params {")
@@ -167,7 +158,7 @@ def test_compiler_errors_name_the_file_and_line(nvrtc_version):
 
 
 @pytest.fixture
-def cache(nvrtc_version, monkeypatch, tmp_path):
+def cache(monkeypatch, tmp_path):
     monkeypatch.setenv("CUPY_CACHE_DIR", str(tmp_path / "cache"))
     return tmp_path / "cache"
 
@@ -217,7 +208,7 @@ def test_cache_in_memory_writes_nothing(cache, monkeypatch):
     ("arch", "newest", "target"),
     [(89, 90, "sm_89"), (103, 120, "sm_100"), (121, 120, "sm_120"), (110, 120, "compute_100"), (120, 90, "compute_90")],
 )
-def test_gpu_that_is_newer_than_nvrtc(nvrtc_version, arch, newest, target):
+def test_gpu_that_is_newer_than_nvrtc(arch, newest, target):
     known = [each for each in (75, 80, 86, 87, 89, 90, 100, 101, 120) if each <= newest]
     assert compiler.nearest_target(arch, known) == target
     if target == "compute_90":
@@ -227,7 +218,7 @@ def test_gpu_that_is_newer_than_nvrtc(nvrtc_version, arch, newest, target):
         assert ptx.endswith(b"\0")
 
 
-def test_sm90_headers_take_other_types_and_ranks(nvrtc_version):
+def test_sm90_headers_take_other_types_and_ranks():
     text = source._inline('#include "include/sm90/tma.cuh"\n#include "include/sm90/wgmma.cuh"', "test", set())
     kernel = """
     extern "C" __global__ void k(const __grid_constant__ TensorMap<2> a, const __grid_constant__ TensorMap<5> b,
