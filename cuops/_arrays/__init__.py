@@ -9,7 +9,18 @@ from cuops._arrays.layout import Layout
 from cuops._arrays.library import HOST, Array, Description, Expected, Library
 from cuops._arrays.numpy_arrays import NUMPY
 
-__all__ = ["HOST", "LIBRARIES", "Array", "Description", "Expected", "Layout", "Library", "derives_from", "library_of"]
+__all__ = [
+    "HOST",
+    "LIBRARIES",
+    "Array",
+    "Description",
+    "Expected",
+    "Layout",
+    "Library",
+    "derives_from",
+    "is_tensor",
+    "library_of",
+]
 
 LIBRARIES: dict[type, Library] = {Guest: GUEST}
 """By the types of the arrays seen so far."""
@@ -26,6 +37,16 @@ def library_of(array: object) -> Library | None:
 def derives_from(kind: type, name: str) -> bool:
     """`issubclass` by a name such as "torch.Tensor", which needs neither an import nor `sys.modules`."""
     return name in [f"{base.__module__}.{base.__name__}" for base in kind.__mro__]
+
+
+# This is the mark of `torch.compiler.assume_constant_result`. Dynamo cannot iterate over the bases of a `Parameter`, so
+# it calls the function instead of tracing it.
+vars(derives_from)["_dynamo_marked_constant"] = True
+
+
+def is_tensor(value: object) -> bool:
+    """Whether this is a PyTorch tensor. PyTorch need not be installed."""
+    return derives_from(type(value), "torch.Tensor")
 
 
 def _recognise(kind: type) -> Library | None:

@@ -158,6 +158,12 @@ def first_entries(array: Layout, count: int, reason: str) -> Layout:
     return vector.narrow(0, 0, count)
 
 
+def block_table(table: Layout, sequences: int | str = "B") -> None:
+    dtype(table, INTEGERS)
+    shape(table, sequences, "max_pages")
+    token_count(table, table.size)
+
+
 def index_vector(array: Layout, length: int | str) -> None:
     dtype(array, INTEGERS)
     shape(array, length)

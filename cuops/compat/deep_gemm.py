@@ -6,8 +6,8 @@ from cuops._arrays import Array
 from cuops._ops import checks
 from cuops._ops.fp8.einsum import Fp8Einsum
 from cuops._ops.indexer.logits import MqaLogits, PagedMqaLogits
+from cuops.compat._arrays import zeros
 from cuops.compat._shared import _op, _refuse, _require
-from cuops.compat.flash_attn._arrays import zeros
 
 __all__ = ["fp8_einsum", "fp8_mqa_logits", "fp8_paged_mqa_logits", "get_paged_mqa_logits_metadata"]
 

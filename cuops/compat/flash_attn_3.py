@@ -12,9 +12,9 @@ from typing import Any
 
 from cuops._arrays import Array
 from cuops._ops.attention.packed import Attention
+from cuops.compat._arrays import count
 from cuops.compat._attention import _flash_op, _last_length, _rules
 from cuops.compat._shared import _refuse, _refuse_with
-from cuops.compat.flash_attn._arrays import count
 from cuops.compat.flash_attn._calls import (
     _attend,
     _forward_only,

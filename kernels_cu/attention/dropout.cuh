@@ -8,7 +8,7 @@
 // Compiled in:
 //   DROPOUT
 #pragma once
-#include "sampling/philox.cuh"
+#include "include/philox.cuh"
 
 // At one query and key.
 struct Draw {

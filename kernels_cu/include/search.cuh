@@ -34,44 +34,47 @@ __device__ inline int min_of_warp(int value) { return reduce_lanes<32>(value, le
 __device__ inline int max_of_warp(int value) { return reduce_lanes<32>(value, greater<int>); }
 #endif
 
-// The sum of the values of a warp's lanes up to this one.
-__device__ inline u32 warp_running_sum(u32 value) {
+// An inclusive scan: combines the values of a warp's lanes up to this one.
+template <class T, class Combine> __device__ T warp_scan(T value, Combine combine) {
 #pragma unroll
   for (int distance = 1; distance < 32; distance *= 2) {
-    const u32 earlier = __shfl_up_sync(FULL_WARP, value, distance);
-    if (fresh_thread() % 32 >= distance) value += earlier;
+    const T earlier = __shfl_up_sync(FULL_WARP, value, distance);
+    if (fresh_thread() % 32 >= distance) value = combine(value, earlier);
   }
   return value;
 }
 
+__device__ inline u32 warp_running_sum(u32 value) { return warp_scan(value, [](u32 a, u32 b) { return a + b; }); }
+
+template <class T> struct BlockScan { T earlier_warps, total; };
+
+// Extends a warp's scan to its block. `reduce` combines the values of a warp, and a value of 0 must not change its
+// result. `of_warp` is shared memory, which is in use until the block's next barrier.
+template <class T, int WARPS, class Reduce>
+__device__ BlockScan<T> scan_warps(T through_lane, T (&of_warp)[WARPS], Reduce reduce) {
+  const u32 lane = threadIdx.x % 32, warp = threadIdx.x / 32;
+  if (lane == 31) of_warp[warp] = through_lane;
+  __syncthreads();
+  const T value = lane < WARPS ? of_warp[lane] : 0;
+  return {reduce(lane < warp ? value : 0), reduce(value)};
+}
+
 struct RunningSum { u32 before, total; };
 
-// The sum of the values of a block's earlier threads, and of all. `warp_sums` has a word of shared memory for each
-// warp, and is in use until the block's next barrier.
+// The sum of the values of a block's earlier threads, and of all. For `warp_sums`, see `scan_warps`.
 template <int WARPS> __device__ RunningSum block_running_sum(u32 value, u32 (&warp_sums)[WARPS]) {
-  const u32 lane = threadIdx.x % 32, warp = threadIdx.x / 32, through_lane = warp_running_sum(value);
-  if (lane == 31) warp_sums[warp] = through_lane;
-  __syncthreads();
-  const u32 sum = lane < WARPS ? warp_sums[lane] : 0;
-  return {sum_of_warp(lane < warp ? sum : 0) + through_lane - value, sum_of_warp(sum)};
+  const u32 through_lane = warp_running_sum(value);
+  const auto [earlier_warps, total] = scan_warps(through_lane, warp_sums, sum_of_warp);
+  return {earlier_warps + through_lane - value, total};
 }
 
 struct RunningMax { int own, total; };
 
-// The maximum of the values, none negative, of a block's threads up to this one, and of all of them.
+// The maximum of the values of a block's threads up to this one, and of all of them. No value may be negative.
 template <int BLOCK> __device__ RunningMax block_running_max(int value) {
   __shared__ int warp_max[BLOCK / 32];
-#pragma unroll
-  for (int distance = 1; distance < 32; distance *= 2)  // a lane with no source gets its own value back
-    value = greater(value, __shfl_up_sync(FULL_WARP, value, distance));
-  if (threadIdx.x % 32 == 31) warp_max[threadIdx.x / 32] = value;
-  __syncthreads();
-  RunningMax result{value, 0};
-#pragma unroll
-  for (u32 warp = 0; warp < BLOCK / 32; ++warp) {
-    if (warp == threadIdx.x / 32) result.own = greater(value, result.total);
-    result.total = greater(result.total, warp_max[warp]);
-  }
+  const int through_lane = warp_scan(value, greater<int>);
+  const auto [earlier_warps, total] = scan_warps(through_lane, warp_max, max_of_warp);
   __syncthreads();  // the next call overwrites warp_max
-  return result;
+  return {greater(earlier_warps, through_lane), total};
 }

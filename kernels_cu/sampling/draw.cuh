@@ -3,7 +3,7 @@
 // That needs no softmax and no running sum. A token's noise follows from the seed, the position and the token, so the
 // winner among a set of tokens is the same however threads share them.
 #pragma once
-#include "sampling/philox.cuh"
+#include "include/philox.cuh"
 #include "sampling/row.cuh"
 
 // A token with a score. The higher score is the greater, and of equal ones the earlier token.

@@ -66,9 +66,7 @@ def _check(
     batch = Batch(sequences, sequences, query.shape[1], room, lengths=lengths, added=added, left_pads=left_pads)
     if table:
         assert not entries, "the caller picks the rows of the table"
-        checks.dtype(table, checks.INTEGERS)
-        checks.shape(table, sequences, "max_pages")
-        checks.token_count(table, table.size)
+        checks.block_table(table, sequences)
         room = min(table.shape[1] * checks.within("the page size of k_cache", room, 1, LIMIT), LIMIT)
         batch = batch._replace(table=table, page_size=keys.shape[1])
     elif entries:  # one page each, of a size that no cache exceeds, so that one kernel serves all

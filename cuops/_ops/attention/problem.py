@@ -56,10 +56,8 @@ class Batch(NamedTuple):
 
     @staticmethod
     def paged(table: Layout, lengths: Layout, offsets: Layout | None, page_size: int, tokens: int) -> Batch:
-        checks.dtype(table, checks.INTEGERS)
-        checks.shape(table, "B", "max_pages")
+        checks.block_table(table)
         sequences, width = table.shape
-        checks.token_count(table, table.size)
         checks.index_vector(lengths, sequences)
         keys = min(width * page_size, LIMIT)
         if offsets is None:

@@ -38,7 +38,7 @@ def default_token_num(op: Op, *arrays: Array) -> int | None:
 
 
 def checked_token_num(table: Layout, offsets: Layout | None, tokens: int | None) -> int:
-    checks.shape(table, "B", "max_pages")
+    checks.block_table(table)
     sequences = table.shape[0]
     return sequences if tokens is None else checks.within("token_num", tokens, 0 if offsets else sequences, LIMIT)
 

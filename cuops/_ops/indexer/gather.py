@@ -44,9 +44,7 @@ class IndexGather(Op):
         checks.dtype(scales, ("float32", *FP8_DTYPES))
         scales = scales.elements() if scales.ndim == 1 and scales.dtype == "float32" else scales
         checks.shape(scales, codes.shape[0], 4 // scales.itemsize)
-        checks.dtype(table, checks.INTEGERS)
-        checks.shape(table, "B", "max_pages")
-        checks.token_count(table, table.size)
+        checks.block_table(table)
         sequences = table.shape[0]
         checks.index_vector(offsets, sequences + 1)
         batch = Batch(sequences, sequences, 0, LIMIT, key_offsets=offsets, table=table, page_size=cache.shape[1])

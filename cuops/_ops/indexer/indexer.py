@@ -89,9 +89,7 @@ class Indexer(Op):
         lengths, offsets, slot_table, page_size, out = others
         scoring, slots = Scoring.paged(query, weights, cache, table, lengths, offsets, self.ratio), None
         if slot_table:
-            checks.dtype(slot_table, checks.INTEGERS)
-            checks.shape(slot_table, table.shape[0], "max_pages")
-            checks.token_count(slot_table, slot_table.size)
+            checks.block_table(slot_table, table.shape[0])
             slots = Slots(slot_table, checks.within("to_slots[1]", page_size, 1, LIMIT))
         if _row_bytes(scoring) > SCRATCH_BYTES:
             raise ValueError(f"{table.name} has rows of {scoring.columns} keys, but one's scores need to fit 256 MiB")

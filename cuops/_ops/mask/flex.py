@@ -8,7 +8,7 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import TYPE_CHECKING
 
-from cuops._arrays import Array, Layout, derives_from
+from cuops._arrays import Array, Layout, is_tensor
 from cuops._core import Example, Inputs, Job, Op, number, on_host, read
 from cuops._core.op import pytorch
 from cuops._ops import checks
@@ -104,7 +104,7 @@ def mask_to_flex(indices: Array, q_token_num: int, *, block_size: int = 128, fla
         block_size: The side of a tile, which attention skips, takes whole, or masks element by element.
         flashmask: Reads all four columns, as in `mask_to_dense`.
     """
-    if not derives_from(type(indices), "torch.Tensor"):
+    if not is_tensor(indices):
         raise TypeError(f"indices is a {type(indices).__name__}, but needs to be a PyTorch tensor")
     block_size = operator.index(checks.integer("block_size", block_size, 1))  # a constant, even in a dynamic graph
     tensors = _TO_BLOCKS[checks.flag("flashmask", flashmask)]._run((indices, q_token_num, block_size))

@@ -9,14 +9,14 @@ import numbers
 from collections.abc import Callable
 from typing import Any
 
-from cuops._arrays import Array
+from cuops._arrays import Array, is_tensor
 from cuops._core import is_traced
 from cuops._ops.attention.kvcache import AppendToCache, AttentionOverCache
 from cuops._ops.attention.latent.flash import FlashLatent
 from cuops._ops.attention.paged import PagedAttention
+from cuops.compat._arrays import module_of
 from cuops.compat._attention import Rules, _flash_op, _hint, _last_length, _latent_op
 from cuops.compat._shared import _refuse
-from cuops.compat.flash_attn._arrays import is_tensor, module_of
 from cuops.compat.flash_attn._leniency import _detached, _leniently, _trimmed
 
 

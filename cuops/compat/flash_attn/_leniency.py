@@ -5,11 +5,11 @@ from __future__ import annotations
 from collections.abc import Callable
 from typing import Any
 
-from cuops._arrays import Array
+from cuops._arrays import Array, is_tensor
 from cuops._core import is_traced, read
 from cuops._core.intake import layout_of
+from cuops.compat._arrays import zeros
 from cuops.compat._attention import _without_gradient
-from cuops.compat.flash_attn._arrays import is_tensor, zeros
 
 _LIKE_VALUES = ("v", "v_cache", "dv", "out", "dout")
 """The arrays with the values' head size. The others have the keys'."""

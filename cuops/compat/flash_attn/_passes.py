@@ -6,12 +6,12 @@ from typing import Any, NamedTuple, TypeAlias
 
 import numpy as np
 
-from cuops._arrays import Array
+from cuops._arrays import Array, is_tensor
 from cuops._ops.attention.packed import Attention
 from cuops._ops.attention.probabilities import SignedProbabilities
+from cuops.compat._arrays import count, module_of
 from cuops.compat._attention import Rules, _chance, _flash_op, _number, _rules
 from cuops.compat._shared import _refuse_with
-from cuops.compat.flash_attn._arrays import count, is_tensor, module_of
 from cuops.compat.flash_attn._calls import _attend, _forward_only, _lengths_of, _over_pages, _with_gaps
 from cuops.compat.flash_attn._leniency import _detached, _leniently
 

@@ -7,14 +7,14 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from cuops._arrays import Array
+from cuops._arrays import Array, is_tensor
 from cuops._core import is_traced
 from cuops._ops.attention.problem import LIMIT
 from cuops._ops.attention.slots import PagedSlots
 from cuops._ops.rotary.fused import FusedRotary
+from cuops.compat._arrays import after_zero, count, with_plain_rows
 from cuops.compat._attention import _without_gradient
 from cuops.compat._shared import _op
-from cuops.compat.flash_attn._arrays import after_zero, count, is_tensor, with_plain_rows
 
 
 def positions_of(x: Array, seqlen_offsets: Any, cu_seqlens: Array | None = None) -> Array:

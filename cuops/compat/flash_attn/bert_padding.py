@@ -6,7 +6,7 @@ import importlib
 from typing import Any
 
 from cuops._arrays import Array
-from cuops.compat.flash_attn._arrays import after_zero, count, module_of, zeros
+from cuops.compat._arrays import after_zero, count, module_of, zeros
 
 __all__ = [
     "IndexFirstAxis",

@@ -6,9 +6,9 @@ import functools
 from typing import Any
 
 from cuops._arrays import Array
+from cuops.compat._arrays import with_plain_rows
 from cuops.compat._attention import _rules
 from cuops.compat.flash_attn import _passes
-from cuops.compat.flash_attn._arrays import with_plain_rows
 from cuops.compat.flash_attn._calls import _forward_only, _over_cache
 
 _flash_attn_forward = _wrapped_flash_attn_forward = _passes._flash_attn_forward

@@ -21,7 +21,7 @@ template <int ROWS, int COLUMNS> struct Accumulators {
 
   float slabs[SLABS][COLUMNS / 8][4] = {};
 
-  __device__ static int column(int i) { return i / 2 * 8 + threadIdx.x % 4 * 2 + i % 2; }
+  __device__ static int column(int i) { return threadIdx.x % 4 * 2 + offset_of(i); }
   __device__ float& at(int r, int i) { return slabs[r / 2][i / 2][r % 2 * 2 + i % 2]; }
 
   // Calls visit(element, r, i) for this lane's elements.

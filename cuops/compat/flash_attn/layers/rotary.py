@@ -6,7 +6,7 @@ from typing import TYPE_CHECKING, Any
 
 from cuops._arrays import Array
 from cuops._ops import checks
-from cuops.compat.flash_attn._arrays import module_of
+from cuops.compat._arrays import module_of
 from cuops.compat.flash_attn._rotation import Turn, positions_of, turn_in_place
 from cuops.compat.flash_attn.ops.triton.rotary import apply_rotary
 

@@ -6,8 +6,8 @@ import torch
 from torch import Tensor
 
 from cuops._ops.layer.gated_activation import GatedActivation
+from cuops.compat._arrays import with_plain_rows
 from cuops.compat._shared import _op
-from cuops.compat.flash_attn._arrays import with_plain_rows
 
 __all__ = ["SwiGLUFunction", "swiglu"]
 

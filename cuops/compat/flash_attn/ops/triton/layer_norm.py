@@ -10,8 +10,8 @@ from torch.nn import functional
 
 from cuops._ops import checks
 from cuops._ops.layer.rms_norm import RmsNorm
+from cuops.compat._arrays import with_plain_rows
 from cuops.compat._shared import _op
-from cuops.compat.flash_attn._arrays import with_plain_rows
 
 __all__ = ["LayerNormFn", "RMSNorm", "layer_norm_fn", "rms_norm_fn"]
 

@@ -7,12 +7,7 @@ from typing import Any
 
 import numpy as np
 
-from cuops._arrays import Array
-
-
-def is_tensor(value: object) -> bool:
-    """Of PyTorch, which need not be installed. torch.compile cannot go through the bases of a `Parameter`."""
-    return hasattr(value, "__torch_function__")
+from cuops._arrays import Array, is_tensor
 
 
 def module_of(array: Array) -> Any:
