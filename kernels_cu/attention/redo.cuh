@@ -13,8 +13,6 @@
 
 using Chunk = Vec<float, 8>;
 
-__device__ inline bool is_finite(float x) { return fabsf(x) < infinity(); }
-
 // A bit for each element that is not finite.
 __device__ inline u32 spoiled_in(const Chunk& chunk) {
   u32 bits = 0;

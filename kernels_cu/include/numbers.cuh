@@ -12,6 +12,7 @@ constexpr u32 INFINITY_BITS = 0x7f800000;
 
 __device__ inline float infinity() { return bit_cast<float>(INFINITY_BITS); }
 __device__ inline float not_a_number() { return bit_cast<float>(0x7fffffff); }
+__device__ inline bool is_finite(float x) { return fabsf(x) < infinity(); }
 
 #if ARCH < 80
 __device__ inline u32 floats_to_half2(float low, float high) {
