@@ -29,12 +29,12 @@ class Graph:
                 with context.entered():
                     driver.call("cuStreamBeginCapture", stream, cuda.CUstreamCaptureMode.CU_STREAM_CAPTURE_MODE_RELAXED)
                 yield
-            except BaseException:
+                with self._ended(stream) as graph:
+                    self._executable = driver.call("cuGraphInstantiate", graph, 0)
+            except BaseException:  # Ctrl-C can come at any point above, and must not leave the capture open.
                 with contextlib.suppress(RuntimeError), self._ended(stream):
                     pass
                 raise
-            with self._ended(stream) as graph:
-                self._executable = driver.call("cuGraphInstantiate", graph, 0)
 
     @contextlib.contextmanager
     def _ended(self, stream: int) -> Iterator[Any]:

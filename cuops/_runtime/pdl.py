@@ -43,12 +43,12 @@ def set_pdl(enabled: bool, *, early: bool = False) -> None:
 @contextlib.contextmanager
 def releasing_early() -> Iterator[None]:
     """`early=True` for this thread's calls, unless PDL is off."""
-    if PDL.setting[0]:
-        PDL.setting = True, BEFORE_WAIT, BEFORE_WAIT
     try:
+        if PDL.setting[0]:
+            PDL.setting = True, BEFORE_WAIT, BEFORE_WAIT
         yield
     finally:
-        vars(PDL).clear()
+        PDL.__dict__.clear()  # Not `vars(PDL)`: Ctrl-C can come after any call, and would then skip this.
 
 
 set_pdl(os.environ.get("CUOPS_PDL", "1").strip().lower() not in ("0", "false", "off", "no"))

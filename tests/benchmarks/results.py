@@ -13,10 +13,14 @@ class Results:
         self.times = defaultdict(lambda: defaultdict(dict))
         """Microseconds, by op, shape and contender."""
         self.traffic, self.flops = {}, {}
+        self.added_bytes = defaultdict(dict)
+        """The peak memory besides a call's arguments, by op and shape, then by contender."""
         for labels, seconds in measured:
             self.times[labels["op"]][labels["shape"]][labels["name"]] = seconds * 1e6
             self.traffic[labels["op"], labels["shape"]] = labels["traffic"]
             self.flops[labels["op"], labels["shape"]] = labels.get("flops")
+            if "added_bytes" in labels:
+                self.added_bytes[labels["op"], labels["shape"]][labels["name"]] = labels["added_bytes"]
 
 
 def best_peer(times):
@@ -59,6 +63,7 @@ def markdown_table(results, op):
         row["TFLOP/s"] = flops and "cuops" in times and f"{flops / times['cuops'] / 1e6:.0f}"
         row["Speed, to best peer"], row["to limit"] = _speed(times, best_peer(times)), _speed(times, limit(times))
         row["New count, to repeat"] = NEW in times and "cuops" in times and f"{times[NEW] / times['cuops']:.2f}"
+        row |= {f"MiB: {name}": f"{size / 2**20:.1f}" for name, size in results.added_bytes[op, shape].items()}
         rows.append(row)
     used = dict.fromkeys(column for row in rows for column, cell in row.items() if cell)
     timed = {"Shape", *(name for times in results.times[op].values() for name in times)}
