@@ -111,7 +111,19 @@ def depart(place: Place, values: Sequence[Any], new: Sequence[Array]) -> None:
         for stream in _other_streams(place, others):
             get_device(place.device).order(place.stream(), stream)
         if strangers := [value for value in values if isinstance(value, Guest) and value.exchange in others]:
-            get_device(place.device).hold(strangers, place.stream())
+            _protect(strangers, place)
+
+
+def _protect(strangers: Sequence[Guest], place: Place) -> None:
+    """Keeps the libraries of guests that are on another stream than the call's from touching them too early.
+
+    Without the exchange API, a library's stream is unknown. If it can change its arrays, the host has to wait.
+    """
+    device, stream = get_device(place.device), place.stream()
+    if any(guest.writable and not guest.exchange for guest in strangers) and not device.is_capturing(stream):
+        device.wait_for(stream)
+    else:
+        device.hold(strangers, stream)
 
 
 def in_library_of(first: Array, array: Array) -> Array:

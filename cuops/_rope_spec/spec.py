@@ -105,8 +105,8 @@ class RopeSpec:
 
         Args:
             length: The number of rows.
-            seq_len: The length of the sequence that the table is for, by default ``length``. It matters only to the
-                dynamic and longrope types, whose frequencies change once a sequence outgrows the trained context.
+            seq_len: The length of the sequence that the table is for. The dynamic and longrope types change their
+                frequencies once a sequence outgrows the trained context, so they need it for any longer table.
             like: An array in whose library and on whose device the table is made. By default it is NumPy's.
 
         Returns:
@@ -122,10 +122,9 @@ class RopeSpec:
         frequencies, gain = self._frequencies.at(length if seq_len is None else _as_count("seq_len", seq_len))
         short, short_gain = self._frequencies.at(0)
         if seq_len is None and not (np.array_equal(frequencies, short) and gain == short_gain):
-            warnings.warn(
-                f"a table of {length} positions has this model's long-context frequencies, so short prompts will "
-                "differ from transformers, which chooses by the length of each sequence; pass seq_len= to choose",
-                stacklevel=2,
+            raise ValueError(
+                f"seq_len is needed for a table of {length} positions, since this model rotates short and long "
+                f"sequences differently: pass the length of the sequence, such as seq_len={length}"
             )
         table = _cos_sin(length, frequencies, gain)
         return table if like is None else copy_like("like", like, table)

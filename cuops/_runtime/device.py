@@ -142,8 +142,11 @@ class Device:
     def download(self, address: int, size: int, stream: int) -> bytes:
         buffer = bytearray(size)
         self.on_stream(stream, "cuMemcpyDtoHAsync", buffer, address, size)
-        self.on_stream(stream, "cuStreamSynchronize")
+        self.wait_for(stream)
         return bytes(buffer)
+
+    def wait_for(self, stream: int) -> None:
+        self.on_stream(stream, "cuStreamSynchronize")
 
     def order(self, earlier: int, later: int) -> None:
         """Makes the stream `later` wait for the work that is queued on `earlier`. The host does not wait."""

@@ -76,6 +76,9 @@ class Recorder:
     def hold(self, guests, stream):
         self.events.append(("hold", len(guests), stream))
 
+    def wait_for(self, stream):
+        self.events.append(("wait", stream))
+
     def upload(self, address, data, stream):
         ctypes.memmove(address, data, len(data))
         self.events.append(("upload", stream))
@@ -171,8 +174,12 @@ def test_arrays_of_other_libraries_are_ordered_both_ways(recorder):
     assert recorder.of(rotary, recorder.cupy_array(1, 2), None, positions, table)[1] == on_cupys
 
     stranger = Stranger(torch.eye(2))
-    assert recorder.of(rotary, query, None, positions, stranger)[1] == [LAUNCH, ("hold", 1, OWN_STREAM)]
+    assert recorder.of(rotary, query, None, positions, stranger)[1] == [LAUNCH, ("wait", OWN_STREAM)]
     assert set(stranger.asked) == {OWN_STREAM}
+    immutable, held = type("Array", (Stranger,), {"__module__": "jax"})(torch.eye(2)), [LAUNCH, ("hold", 1, OWN_STREAM)]
+    assert recorder.of(rotary, query, None, positions, immutable)[1] == held
+    recorder.capturing = True
+    assert recorder.of(rotary, query, None, positions, stranger)[1] == held
 
 
 def test_capture_touches_no_other_stream_and_takes_memory_from_the_guest(recorder, monkeypatch):

@@ -538,12 +538,11 @@ def test_table_needs_little_more_memory_than_itself():
 @pytest.mark.parametrize(
     "config", [PHI_3, {**LLAMA, "max_position_embeddings": 4096, "rope_scaling": {"type": "dynamic", "factor": 2}}]
 )
-def test_table_warns_when_it_switches_to_long_frequencies(config):
+def test_table_past_the_trained_context_needs_seq_len(config):
     spec = RopeSpec.from_config(config)
-    with pytest.warns(UserWarning, match="short prompts.*seq_len="):
-        long = spec.table(4097)
-    short = spec.table(4097, seq_len=4096)
-    np.testing.assert_array_equal(long, spec.table(4097, seq_len=4097))
+    with pytest.raises(ValueError, match=r"^seq_len is needed.*seq_len=4097"):
+        spec.table(4097)
+    short, long = (spec.table(4097, seq_len=seq_len) for seq_len in (4096, 4097))
     np.testing.assert_array_equal(short[:4096], spec.table(4096))
     assert not np.allclose(long, short)
 

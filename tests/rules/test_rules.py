@@ -164,6 +164,18 @@ def test_dlpack_guests(torch_backend, name, kind):
     placed.check(home.run(placed), lambda a: torch_backend.get(a.array) if isinstance(a, Guest) else home.get(a))
 
 
+@pytest.mark.gpu
+def test_guest_can_read_at_once_what_an_op_wrote():
+    library, home = Torch(), CuPy()
+    if problem := library.problem():
+        pytest.skip(problem)
+    with library.side_stream(), home.side_stream():
+        warm, placed = (samples.make("rotary").on(library).map(Guest) for _ in range(2))
+        warm()
+        home.stall()
+        placed.check(placed(), lambda guest: library.get(guest.array))
+
+
 @pytest.mark.parametrize("name", [name for name in samples.NAMES if "out" in samples.make(name).written])
 def test_out_is_returned_itself(backend, name):
     placed = samples.make(name).on(backend)
