@@ -1,7 +1,7 @@
 """CUDA kernels for attention, and the steps around it, in LLM inference and training.
 
-Every op is a class whose constructor takes what a model fixes. Calling it runs a kernel on GPU arrays (CuPy, PyTorch
-or DLPack), and the same maths in NumPy on arrays in host memory.
+Every op is a class whose constructor takes the settings that are fixed for a model. Calling it runs a kernel on GPU
+arrays (CuPy, PyTorch or DLPack), and the same maths in NumPy on arrays in host memory.
 """
 
 from cuops import compat
@@ -40,7 +40,7 @@ from cuops._runtime.device import synchronize
 from cuops._runtime.faults import check_faults
 from cuops._runtime.pdl import set_pdl
 
-__version__ = "0.2.0"
+__version__ = "0.3.0"
 
 __all__ = [
     "Attention",

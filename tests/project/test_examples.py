@@ -293,6 +293,9 @@ def check_tour(output, on_gpu):
     if importlib.util.find_spec("torch") and importlib.util.find_spec("transformers"):
         assert "replaced 8 attention, 8 rotary, 17 norm, 8 activation" in output
         assert float(re.search(r"The logits differ by (\S+)", output)[1]) < 2e-2
+        first, *_, last = map(float, re.search(r"Loss: (.*)", output)[1].split())
+        assert last < first - 0.2
+        assert "2 generate" in output and "fell back" not in output
 
 
 def test_notebook_is_stored_without_outputs():
