@@ -1,4 +1,4 @@
-"""Where pickles find the ops. A new one names `cuops` itself, but a pickled class names its own module."""
+"""Keeps pickles loading when files move. A pickled op names only `cuops`, but a pickled class names its module."""
 
 from __future__ import annotations
 
@@ -8,7 +8,7 @@ from collections.abc import Mapping
 from types import FunctionType, ModuleType
 from typing import Any
 
-from cuops._core.op import OPS, Plannable
+from cuops._core import OPS, Plannable
 
 _MODULES_OF_0_1 = {
     "_ops.block_quant": ["BlockQuant"],

@@ -3,6 +3,6 @@
 Nothing else needs it: `torch.compile` and `torch.export` register them by themselves.
 """
 
-from cuops._core.op import pytorch as _pytorch
+from cuops._core.torch_gate import pytorch as _pytorch
 
 _pytorch()

@@ -6,7 +6,7 @@ import numpy as np
 import samples
 
 import cuops
-from cuops._core.op import _checked
+from cuops._core.plannable import _checked
 
 DECODERS = {
     "Llama-3-8B": (32, 8, 128),

@@ -23,11 +23,11 @@ __all__ = [
 ]
 
 LIBRARIES: dict[type, Library] = {Guest: GUEST}
-"""By the types of the arrays seen so far."""
+"""The adapter for each type of array that has been seen so far."""
 
 
 def library_of(array: object) -> Library | None:
-    """None for what is not an array, or has to come in as a guest."""
+    """The array's adapter, or None if it is not an array or has to be imported as a guest."""
     kind = type(array)
     if kind not in LIBRARIES and (library := _recognise(kind)):
         LIBRARIES[kind] = library

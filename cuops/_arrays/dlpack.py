@@ -17,7 +17,7 @@ from cuops._arrays.library import HOST, Array, Description, Library, Place
 
 _HOST_MEMORY, _GPU_MEMORY = (1, 3), (2, 13)  # DLDeviceType: CPU and pinned; CUDA and managed
 _READ_ONLY, _COPIED = 1, 2  # flags of a versioned capsule
-_LEGACY_STREAM, _NO_STREAM = 1, -1  # DLPack's names for stream 0, and for none that has to wait
+_LEGACY_STREAM, _NO_STREAM = 1, -1  # DLPack's names for stream 0, and for "do not synchronise"
 _SIZED_DTYPES = {0: "int", 1: "uint", 2: "float", 4: "bfloat", 5: "complex"}
 _NAMED_DTYPES = {6: "bool", 10: "float8_e4m3fn", 12: "float8_e5m2", 14: "float8_e8m0fnu"}
 
@@ -68,7 +68,7 @@ def dtype_code(dtype: str) -> tuple[int, int]:
 def guest_device(name: str, array: Array) -> int:
     try:
         kind, index = array.__dlpack_device__()
-    except AttributeError as error:  # a tracer of jax.jit, for one
+    except AttributeError as error:  # a tracer of jax.jit, for example
         raise TypeError(f"{name} is a {type(array).__name__}, but needs to be an array that holds data") from error
     except (BufferError, RuntimeError, TypeError) as error:
         raise ValueError(f"{name} does not say which single device it is on: {error}") from error
@@ -89,7 +89,7 @@ def _export(name: str, array: Array, stream: int | None) -> object:
 
 
 class Guest:
-    """A guest's memory, which stays valid while this object lives: it holds the array, and any capsule unconsumed."""
+    """A guest's memory, which stays valid while this object lives: it holds the array and its unconsumed capsule."""
 
     array: Array
     writable = True

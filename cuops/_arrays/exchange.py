@@ -63,7 +63,7 @@ class Exchange(GuestLibrary):
         self._describe = table.describe
 
     def borrow(self, array: Array) -> Guest | None:
-        """The guest without a capsule, which is quicker. None if `Guest.imported` has to say what is wrong with it."""
+        """Imports an array without a capsule, which is faster. Returns None to leave any error to `Guest.imported`."""
         if not self._describe:
             return None
         try:

@@ -1,4 +1,4 @@
-"""An array without its data: all that checking and planning may depend on."""
+"""An array without its data, which is all that checks and plans may depend on."""
 
 from __future__ import annotations
 

@@ -41,7 +41,7 @@ class Expected(NamedTuple):
     variable: str
     example: Array
     shape: tuple[int | str, ...]
-    """A string is the variable for a length that may be anything. So too in the strides, which count elements."""
+    """Here and in the strides, which count elements, a string names the variable for a size that may vary."""
     strides: tuple[int | str, ...]
 
 
@@ -53,7 +53,7 @@ class Library(ABC):
         raise NotImplementedError
 
     def kind(self, array: Array) -> Hashable:
-        """All that the description of a GPU array depends on besides its shape, strides and address."""
+        """Everything that the description of a GPU array depends on besides its shape, strides and address."""
         raise NotImplementedError
 
     def stream(self, device: int) -> int:
@@ -62,16 +62,16 @@ class Library(ABC):
 
     @property
     def home(self) -> Library:
-        """The library whose stream that is. It allocates what the caller never sees."""
+        """The library that owns `stream`. It allocates scratch memory and uploaded lists."""
         return self
 
     def scratch(self, size: int, device: int) -> tuple[object, int]:
-        """The owner and address of bytes that are reused, once the owner is gone, in the order of the stream."""
+        """Returns an owner and an address. Once the owner is dropped, the memory is reused in stream order."""
         array = self.allocator("uint8", device)((size,), (1,))
         return array, self.describe("scratch", array).layout.address
 
     mark_written: Callable[[Iterable[Array]], None] | None = None
-    """Tells the library that these arrays changed behind its back."""
+    """Tells the library that cuops has written to these arrays."""
 
     def is_recording(self) -> bool:
         """Whether autograd would record an operation on an array that requires a gradient."""
@@ -87,7 +87,7 @@ class Library(ABC):
     stride_source = "{}.strides[{}]"
 
     def conditions(self, arrays: Sequence[Expected], bind: Bind) -> list[str]:
-        """They all hold only if the arrays are as expected, and `describe` would accept them."""
+        """Source for conditions that all hold only if the arrays are as expected and `describe` would accept them."""
         return [
             f"{bind(self.kind)}({a.variable}) == {bind(self.kind(a.example))} and {self._sizes_condition(a)}"
             for a in arrays

@@ -27,7 +27,7 @@ def _public_stream(device: int) -> int:
     return int(torch.cuda.current_stream(device).cuda_stream)
 
 
-# What Inductor's code allocates with. It passes the dispatcher by, and knows only the current GPU.
+# The allocator that Inductor's generated code uses. It bypasses the dispatcher, and only works on the current GPU.
 _EMPTY_ON_CURRENT_GPU = getattr(torch._C._dynamo.guards, "_empty_strided_cuda", None)
 
 
@@ -53,7 +53,7 @@ def is_recording_a_graph() -> bool:
 
 
 def _refuse_unusual(name: str, tensor: Array) -> None:
-    """Some tensors have an address, at which their values are not."""
+    """Refuses tensors whose values are not simply the bytes at their address."""
     if tensor.device.type not in ("cpu", "cuda"):
         raise ValueError(f"{name} is on the device {tensor.device}, but needs to be on a CUDA GPU or the CPU")
     for is_unusual, what, method in (
@@ -86,7 +86,7 @@ class TorchLibrary(Library):
         return Description(layout, HOST if device.type == "cpu" else device.index, True, array.requires_grad)
 
     def kind(self, array: Array) -> Hashable:
-        # Dispatch keys tell every unusual kind of tensor, and the thread's keys every mode.
+        # The tensor's dispatch keys identify every unusual kind of tensor, and the thread's keys every mode.
         state = torch._C._dispatch_tls_local_include_set(), torch._C._dispatch_tls_local_exclude_set()
         keys = [each.raw_repr() for each in (torch._C._dispatch_keys(array), *state)]
         return array.dtype, array.device, array.requires_grad, *keys
@@ -107,7 +107,7 @@ class TorchLibrary(Library):
         if is_watched():
             return ["False"]  # or else the calls that this mode has to see would match as well
         first: dict[int, Expected] = {}
-        # The guard notices the other things that watch, but neither a dispatch mode nor a tangent.
+        # PyTorch's guard notices tracers and transforms, but not a dispatch mode or a tangent.
         conditions = [f"not {bind(torch._C._len_torch_dispatch_stack)}()", f"{bind(forward_ad)}._current_level < 0"]
         if any(array.example.requires_grad for array in arrays):
             conditions.append(f"not {bind(torch.is_grad_enabled)}()")
@@ -143,7 +143,7 @@ def _fixed(sizes: Sequence[int | str]) -> list[int | None]:
 
 
 def _storage_condition(array: Expected) -> str:
-    """The last element lies within the storage, which may have been resized under a view."""
+    """Source that checks that the last element lies within the storage, which may have been resized under a view."""
     name, terms, fixed = array.variable, "", 1
     for length, stride in zip(array.shape, array.strides, strict=True):
         if isinstance(stride, str):

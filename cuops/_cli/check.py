@@ -19,7 +19,7 @@ Upload: TypeAlias = Callable[[NDArray[Any]], Array]
 Download: TypeAlias = Callable[[Array], NDArray[Any]]
 
 TOKEN_COUNTS = (37, 6000)
-"""They fill no block evenly, and reach the kernels for few tokens and those for many."""
+"""Neither fills whole blocks. One selects the kernels for few tokens, and the other those for many."""
 _TOLERANCES = {"bfloat16": 2**-6, "float16": 2**-9, "float32": 2**-14}
 """As a share of the largest value: two roundings for the 16-bit types, and fast exponentials for float32."""
 
@@ -66,7 +66,7 @@ def run_examples(examples: Iterable[Example], upload: Upload, download: Download
     for example in examples:
         try:
             passed, remark = _run(example, upload, download)
-        except Exception as error:  # one broken op says nothing of the next
+        except Exception as error:  # the other ops may still work
             passed, remark = False, f"{type(error).__name__}: {error}"
         print(f"{'ok' if passed else 'FAILED':<8}{example.name:<40}{remark}", flush=True)
         verdicts.append(passed)

@@ -107,7 +107,7 @@ def _installed() -> dict[str, str]:
 
 
 def _driver_version() -> int:
-    """Without CuPy or cuda-bindings, since the driver decides which of them to advise."""
+    """Asks the driver directly, since the answer decides which CuPy and cuda-bindings to recommend."""
     version = c_int()
     try:
         return 0 if driver.library().cuDriverGetVersion(byref(version)) else version.value
@@ -116,7 +116,7 @@ def _driver_version() -> int:
 
 
 def _best_distribution(found: Findings) -> Distribution:
-    """One that the driver runs. A driver for CUDA 13 runs both, so what is installed decides."""
+    """A distribution that the driver supports. A driver for CUDA 13 supports both, so the installed one is kept."""
     if platform.machine() == "ARM64":  # Windows on Arm, which CUDA 12 does not have
         return _CU13
     if 0 < found.driver < 13000:
@@ -128,7 +128,7 @@ def _best_distribution(found: Findings) -> Distribution:
 
 
 def _reinstall(found: Findings) -> str:
-    """Every wheel has to go first: they share their files, so removing one breaks the one that stays."""
+    """The commands for a clean install. All wheels are removed first, since they share files."""
     install = f"in a clone of cuops, pip install {_best_distribution(found).folder}"
     wheels = found.cuops_wheels + found.cupy_wheels
     if 0 < found.driver < 13000:  # even CuPy for CUDA 12 prefers these to its own
@@ -137,7 +137,7 @@ def _reinstall(found: Findings) -> str:
 
 
 def _restore(found: Findings, package: str, cuda: int) -> str:
-    if package in found.packages:  # its files are damaged. The same version, which PyTorch may have pinned
+    if package in found.packages:  # Its files are damaged. Keep the version, which PyTorch may have pinned.
         return f"pip install --force-reinstall {package}=={found.packages[package]}"
     return f'pip install "{package}=={cuda}.*"'
 
@@ -165,7 +165,7 @@ def _examine_packages(found: Findings) -> None:
 
 
 def _which_flash_attn(found: Findings) -> str:
-    """Without importing it, which takes seconds for FlashAttention, and often fails."""
+    """Finds out without an import, which takes seconds for FlashAttention and often fails."""
     spec, version = util.find_spec("flash_attn"), found.packages.get("flash-attn", "")
     if spec is None or spec.origin is None:  # an uninstall can leave an empty folder
         return "none"
@@ -195,7 +195,7 @@ def _examine_cache(found: Findings) -> None:
 def _import_cupy(found: Findings) -> Any:
     try:
         with warnings.catch_warnings():
-            warnings.simplefilter("ignore")  # of two wheels, which is reported above
+            warnings.simplefilter("ignore")  # CuPy warns of two wheels, which is reported above
             import cupy.cuda  # `import cupy` succeeds on the empty folder that an uninstall can leave
     except OSError as error:  # the import creates the kernel cache, so its problem is the likely cause
         found.problem(f"CuPy cannot be imported ({_summary(error)})", "make that path writable, or set CUPY_CACHE_DIR")

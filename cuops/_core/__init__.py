@@ -1,10 +1,12 @@
-"""The way of a call from its arguments to the reference or the kernels, the same for every op."""
+"""The path that a call of any op takes, from its arguments to the NumPy reference or the kernels."""
 
 from cuops._core.arguments import Argument, index, number, read, scales, written
 from cuops._core.example import Example, Inputs
 from cuops._core.gradient import Backward, Gradient
 from cuops._core.job import Job, on_host
-from cuops._core.op import OPS, Op, Plannable, is_traced
+from cuops._core.op import OPS, Op
+from cuops._core.plannable import Plannable
+from cuops._core.torch_gate import is_traced
 
 __all__ = [
     "OPS",

@@ -17,9 +17,9 @@ class Argument(NamedTuple):
     role: Literal["read", "written", "index", "scales", "number"]
     optional: bool = False
     number_type: type | None = None
-    """Of a number, or of the number that may take an array's place."""
+    """The type of a number argument, or of the number that may be passed in place of an array."""
     may_be: tuple[str, ...] = ()
-    """The arguments that this written one may be the very same view as."""
+    """For a written argument, the others that it may alias exactly."""
 
     @property
     def identifier(self) -> str:

@@ -1,4 +1,4 @@
-"""One call, checked: by its op, and against the rules that hold for every op."""
+"""One call, after its op's own checks and the checks that all ops share."""
 
 from __future__ import annotations
 
@@ -31,7 +31,7 @@ def _check_written(description: Description) -> None:
 
 def _check_aligned(layout: Layout) -> None:
     if layout.address % WIDEST_ACCESS and layout.address % min(layout.itemsize, 8):
-        raise ValueError(f"{layout.name} starts between two {layout.dtype} elements, but a GPU needs whole ones")
+        raise ValueError(f"{layout.name} starts between two {layout.dtype} elements, but a GPU needs it aligned")
 
 
 def same_view(a: Layout, b: Layout) -> bool:
@@ -60,7 +60,7 @@ class Call:
             self._check_aliases(written, layouts)
 
         self.markers: dict[Callable[..., None], list[int]] = {}
-        """Each library's `mark_written`, and the places among the values of the arrays that it has to hear of."""
+        """Each library's `mark_written`, and the positions among the values of its arrays that the call writes."""
         for slot in written:
             if mark_written := LIBRARIES[type(values[slot])].mark_written:
                 self.markers.setdefault(mark_written, []).append(slot)

@@ -14,9 +14,9 @@ from numpy.typing import NDArray
 class Example:
     name: str
     op: Any
-    """The op or function, or with `held`, what makes it."""
+    """The op or function. With `held`, it is the constructor."""
     arguments: dict[str, Any]
-    """NumPy arrays and numbers, in the op's order and by its names. An axis or number of `tokens` counts tokens."""
+    """NumPy arrays and numbers, in the op's order and by its names. A size equal to `tokens` is a token count."""
     _: KW_ONLY
     call: Callable[..., Any] | None = None
     """Takes the op and the arguments by name, where those are not the op's own keywords."""

@@ -1,4 +1,4 @@
-"""What an op declares about its gradient. Autograd goes by this and by the op's methods, and knows no op itself."""
+"""What an op declares about its gradient. The autograd integration uses only this and the op's methods."""
 
 from __future__ import annotations
 
@@ -9,7 +9,7 @@ from cuops._arrays import Array
 
 class Gradient(NamedTuple):
     of: tuple[str, ...]
-    """The arguments that have one, in the op's order."""
+    """The arguments that have a gradient, in the op's order."""
     linear: bool = False
     """Whether each result is a linear function of one of those, in their order.
 
@@ -18,12 +18,12 @@ class Gradient(NamedTuple):
 
 
 class Backward(NamedTuple):
-    """What a backward pass has to go by."""
+    """The inputs of a backward pass."""
 
     values: tuple[Array, ...]
-    """The call's. Like its new arrays, they are None unless the op has saved them."""
+    """The arguments of the forward call. These and its new arrays are None unless the op has saved them."""
     new: tuple[Array, ...]
     gradients: tuple[Array, ...]
-    """Of the new arrays. Any but the first is None if it is zero. Rows are contiguous, and aligned if they can be."""
+    """One for each new array. After the first, None means zero. Rows are contiguous, and aligned if possible."""
     needed: tuple[bool, ...]
     """For each of `Gradient.of`, whether its gradient is asked for."""

@@ -1,4 +1,4 @@
-"""Whose stream and allocator a call with guests uses, and how it keeps in order with the other libraries in it.
+"""Chooses the stream and allocator for a call with guests, and orders the call against its other libraries.
 
 A guest whose library has DLPack's exchange API runs on that library's stream. Any other runs on CuPy's.
 """
@@ -90,7 +90,7 @@ def _other_libraries(place: Place, values: Sequence[Any]) -> set[Library | None]
 
 
 def _other_streams(place: Place, others: set[Library | None]) -> set[int]:
-    """Those to keep in order with, if the exchange API has a part in the call. None can join a graph's capture."""
+    """The streams to order the call against, if it involves the exchange API. No stream can join a capture."""
     if not any(isinstance(library, Exchange) for library in (place.library.home, *others)):
         return set()
     if get_device(place.device).is_capturing(place.stream()):
@@ -106,24 +106,24 @@ def arrive(place: Place, values: Sequence[Any]) -> None:
 
 
 def depart(place: Place, values: Sequence[Any], new: Sequence[Array]) -> None:
-    """After it: every library may read its arrays on its own stream, and no guest's memory is reused too early."""
+    """After a call: lets each library use its arrays on its own stream, and keeps the guests' memory valid."""
     if place.device != HOST and (others := _other_libraries(place, [*values, *new])):
         for stream in _other_streams(place, others):
             get_device(place.device).order(place.stream(), stream)
-        if strangers := [value for value in values if isinstance(value, Guest) and value.exchange in others]:
-            _protect(strangers, place)
+        if guests := [value for value in values if isinstance(value, Guest) and value.exchange in others]:
+            _protect(guests, place)
 
 
-def _protect(strangers: Sequence[Guest], place: Place) -> None:
-    """Keeps the libraries of guests that are on another stream than the call's from touching them too early.
+def _protect(guests: Sequence[Guest], place: Place) -> None:
+    """Keeps the guests' libraries, which use other streams, from touching them before the call has finished.
 
     Without the exchange API, a library's stream is unknown. If it can change its arrays, the host has to wait.
     """
     device, stream = get_device(place.device), place.stream()
-    if any(guest.writable and not guest.exchange for guest in strangers) and not device.is_capturing(stream):
+    if any(guest.writable and not guest.exchange for guest in guests) and not device.is_capturing(stream):
         device.wait_for(stream)
     else:
-        device.hold(strangers, stream)
+        device.hold(guests, stream)
 
 
 def in_library_of(first: Array, array: Array) -> Array:
@@ -132,7 +132,7 @@ def in_library_of(first: Array, array: Array) -> Array:
         return array.array
     if library_of(first) or not hasattr(first, "__array_namespace__"):
         return array
-    if isinstance(array, np.ndarray):  # which DLPack cannot carry in bfloat16 or FP8
+    if isinstance(array, np.ndarray):  # NumPy cannot export bfloat16 or FP8 through DLPack
         return first.__array_namespace__().asarray(array, device=first.device)
-    has_gaps = span(array.shape, array.strides) > array.nbytes  # which JAX refuses
+    has_gaps = span(array.shape, array.strides) > array.nbytes  # JAX refuses such an array
     return first.__array_namespace__().from_dlpack(array.copy() if has_gaps else array)

@@ -1,4 +1,4 @@
-"""From whatever the caller passed to numbers, and arrays of known libraries on one device."""
+"""Converts the caller's arguments to plain numbers, and to arrays of known libraries on one device."""
 
 from __future__ import annotations
 
@@ -27,7 +27,7 @@ def _where(device: int) -> str:
 
 
 def describe(name: str, array: Array) -> Description:
-    """Of an adopted array."""
+    """Describes an array that has been through `adopt`."""
     library = library_of(array)
     assert library is not None
     try:
@@ -133,7 +133,7 @@ def layout_of(argument: Argument, array: Array) -> Layout:
 
 def last_value(arguments: Sequence[Argument], arrays: Sequence[Array], purpose: str) -> int | None:
     """The last element of the last of a call's first `arrays`, or None if that is no vector of indices. Waits."""
-    if isinstance(arrays[-1], LISTS):  # which needs no upload to be read
+    if isinstance(arrays[-1], LISTS):  # a list can be read without an upload
         arguments, arrays = arguments[-1:], arrays[-1:]
     place, arrays = adopt(arguments, arrays)
     layout = describe(arguments[-1].name, arrays[-1]).layout

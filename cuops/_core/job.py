@@ -1,4 +1,4 @@
-"""What an op makes of one call."""
+"""The work that an op derives from one call."""
 
 from __future__ import annotations
 
@@ -22,7 +22,7 @@ class Job(NamedTuple):
     new: tuple[Layout, ...] = ()
     """The arrays to allocate and return."""
     main: int | str = -1
-    """Which of the plans `op.plan` shows: by its place, or as the first of that kernel."""
+    """The plan that `op.plan` returns: either its position, or the name of its kernel."""
     alternatives: Callable[[Gpu], Sequence[Plan]] = lambda gpu: ()
     """For `op.warm_up`: a plan of each further module that another token or sequence count could need."""
 

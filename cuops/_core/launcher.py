@@ -42,7 +42,7 @@ class _Writer:
         return array
 
     def scratch(self, layout: Layout) -> None:
-        """It is freed on return, which is safe because the allocator hands it on in the order of the stream."""
+        """Scratch memory is freed on return. That is safe, because the allocator reuses it in stream order."""
         owner, size = f"scratch_{len(self.allocated)}", text_of(layout.size * layout.itemsize)
         self.lines.append(f"{owner}, {owner}_address = {self.bind(self.library.home.scratch)}({size}, {self.index})")
         self.allocated[layout.name] = f"{owner}_address"
@@ -97,7 +97,7 @@ def write_launcher(trace: Trace, call: Call, parameters: Sequence[str]) -> Launc
         writer.scratch(layout)
     lines.append(f"stream = {bind(writer.library.stream)}({writer.index})")
     lines.append("pdl, inner, last = " + (f"{bind(PDL)}.setting" if device.gpu.arch >= 90 else f"False, {OFF}, {OFF}"))
-    # All is packed before the first launch, so that a value that does not fit its field stops the call in time.
+    # Everything is packed before the first launch, so that a value that does not fit its field stops the call in time.
     for i, plan in enumerate(plans):
         lines.append(f"packed_{i} = {writer.pack(plan, 'last' if plan is plans[-1] else 'inner')}")
     for i, plan in enumerate(plans):

@@ -2,14 +2,11 @@
 
 from __future__ import annotations
 
-import copy
 import dataclasses
 import functools
-import inspect
 import struct
-import sys
 from collections.abc import Callable, Iterator, Sequence
-from typing import Any, ClassVar, ParamSpec, Protocol, TypeVar
+from typing import Any, ClassVar, TypeVar
 
 from cuops._arrays import HOST, LIBRARIES, Array, Description
 from cuops._arrays.library import NoGradientError
@@ -20,112 +17,29 @@ from cuops._core.example import Example, Inputs
 from cuops._core.gradient import Backward, Gradient
 from cuops._core.intake import adopt, describe_all, last_value
 from cuops._core.job import Job
+from cuops._core.plannable import Plannable
 from cuops._core.specialise import Specialisations
+from cuops._core.torch_gate import concerns_pytorch, is_traced, pytorch
 from cuops._integrations.paddle import not_converted, untranslated
-from cuops._runtime.device import get_device
-from cuops._runtime.plan import H100, MAX_INT, Plan
+from cuops._runtime.plan import MAX_INT
 
 OPS: dict[str, type[Op]] = {}
 """Every op of the package, private ones too, by its name."""
 
-_P = ParamSpec("_P")
 _O = TypeVar("_O", bound="Op")
 _DERIVED = ("_specialisations", "_kept_backward_op")
 """What an instance holds besides its settings."""
 
 
-def pytorch() -> Any:
-    """The integration with PyTorch. It imports PyTorch, and so is itself imported by the first call that needs it."""
-    from cuops._integrations import torch
-
-    return torch
-
-
-def is_traced() -> bool:
-    """Whether Dynamo, the tracer of torch.compile, is tracing the caller. This body is for when it is not."""
-    if "torch._dynamo" in sys.modules and "cuops._integrations.torch" not in sys.modules:
-        pytorch()  # the caller may be in a part of a compiled function that runs eagerly; see eager.py there
-    return False
-
-
-# Dynamo traces this in the function's place, so the answer needs no import of PyTorch. It must never trace a use of
-# `sys.modules`: it would inspect every module, and fail when a lazy one imports another.
-vars(is_traced)["_torchdynamo_inline"] = lambda: True
-
-
-def concerns_pytorch(values: Sequence[Any]) -> bool:
-    """Whether PyTorch has to see a call that Dynamo is not tracing: for a mode, a fake tensor or a gradient."""
-    if (torch := sys.modules.get("torch")) is None:
-        return False
-    tensors = []
-    for value in values:
-        if value is not None and isinstance(value, torch.Tensor):
-            if value.requires_grad and torch.is_grad_enabled():
-                return True
-            tensors.append(value)
-    from cuops._arrays.torch_arrays import holds_own_data, is_watched
-
-    return bool(tensors) and (is_watched() or not all([holds_own_data(type(tensor)) for tensor in tensors]))
-
-
-class _Called(Protocol[_P]):
-    def __call__(self, *arguments: _P.args, **options: _P.kwargs) -> Any: ...
-
-
-class Plannable:
-    """Derives `plan` and `warm_up` from a `__call__` that hands its values to `self._run`, once."""
-
-    _op: Op
-    """The op whose arguments those values are."""
-
-    def __init_subclass__(cls) -> None:
-        if "__call__" in vars(cls) and cls.plan is Plannable.plan:
-            cls._call = cls.__call__  # type: ignore[attr-defined]  # a subclass may wrap it
-            for method, returns in ((Plannable.plan, "Plan"), (Plannable.warm_up, "None")):
-                setattr(cls, method.__name__, _with_signature_of(cls, method, returns))
-
-    def plan(self: _Called[_P], /, *arguments: _P.args, **options: _P.kwargs) -> Plan:
-        """The launch of the main kernel that this call would make. For host arrays, it plans for an H100."""
-        call = _checked(self, arguments, options)
-        plans = call.job.plans(H100 if call.place.device == HOST else get_device(call.place.device).gpu)
-        main = call.job.main
-        return plans[main] if isinstance(main, int) else next(plan for plan in plans if plan.kernel == main)
-
-    def warm_up(self: _Called[_P], /, *arguments: _P.args, **options: _P.kwargs) -> None:
-        """Compiles, in parallel, every kernel that this call could need at any token count. Nothing is written."""
-        call = _checked(self, arguments, options)
-        if call.place.device != HOST:
-            device = get_device(call.place.device)
-            device.compile([*call.job.plans(device.gpu), *call.job.alternatives(device.gpu)])
-
-
-def _with_signature_of(kind: type, method: Callable[..., Any], returns: str) -> Callable[..., Any]:
-    derived: Any = functools.wraps(method)(lambda self, /, *arguments, **options: method(self, *arguments, **options))
-    derived.__signature__ = inspect.signature(kind.__call__).replace(return_annotation=returns)
-    derived.__annotations__ = {**kind.__call__.__annotations__, "return": Plan if returns == "Plan" else None}
-    derived.__wrapped__ = kind.__call__  # in whose module `typing` looks the annotations up
-    return derived  # type: ignore[no-any-return]
-
-
-def _checked(plannable: Any, arguments: Sequence[Any], options: dict[str, Any]) -> Call:
-    """Makes the call on a copy whose `_run` only notes the values, and checks those."""
-    stand_in, noted = copy.copy(plannable), list[tuple[Any, ...]]()
-    vars(stand_in)["_run"] = lambda values: noted.append(values) or (None, None)  # type: ignore[func-returns-value]
-    stand_in._call(*arguments, **options)
-    op = plannable._op
-    place, values = adopt(op._ARGUMENTS, noted[0])
-    return Call(op, place, values, describe_all(op._ARGUMENTS, values))
-
-
 @functools.lru_cache(maxsize=256)
-def _shared_by_alikes(*settings: object) -> Specialisations:
-    """So that an op for each layer, or a new one with another scale for each call, costs no more than one op does."""
+def _shared_specialisations(*settings: object) -> Specialisations:
+    """Ops with equal settings share these, so an op for each layer or for each call costs no more than a single op."""
     return Specialisations()
 
 
 @dataclasses.dataclass(frozen=True)
 class Op(Plannable):
-    """An op is a frozen dataclass of what a model fixes.
+    """An op is a frozen dataclass of the settings that are fixed for a model.
 
     A subclass declares its `_ARGUMENTS`, and its `__call__` passes one value for each of them to `_run`.
 
@@ -140,12 +54,12 @@ class Op(Plannable):
     _prepare: ClassVar[Callable[..., Job]]
     """Checks a call. It takes a `Layout`, a number or None for each argument, and any size may be a symbol."""
     _WRITES_AND_RETURNS: ClassVar[bool] = False
-    """Whether a call that writes may also return a new array, and then just one."""
+    """Whether a call that writes in place may also return a new array. It returns at most one."""
     _own_results: ClassVar[bool] = False
     """Whether a guest gets new arrays of its own library. `cuops.compat` sets it on its instances."""
     _GRADIENT: ClassVar[Gradient | None] = None
     _GRADIENT_SLOTS: ClassVar[tuple[int, ...]]
-    """The places of the arguments that have a gradient. This and the next are derived."""
+    """The positions of the arguments that have a gradient. `__init_subclass__` computes this and the next."""
     _WRITTEN_SLOTS: ClassVar[tuple[int, ...]]
 
     @staticmethod
@@ -179,7 +93,7 @@ class Op(Plannable):
         return {name: value for name, value in vars(self).copy().items() if name not in _DERIVED}
 
     @property
-    def _op(self) -> Op:  # type: ignore[override]
+    def _op(self) -> Op:
         return self
 
     @functools.cached_property
@@ -187,7 +101,7 @@ class Op(Plannable):
         if OPS.get(type(self).__name__) is not type(self):  # a user's subclass may have fields that cannot be hashed
             return Specialisations()
         settings = [(name, float if type(value) is float else value) for name, value in Op.__getstate__(self).items()]
-        return _shared_by_alikes(type(self).__name__, *settings)
+        return _shared_specialisations(type(self).__name__, *settings)
 
     def _set(self, **fields: object) -> None:
         """Stores the checked form of fields, in `__post_init__`."""
@@ -195,19 +109,19 @@ class Op(Plannable):
             object.__setattr__(self, name, value)
 
     def _written(self, values: Sequence[Any]) -> Sequence[int]:
-        """The places of the arguments that this call writes, if they are given."""
+        """The positions of the arguments that this call writes, if they are given."""
         return self._WRITTEN_SLOTS
 
     def _for_autograd(self, values: tuple[Any, ...]) -> tuple[Any, ...]:
-        """The call to make while autograd records. It may ask for further new arrays, after those of the caller's."""
+        """The call to make while autograd records. It may ask for extra results, which follow the caller's own."""
         return values
 
     def _saved(self, values: tuple[Any, ...], new: tuple[Array, ...]) -> tuple[tuple[Any, ...], tuple[Array, ...]]:
-        """Both, with None for each array that the backward pass does not read."""
+        """The values and the new arrays, with None for each array that the backward pass does not read."""
         return values, new
 
     def _backward(self, given: Backward) -> Sequence[Array]:
-        """A gradient for each of `_GRADIENT.of`. One that is not needed may be None, or at the end, left out."""
+        """A gradient for each of `_GRADIENT.of`. Those that are not needed may be None, or be left off the end."""
         raise NotImplementedError
 
     def _new_backward_op(self) -> Op:
@@ -215,7 +129,7 @@ class Op(Plannable):
 
     @not_converted
     def _backward_op(self) -> Op:
-        """Made only once, outside a graph."""
+        """The op that computes the gradients. It is kept between calls, except while Dynamo traces."""
         return self._new_backward_op() if is_traced() else self._kept_backward_op
 
     @functools.cached_property
@@ -230,7 +144,7 @@ class Op(Plannable):
         return self._run_eagerly(values)
 
     def _run_if_known(self, values: tuple[Any, ...]) -> Sequence[Array] | None:
-        """Runs a GPU call of a kind that has run before, and no other. It saves a caller the checks of its own."""
+        """Runs a GPU call if one of its kind has run before, and else returns None. A caller can skip its checks."""
         for match in () if is_traced() else self._specialisations.matchers:
             if (new := match(values, self)) is not None:
                 return new
@@ -273,7 +187,7 @@ class Op(Plannable):
     def _last_offset(self, arrays: tuple[Array, ...], purpose: str, most: int = MAX_INT) -> int | None:
         """The last element of the last of a call's first `arrays`, or None if that is no vector of indices. Waits.
 
-        A graph checks that it is from 0 to `most`, and may then count on that.
+        A traced graph checks that the value is from 0 to `most`, so that the compiler can rely on that.
         """
         arguments = self._ARGUMENTS[: len(arrays)]
         if is_traced() or concerns_pytorch(arrays):

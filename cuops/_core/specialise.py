@@ -1,10 +1,10 @@
-"""An op's memory of its calls on GPUs, which takes a call to its launch without checking or planning it again.
+"""An op's cache of GPU calls, which launches a known kind of call without checking or planning it again.
 
 Calls share a `Specialisation` if their arguments are of the same kinds: library, dtype, device and number of axes. It
-takes each length, stride and number as fixed until a call brings another. From then on that one is read from the
-arguments, as addresses always are, and checks and plans see it as a symbol. Each way through their branches gets a
-launcher. So a server's token count costs a trace when it first changes and when it first picks another kernel, and
-otherwise nothing is kept for it.
+treats each length, stride and number as a constant until a call brings another value. From then on, the value is read
+from the arguments, as addresses always are, and the checks and plans see it as a symbol. Each path through their
+branches gets a launcher. So a server's token count costs one trace when it first changes, and one whenever it first
+selects another kernel. Nothing is stored for each count.
 
 An op's float settings, such as a scale, count as numbers of the call. Ops that differ only in those share all of this.
 """
@@ -27,14 +27,14 @@ if TYPE_CHECKING:
     from cuops._core.op import Op
 
 MAX_SPECIALISATIONS, MAX_LAUNCHERS = 32, 64
-"""Of an op, and of each of those. The oldest make room."""
+"""The most specialisations of an op, and launchers of a specialisation. The oldest are dropped first."""
 
 Numbers: TypeAlias = dict[str, Any]
 """A call's addresses, lengths, strides and numbers, by their names in generated source."""
 
 
 def _float_settings(op: Op) -> dict[str, str]:
-    """Each one's field, by its name in generated source."""
+    """Maps the name of each float setting in generated source to the name of its field."""
     return {f"{name}_setting": name for name, value in vars(op).items() if type(value) is float}
 
 
@@ -144,7 +144,7 @@ class Specialisation:
 
 
 class Specialisations:
-    """Those of one op. Threads may race here, and then at worst trace a call twice."""
+    """The specialisations of one op. Threads may race here, which at worst traces a call twice."""
 
     def __init__(self) -> None:
         self._by_key: dict[Hashable, Specialisation] = {}
@@ -173,6 +173,6 @@ _ALL: weakref.WeakSet[Specialisations] = weakref.WeakSet()
 
 
 def forget_calls() -> None:
-    """For whoever changes what a plan depends on besides its arguments, as tests and tuning do."""
+    """Empties every op's cache. Tests and tuning scripts need this after they change the GPU or a planner."""
     for each in list(_ALL):
         each._by_key, each.matchers = {}, ()

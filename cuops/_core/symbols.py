@@ -36,16 +36,16 @@ class Source:
         text = "\n    ".join([f"def {name}({', '.join(parameters)}):", *body])
         exec(compile(text, f"<cuops {name}>", "exec"), self._namespace)
         function: Any = self._namespace.pop(name)
-        function.source = text  # for the curious, and for debugging
+        function.source = text  # for reading and debugging
         return function
 
 
 class Rising(NamedTuple):
-    """Says that an int depends on one input, and never falls as that grows."""
+    """Says that an int is a non-decreasing function of one input."""
 
     input: str
     least_input: Callable[[int], int]
-    """For which the int reaches a given value."""
+    """Gives the least input for which the int reaches a given value."""
 
     def after(self, sign: str, number: Any) -> Rising | None:
         if type(number) is not int or sign not in _UNDO or (sign in "*//" and number <= 0):
@@ -173,7 +173,7 @@ class Symbol:
 
 
 def are_distinct(values: Sequence[Any]) -> bool:
-    """With one guard, where comparing each pair would make many."""
+    """Whether all values differ. It adds a single guard, where comparing each pair would add many."""
     distinct = len({_value_of(value) for value in values}) == len(values)
     if symbols := [value for value in values if isinstance(value, Symbol)]:
         symbols[0].trace.guard(f"len({{{', '.join(map(text_of, values))}}}) == {len(values)}", distinct)

@@ -4,8 +4,8 @@ In the order that a config passes through them:
 
 - ``source``: a path, dict or config object becomes a plain mapping.
 - ``keys``: typed access to that mapping, which remembers what was read.
-- ``families``, ``wrappers``: the tables of what differs from model to model, with the columns of ``family`` and in the
-  words of ``rules``. ``quirks`` has their longer cells.
+- ``families``, ``wrappers``: the tables of what differs from model to model. ``family`` defines their columns,
+  ``rules`` has the helpers that their entries use, and ``quirks`` has the entries that need a function.
 - ``lookup``: finds the language model and its row.
 - ``blocks``: finds the rope parameters, in any of their spellings.
 - ``frequencies``: one formula per rope type.

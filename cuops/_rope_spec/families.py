@@ -135,7 +135,7 @@ _ZAMBA: _Facts = {"spellings": {"head_dim": ("attention_head_dim", "head_dim")},
 _GRANITE_SWA: _Facts = {"per_layer": {"theta": listed("layer_rope_theta")}}
 
 
-# A model outside the table has no defaults, and each common key is taken at its word.
+# A model outside the table has no defaults, and each common key has its usual meaning.
 _COMMON_SPELLINGS = {_FRACTION: (_FRACTION, "rotary_pct")}
 ANY_MODEL = Family(
     spellings=_COMMON_SPELLINGS,

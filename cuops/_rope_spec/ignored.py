@@ -16,7 +16,7 @@ from cuops._rope_spec.rotation import Rotation
 # Sparse-attention indexers rotate heads of their own, which a spec does not describe.
 _ROPE_KEY = re.compile(r"(?!index)((global_)?head_dim$|.*(?<![a-z0-9])(m?rope|rotary))")
 
-# In a model whose code is not known, much more may bear on positions, unless it is about another part of the model.
+# In a model whose code is not known, much more may affect positions, unless it is about another part of the model.
 _OTHER_PART = re.compile(r"index|linear|mamba|qk_(?!head|nope)|(.*_)?v_head|(original_)?max_position_embeddings?$")
 _POSITION_WORD = re.compile(
     r"(?<![a-z0-9])(theta|nope|ntk|yarn|logn|position|pos_|xpos|interleave|kv_channels|head_(dim|size)|(d|dim)_head|d_kv|"
@@ -29,13 +29,13 @@ _REASONS = {
     "use_logn_attn": "it scales the queries by their position after the rotation, which is left to the caller",
 }
 _KNOWN = "the model does not read it with this rope type, or the rope parameters overrule it"
-_NOT_KNOWN = "RopeSpec does not understand it here, and it may bear on positions; check the model's code"
+_NOT_KNOWN = "RopeSpec does not understand it here, and it may affect positions; check the model's code"
 
 
 def note_ignored_keys(
     config: Keys, model: Keys, family: Family, blocks: Iterable[Keys], rotations: Collection[Rotation], *, is_neox: bool
 ) -> None:
-    """Add a note for each idle key of the whole ``config``, its language ``model`` and that model's rope ``blocks``."""
+    """Add a note for each unused key of ``config``, its language ``model`` and that model's rope ``blocks``."""
     in_effect = _values_in_effect(model, rotations, is_neox)
     reason = _KNOWN if family.all_keys_known else _NOT_KNOWN
 
@@ -66,7 +66,7 @@ def note_ignored_keys(
 
 
 def _may_matter(key: str, value: object = None) -> bool:
-    """In a model whose code is not known. An object does if one of its own keys does."""
+    """Whether a key may affect positions in an unknown model. An object may if one of its own keys may."""
     name = _lower(key)
     if _ROPE_KEY.match(name) or (_POSITION_WORD.search(name) and not _OTHER_PART.match(name)):
         return True

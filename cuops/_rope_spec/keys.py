@@ -47,7 +47,7 @@ class Keys:
         return f"{self.path}{self.spelling(key) or key!s:.80}"
 
     def gives(self, name: str) -> bool:
-        """Whether the config itself has a value under this very name. This does not count as reading it."""
+        """Whether the config itself has a value under exactly this name. This does not count as reading it."""
         return self.values.get(name) is not None
 
     def is_null(self, name: str, block: str = "") -> bool:
@@ -165,6 +165,6 @@ def first_given(*places: tuple[Keys, str]) -> tuple[Keys, str] | None:
 
 
 def _is_number(value: Any) -> bool:
-    # The bounds turn away NaN, infinities and sizes that would overflow a formula.
+    # The bounds reject NaN, infinities and sizes that would overflow a formula.
     is_real = isinstance(value, Real) and not isinstance(value, bool)
     return is_real and bool(value == 0 or 1e-30 <= abs(value) <= 1e30)

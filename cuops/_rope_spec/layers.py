@@ -15,7 +15,7 @@ _OLD_TYPE_NAMES = {"mamba": LINEAR, "attention": FULL, "deepseek_sparse_attentio
 
 
 class Kind(NamedTuple):
-    """All that one layer's rotation depends on. The last three, if not None, overrule the block of its rope."""
+    """Everything that one layer's rotation depends on. The last three, if not None, overrule the block of its rope."""
 
     rope: str | None  # None if it does not rotate.
     head_size: int

@@ -1,4 +1,4 @@
-"""The cells of the table in ``families`` that take more than a line."""
+"""The entries of the table in ``families`` that need a function of their own."""
 
 from __future__ import annotations
 

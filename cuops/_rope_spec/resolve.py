@@ -26,7 +26,7 @@ def resolve(config: Keys, layer: int | str | None, is_neox: bool | None) -> tupl
     used = {kind.rope for kind in kinds}
     blocks, container = read_blocks(config, model, family, used)
 
-    # Every rope is read, asked for or not: only then is a key that went unread really idle.
+    # Every rope is read, even one that was not asked for. Only then is an unread key known to have no effect.
     kinds += [kinds[0]._replace(rope=name) for name in blocks if name not in used]
     if len(kinds) > _MAX_KINDS or sum(kind.head_size for kind in kinds) > _MAX_HEAD_SIZES:
         raise ValueError(

@@ -1,4 +1,4 @@
-"""The words in which the table in ``families`` says what goes by layer or by a key's value."""
+"""Helpers for the entries in ``families`` that depend on the layer or on a key's value."""
 
 from __future__ import annotations
 

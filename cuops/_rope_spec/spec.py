@@ -74,7 +74,7 @@ class RopeSpec:
                 is needed.
 
         Warns:
-            UserWarning: The config has a key that may bear on positions, and that had no effect.
+            UserWarning: The config has a key that may affect positions, and that had no effect.
         """
         if layer is not None and not isinstance(layer, str):
             layer = _as_int("layer", layer, "an index or the name of a layer type")

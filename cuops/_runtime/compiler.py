@@ -1,4 +1,4 @@
-"""Source text to a loaded CuPy module, through a cache on disk."""
+"""Compiles source text and loads it as a CuPy module, with a cache on disk."""
 
 from __future__ import annotations
 
@@ -22,7 +22,7 @@ def cache_folder() -> Path:
 
 
 def load(module: Module, arch: int) -> Any:
-    """CuPy's loaded module, for the current context, whose GPU is `arch`. Its kernels live as long as it does."""
+    """Loads a module into the current context, whose GPU is `arch`. Its kernels live as long as the result does."""
     import cupy
 
     source, known = assemble(module), cupy.cuda.nvrtc.getSupportedArchs()
@@ -61,7 +61,7 @@ def compile_cubin(source: str, target: str, *options: str) -> tuple[bytes, str]:
 
 
 def cached_cubin(source: str, target: str) -> bytes:
-    """An entry is a checksum and a binary, and appears at once or not at all: processes may race, or be killed."""
+    """A cache entry is a checksum and a binary. It is written atomically, since processes may race or be killed."""
     from cupy.cuda import nvrtc
 
     if os.environ.get("CUPY_CACHE_IN_MEMORY") == "1":

@@ -21,7 +21,7 @@ class Context:
 
     @contextlib.contextmanager
     def entered(self) -> Iterator[None]:
-        """A new thread has no context, and any thread may be on another GPU."""
+        """Makes this context current, since a new thread has none, and any thread may be on another GPU."""
         if not self.current() and self._default_index() == self.index:
             # It stays current, as after a call of the CUDA runtime. CuPy looks for a context only once in a thread.
             driver.call("cuCtxSetCurrent", self.handle)
@@ -33,13 +33,13 @@ class Context:
 
     @contextlib.contextmanager
     def in_callers_order(self) -> Iterator[None]:
-        """For work on a stream. The default stream is another one in each context, so the caller's context counts."""
+        """For queueing work on a stream. Each context has its own default stream, so the caller's context matters."""
         if self.current() == self.handle:
             yield
         elif not self._is_on_this_gpu():
             with self.entered():
                 yield
-        elif self._is_green():  # which shares the primary context's kernels
+        elif self._is_green():  # a green context shares the primary context's kernels
             yield
         else:
             driver.call("cuCtxSynchronize")

@@ -80,7 +80,7 @@ class Device:
         return self._modules[module]
 
     def compile(self, plans: Iterable[Plan]) -> None:
-        """In parallel: NVRTC runs without Python's lock."""
+        """Compiles the missing modules in parallel. NVRTC releases the GIL."""
         missing = {plan._module for plan in plans} - self._modules.keys()
         if len(missing) > 1:
             with ThreadPoolExecutor() as threads:
@@ -89,7 +89,7 @@ class Device:
             self._module(module)
 
     def _function(self, plan: Plan) -> int:
-        """The handle of the plan's kernel, which may then have the shared memory that the plan launches it with."""
+        """Returns the handle of the plan's kernel, after allowing it the shared memory that the plan needs."""
         module, attributes = self._module(plan._module), driver.bindings().CUfunction_attribute
         most_shared = attributes.CU_FUNC_ATTRIBUTE_MAX_DYNAMIC_SHARED_SIZE_BYTES
         with self._attributes_lock, self.context.entered():
@@ -153,7 +153,7 @@ class Device:
         with self.context.in_callers_order():
             event = driver.record_event(earlier)
             driver.call("cuStreamWaitEvent", driver.stream_handle(later), event, 0)
-            driver.call("cuEventDestroy", event)  # which the driver puts off until the wait is over
+            driver.call("cuEventDestroy", event)  # the driver defers this until the wait is over
 
     def hold(self, owner: object, stream: int) -> None:
         """Keeps `owner` alive until the work that is queued on `stream` has run."""
@@ -190,6 +190,6 @@ def synchronize() -> None:
 @atexit.register
 def _report_unread_faults() -> None:
     for device in DEVICES.values():
-        with contextlib.suppress(RuntimeError):  # a context that is broken
+        with contextlib.suppress(RuntimeError):  # the context may be broken
             device.synchronize()
     warn_of_all_unread()

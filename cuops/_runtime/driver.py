@@ -1,4 +1,4 @@
-"""The CUDA driver: through cuda-bindings, and through ctypes where every call of an op pays for it."""
+"""Access to the CUDA driver. Most calls use cuda-bindings. Those that every launch makes use ctypes, for speed."""
 
 from __future__ import annotations
 

@@ -1,4 +1,4 @@
-"""Bad index values: an error at once on the host, and a record that is read later on a GPU."""
+"""Reports bad index values. The host raises at once, and a GPU writes a record that is read later."""
 
 from __future__ import annotations
 

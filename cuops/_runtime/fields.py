@@ -10,7 +10,7 @@ from cuops._runtime.faults import IndexRule
 
 
 class TensorMap(NamedTuple):
-    """Has the TMA fetch boxes of `array`. A box has a length for each axis, and rows of 128 bytes."""
+    """Lets the TMA fetch boxes of `array`. A box has a length for each axis, and rows of 128 bytes."""
 
     array: Layout
     box: tuple[int, ...]
@@ -40,7 +40,7 @@ class Field(NamedTuple):
 
     path: str
     format: str
-    """For the struct module, after any padding."""
+    """Its format for the struct module, including any padding before it."""
     value: object
     offset: int
 
@@ -50,7 +50,7 @@ def ints(numbers: Mapping[str, int]) -> Fields:
 
 
 def indices(array: Layout) -> Fields:
-    """An `Indices`."""
+    """The fields of the kernels' `Indices` struct."""
     return {"bytes": array.elements().as_bytes(), "width": array.itemsize}
 
 

@@ -11,7 +11,7 @@ from cuops._runtime.device import get_device
 
 
 def new_stream(index: int) -> int:
-    """One that does not wait for the default stream, which other threads may use during a capture."""
+    """A stream that does not wait for the default stream, which other threads may use during a capture."""
     with get_device(index).context.entered():
         return int(driver.call("cuStreamCreate", driver.bindings().CUstream_flags.CU_STREAM_NON_BLOCKING))
 
@@ -22,7 +22,7 @@ class Graph:
 
     @contextlib.contextmanager
     def capturing(self, stream: int) -> Iterator[None]:
-        """Kernels may be compiled and memory allocated meanwhile, in any thread."""
+        """Captures the work that is queued on `stream`. Any thread may compile kernels and allocate meanwhile."""
         cuda, context = driver.bindings(), self._device.context
         with self._device.capture_lock:
             try:

@@ -19,7 +19,7 @@ class Held:
         self._lock = threading.RLock()  # dropping an owner may run any code
         self._watcher: threading.Thread | None = None
         self.for_graphs: list[object] = []
-        """These stay for good, since a graph may be replayed at any time."""
+        """These are never released, since a graph may be replayed at any time."""
 
     def add(self, owner: object, stream: int) -> None:
         with self._lock, self._context.in_callers_order():
@@ -38,9 +38,9 @@ class Held:
                     cuda.cuEventDestroy(entry[0])
 
     def _watch(self) -> None:
-        """Lets go without a further call, since JAX cannot donate an array while it is held."""
+        """Releases arrays without waiting for another call, since JAX cannot donate an array while it is held."""
         with self._context.entered():
-            # Or else a query would break a capture in another thread.
+            # In the default mode, querying an event would break a capture in another thread.
             relaxed = driver.bindings().CUstreamCaptureMode.CU_STREAM_CAPTURE_MODE_RELAXED
             driver.call("cuThreadExchangeStreamCaptureMode", relaxed)
             while True:

@@ -12,7 +12,7 @@ OFF, NEVER, AFTER_WAIT, BEFORE_WAIT = range(4)
 
 
 class _Pdl(threading.local):
-    """The class has the setting of the process."""
+    """The class attribute is the setting of the process. A thread can override it on the instance."""
 
     setting: tuple[bool, int, int]
     """Whether it is on, then the release of a call's inner kernels, and that of its last."""

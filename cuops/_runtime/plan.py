@@ -89,8 +89,8 @@ def plan_launch(
         scratch: Allocated for each call.
         read_early: The fields whose arrays the kernel reads before its PDL wait, since the call's previous kernel has
             waited.
-        least_l1: Gives shared memory all that it can have of the L1 cache. Kernels can overlap on a multiprocessor only
-            if they split it alike.
+        least_l1: Gives as much of the L1 cache as possible to shared memory. Kernels can overlap on a multiprocessor
+            only if they split it in the same way.
     """
     threads, cluster, shared_bytes = map(operator.index, (threads, cluster, shared_bytes))
     columns, rows = thread_blocks, 1

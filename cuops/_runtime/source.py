@@ -59,7 +59,7 @@ def _declare(name: str, value: int | str) -> str:
 
 
 def assemble(module: Module, *, without: tuple[str, ...] = ()) -> str:
-    """The whole text, less the headers in `without`.
+    """The whole text, except for the headers in `without`.
 
     Caches are keyed by this text. They would not notice an edit to a header that the compiler found by itself.
     """

@@ -8,7 +8,7 @@ import samples
 from backends import FP8
 
 from cuops import Attention, PagedAttention
-from cuops._core.op import _checked
+from cuops._core.plannable import _checked
 from cuops._runtime.plan import scratch_of
 
 

@@ -11,7 +11,7 @@ from gradient_oracle import Case
 from test_backward import ALL, ON_KERNELS, like
 
 import cuops
-from cuops._core.op import _checked
+from cuops._core.plannable import _checked
 from cuops._ops.attention.packed import AttentionBackward
 from cuops._runtime.compiler import compile_cubin
 from cuops._runtime.plan import scratch_of

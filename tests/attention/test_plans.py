@@ -8,7 +8,7 @@ import samples
 from batches import AWKWARD, Batch, sweep
 
 import cuops
-from cuops._core.op import _checked
+from cuops._core.plannable import _checked
 from cuops._ops.layer.head_major import HeadMajorAttention
 from cuops._runtime.plan import scratch_of
 

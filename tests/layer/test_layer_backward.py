@@ -8,7 +8,7 @@ import pytest
 import samples
 from backends import BFLOAT16, assert_same_bits
 
-from cuops._core.op import _checked
+from cuops._core.plannable import _checked
 from cuops._ops.layer.gated_activation import GatedActivationBackward
 from cuops._ops.layer.rms_norm_backward import RmsNormBackward
 from cuops._runtime import compiler, source

@@ -13,7 +13,7 @@ from batches import Batch
 
 import cuops
 from cuops._cli.check import TOKEN_COUNTS
-from cuops._core.op import _checked
+from cuops._core.plannable import _checked
 from cuops._runtime import compiler, source
 
 # sm_86 has the instructions of sm_80, and the plans of sm_89, which are those of sm_120.

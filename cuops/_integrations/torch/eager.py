@@ -8,7 +8,7 @@ import contextlib
 
 from cuops._core import Op, Plannable
 from cuops._core.intake import last_value, layout_of
-from cuops._core.op import concerns_pytorch
+from cuops._core.torch_gate import concerns_pytorch
 from cuops._integrations.paddle import untranslated
 
 # The mark is private to PyTorch, and eager calls have to work with a release that lacks it.

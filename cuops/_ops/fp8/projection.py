@@ -11,7 +11,7 @@ import numpy as np
 from cuops._arrays import Array, Layout
 from cuops._core import Example, Inputs, Job, Op, Plannable, is_traced, on_host, read, scales, written
 from cuops._core.intake import layout_of
-from cuops._core.op import concerns_pytorch
+from cuops._core.torch_gate import concerns_pytorch
 from cuops._ops import checks
 from cuops._ops.fp8 import formats
 from cuops._ops.fp8.einsum import aligned_rows

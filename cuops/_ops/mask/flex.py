@@ -10,7 +10,7 @@ from typing import TYPE_CHECKING
 
 from cuops._arrays import Array, Layout, is_tensor
 from cuops._core import Example, Inputs, Job, Op, number, on_host, read
-from cuops._core.op import pytorch
+from cuops._core.torch_gate import pytorch
 from cuops._ops import checks
 from cuops._ops.mask.attn_mask_q import AttnMaskQ, example_offsets
 from cuops._ops.mask.flex_reference import mask_to_blocks
