@@ -42,10 +42,16 @@ def pytest_collection_finish():
     gc.freeze()  # or each full collection would go through all of the frameworks and the tests again
 
 
+def _is_variant(item):
+    """The mark applies to the whole test, or to the backends that it names."""
+    backend = item.callspec.params.get("backend") if hasattr(item, "callspec") else None
+    return any(not mark.args or backend in mark.args for mark in item.iter_markers("variant"))
+
+
 def pytest_runtest_setup(item):
     if item.get_closest_marker("gpu") and gpu_problem():
         pytest.skip(gpu_problem())
-    if item.get_closest_marker("variant") and not item.config.getoption("--variants"):
+    if _is_variant(item) and not item.config.getoption("--variants"):
         pytest.skip("a slow variant, which --variants runs")
 
 
@@ -93,7 +99,7 @@ def torch_device(device):
 
 @pytest.fixture(autouse=True)
 def _no_remembered_call():
-    """Equal ops share what they remember, and tests change the GPU and the plans under them."""
+    """Equal ops share their cached calls, which go stale when a test changes the GPU or a planner."""
     forget_calls()
 
 
@@ -130,7 +136,7 @@ def plant(monkeypatch):
 
 @pytest.fixture
 def pretend(monkeypatch):
-    """Has a backend's plans made for another GPU. With few multiprocessors, short inputs get long shares."""
+    """Plans a backend's calls for another GPU. With few multiprocessors, short inputs reach the plans of long ones."""
 
     def pretend(backend, arch=80, multiprocessors=3):
         if not backend.on_device:
@@ -149,6 +155,6 @@ def pretend(monkeypatch):
 
 @pytest.fixture
 def emulate_hopper(backend, pretend):
-    """Else the emulator stands for sm_75, which has neither bfloat16 nor wgmma."""
+    """Makes the emulator stand for Hopper. By default it is sm_75, which has neither bfloat16 nor wgmma."""
     if isinstance(backend, Emulator):
         pretend(backend, 90)

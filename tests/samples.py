@@ -71,7 +71,7 @@ class Sample:
         return self(self.op.plan)
 
     def job(self):
-        """What the op makes of this NumPy sample, which is not run."""
+        """The op's `Job` for this NumPy sample. Nothing is run."""
         jobs = []
         with mock.patch.object(Call, "run_on_host", lambda call, values: jobs.append(call.job) or call.job.new):
             self()
@@ -166,7 +166,7 @@ KERNEL_NAMES = tuple(_PROBES)
 """Calls that between them reach every .cu file."""
 _PRIVATE = ("flex_blocks", "kvcache_append", "attention_probabilities", "index_gather", "rotary_by_token")
 NAMES = tuple(name for name in KERNEL_NAMES if name not in _PRIVATE)
-"""Less the private ops behind mask_to_flex, compat functions and patch, which follow other rules."""
+"""The same without the private ops behind mask_to_flex, compat functions and patch, which follow other rules."""
 
 
 def one_for_each_op(names=NAMES):
@@ -182,7 +182,7 @@ def make(name, tokens=5, seed=0):
 
 @functools.cache
 def small(name):
-    """One sample for all who leave it unchanged."""
+    """A shared sample, for tests that do not change it."""
     return make(name)
 
 
@@ -192,7 +192,7 @@ def names_with(field):
 
 
 def check_on_cupy(*names):
-    """For a process of its own to run."""
+    """Runs and checks some samples. Tests call this in a new process."""
     backend = CuPy()
     for name in names:
         placed = make(name).on(backend)

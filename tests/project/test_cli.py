@@ -69,11 +69,15 @@ def test_check_calls_every_op(monkeypatch):
     assert called == ops
 
 
-def test_check_reaches_every_kernel():
+def test_check_reaches_every_kernel_and_every_file():
     sizes = [samples.make(name, tokens) for name in samples.KERNEL_NAMES for tokens in TOKEN_COUNTS]
     texts = [path.read_text() for path in KERNEL_FOLDER.rglob("*.cu*")]
     kernels = {name for text in texts for name in re.findall(r"(\w+)\(const __grid_constant__", text)}
-    assert {plan.kernel for sample in sizes for plan in sample.plans(H100)} == kernels
+    jobs = [sample.job() for sample in sizes]
+    on_hopper, on_ampere = ([plan for job in jobs for plan in job.plans(gpu)] for gpu in (H100, samples.gpu(80)))
+    assert {plan.kernel for plan in on_hopper} == kernels
+    files = {path.relative_to(KERNEL_FOLDER).as_posix() for path in KERNEL_FOLDER.rglob("*.cu")}
+    assert {plan._module.file for plan in on_hopper + on_ampere} == files
 
 
 def named(name):

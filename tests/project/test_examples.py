@@ -234,6 +234,7 @@ def test_finetune_notices_a_wrong_result(random_model, monkeypatch):
         load("finetune").main(["--model", random_model, "--steps", "1"])
 
 
+@pytest.mark.variant
 def test_loss_of_a_pretrained_model_follows_the_unpatched_models(pretrained_model, capsys):
     load("finetune").main(["--model", pretrained_model, "--steps", "3", "--tokens", "48"])
     output = capsys.readouterr().out
@@ -304,6 +305,8 @@ def test_notebook_is_stored_without_outputs():
 
 def test_notebook_cells_run_as_a_script(device):
     pytest.importorskip("matplotlib")
+    if device == "cpu" and gpu_problem() and all(map(importlib.util.find_spec, ("nbclient", "ipykernel"))):
+        pytest.skip("the next test runs the same cells on the CPU")
     script = "\n".join("".join(cell["source"]) for cell in code_cells())
     check_tour(run(sys.executable, "-c", script, env=environment(device, MPLBACKEND="agg")), device == "cuda")
 

@@ -158,6 +158,7 @@ def test_install_from_the_wheel(name, wheels, tmp_path):
     assert kernels == package / "kernels_cu"
 
 
+@pytest.mark.variant
 @each_distribution
 def test_install_from_a_git_url(name, checkout, tmp_path):
     """pip builds in its clone, so this is the install from a folder too."""

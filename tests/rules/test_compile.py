@@ -12,7 +12,6 @@ import samples
 from batches import Batch
 
 import cuops
-from cuops._cli.check import TOKEN_COUNTS
 from cuops._core.plannable import _checked
 from cuops._runtime import compiler, source
 
@@ -115,13 +114,6 @@ def test_hopper_einsum_has_few_tilings_and_none_spills():
     by_groups = [hopper_einsum_plans(groups) for groups in (1, 2, 8, 16)]
     assert all(len(plans) <= 8 for plans in by_groups)
     assert_compiles_cleanly([plan for plans in by_groups for plan in plans.values()], 90)
-
-
-def test_samples_reach_every_kernel_file():
-    """At the sizes of `python -m cuops check`."""
-    sizes = [(arch, tokens) for arch in (80, 90) for tokens in TOKEN_COUNTS]
-    used = {plan._module.file for name in samples.KERNEL_NAMES for size in sizes for plan in plans_of(name, *size)}
-    assert used == {path.relative_to(source.KERNEL_FOLDER).as_posix() for path in source.KERNEL_FOLDER.rglob("*.cu")}
 
 
 @pytest.mark.parametrize("arch", [80, 90])

@@ -18,6 +18,8 @@ from cuops._core import OPS
 WHOLE_PAGES = ("latent_append_v4", "index_append", "index_scores", "index_scores_mixed", "indexer", "indexer_to_slots")
 """The samples with a cache whose scales lie at the end of each page."""
 
+pytestmark = pytest.mark.variant("emulator_backwards")  # each op's own tests run its threads in both orders
+slow_on_the_emulator = pytest.mark.variant("emulator")
 every_op = pytest.mark.parametrize("name", samples.NAMES)
 ops_that_write = pytest.mark.parametrize("name", samples.names_with("written"))
 ops_with_indices = pytest.mark.parametrize("name", samples.names_with("indices"))
@@ -110,7 +112,7 @@ def test_zero_tokens(backend, name):
 
 
 @ops_with_indices
-@pytest.mark.parametrize("form", ["list", "int32", "int64"])
+@pytest.mark.parametrize("form", ["list", *(pytest.param(f, marks=slow_on_the_emulator) for f in ("int32", "int64"))])
 def test_forms_of_indices(backend, name, form):
     def convert(array):
         return array.tolist() if form == "list" else backend.put(array.astype(form)[..., None], gaps=2)[..., 0]
@@ -419,6 +421,7 @@ def test_plan_is_a_frozen_value_and_runs_nothing(backend, name):
 
 
 @ops_with_plans
+@slow_on_the_emulator
 def test_plan_and_warm_up_have_the_signature_of_the_call_and_write_nothing(backend, name):
     placed = samples.make(name).on(backend)
     op = placed.op
