@@ -10,7 +10,7 @@ from cuops._arrays import derives_from
 from cuops._ops import checks
 
 # The ops of a patched model have to exist by the time that PyTorch's operators are registered.
-from cuops._ops.layer import decode_linear, head_major  # noqa: F401
+from cuops._ops.layer import cross_entropy, decode_linear, head_major  # noqa: F401
 from cuops._ops.rotary import by_token  # noqa: F401
 
 if TYPE_CHECKING:

@@ -10,6 +10,7 @@
 // Compiled in, beside the constants of row_team.cuh:
 //   Data, Weight     element types
 //   ADDS, WEIGHTED   whether there is a residual, and a weight
+//   COPIES           whether `sum` takes a copy of x, without a residual
 //   AXES             the axes before the last
 //   WEIGHT_VEC       elements per access
 #include "include/axes.cuh"
@@ -53,8 +54,9 @@ extern "C" __global__ void __launch_bounds__(THREADS, ONE_BLOCK) rms_norm(const 
       if (ADDS) {
         Vec<float, VEC> added = widen<float>(values[i]);
         for (int j = 0; j < VEC; ++j) added[j] += widen(earlier[i][j]);
-        store(sum + column, values[i] = narrow<Data>(added));
+        values[i] = narrow<Data>(added);
       }
+      if (ADDS || COPIES) store(sum + column, values[i]);
       for (int j = 0; j < VEC; ++j) squares += widen(values[i][j]) * widen(values[i][j]);
     });
   }

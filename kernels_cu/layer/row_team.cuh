@@ -1,4 +1,4 @@
-// The threads that share a row of a norm. They hold it in registers, or if it is too wide, a round of it at a time.
+// The threads that share a row. They hold it in registers, or if it is too wide, a round of it at a time.
 //
 // Compiled in:
 //   WIDTH, VEC   the length of a row, and the elements per access

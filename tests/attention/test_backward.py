@@ -60,6 +60,11 @@ FURTHER = {
     "left pads": (75, Case([(50, 140), (50, 9), (50, 0)], (2, 1), form="head major", sinks=True)),
     "causal FlashMask": (80, Case([(300, 300)] * 2, (4, 2), form="batch", flashmask=holes(2, 300, 300, 2))),
     "Hopper, left pads": (90, Case([(50, 270), (50, 9), (50, 0)], (2, 1), (40, 64), form="head major", d_lse=True)),
+    "left pads, dropout": (80, Case([(50, 140), (50, 9)], form="head major", settings=DROPOUT)),
+    "Hopper, documents, dropout": (
+        90,
+        Case([(400, 400)], form="head major", flashmask=documents(400, 9, 270), settings=DROPOUT | ENCODER),
+    ),
     "Hopper, heads of 72": (90, Case(LONG, (3, 1), (72, 88), sinks=True, settings={"softcap": 2.0, "window": 150})),
     "Hopper, heads of 192": (90, Case(MIXED, (2, 1), (192, 128), "bfloat16", settings={"scale": -0.1})),
     "Hopper, wide values": (90, Case([(70, 140)], (2, 1), (24, 136), settings=ENCODER)),

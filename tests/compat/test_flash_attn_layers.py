@@ -126,9 +126,8 @@ def test_swiglu(leaf, shape, dtype):
 
 @pytest.mark.parametrize("reduction", ["none", "mean", "sum"])
 @pytest.mark.parametrize(("smoothing", "scale", "z_scale", "inplace"), [(0, 1, 0, False), (0.2, 0.7, 0.01, True)])
-def test_cross_entropy(leaf, torch_device, monkeypatch, reduction, smoothing, scale, z_scale, inplace):
-    monkeypatch.setattr(cross_entropy, "_PIECE", 100)
-    logits, labels = leaf(5, 37, step=2), torch.tensor([0, 36, 7, 3, 3], device=torch_device)
+def test_cross_entropy(leaf, torch_device, reduction, smoothing, scale, z_scale, inplace):
+    logits, labels = leaf(5, 37, step=1 if inplace else 2), torch.tensor([0, 36, 7, 3, 3], device=torch_device)
     wide = logits.double() * scale
     z_losses = z_scale * wide.logsumexp(1).square() * (labels != 7)
     z_loss = {"none": z_losses, "sum": z_losses.sum(), "mean": z_losses.sum() / 4}[reduction]

@@ -87,7 +87,7 @@ def counting_ops():
         def method(op, values):
             result = run(op, values)
             if result is not None:
-                counts[type(op).__name__] += 1
+                counts[type(op).__name__.removesuffix("WithCopy")] += 1
             return result
 
         return method

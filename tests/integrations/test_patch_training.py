@@ -154,10 +154,47 @@ def test_trainer(lora, tmp_path):
     assert report.fell_back == NONE and min(report.ran["attention"], report.ran["activation"]) >= 3 * LAYERS
 
 
-def test_dropout_runs_the_models_own_attention():
-    stock, model = (make("llama", "sdpa", attention_dropout=0.2) for make in (build, patched))
-    assert_same_gradients(gradients(model, "right"), gradients(stock, "right"))
-    assert cuops.report(model).fell_back == {**NONE, "attention": LAYERS}
+@pytest.mark.parametrize(("attention", "layout"), [("sdpa", "left"), ("eager", "packed"), ("cuops", None)])
+def test_dropout_has_the_mean_and_the_spread_of_the_models_own(attention, layout, model_device):
+    """Each of the batch's copies of a text gets its own mask."""
+
+    def samples(model):
+        model.to(model_device, torch.float32 if model_device == "cpu" else torch.float16).train()
+        given = {
+            name: each[1:2].expand(300, -1)
+            for name, each in arguments(layout, model_device).items()
+            if name != "use_cache"
+        }
+        found = []
+        model.model.layers[0].self_attn.o_proj.register_forward_pre_hook(lambda _, inputs: found.append(inputs[0]))
+        torch.manual_seed(0)
+        model(**given, use_cache=False)
+        return found[0][:, 3:].detach().float()
+
+    changes = {"attention_dropout": 0.3, "num_hidden_layers": 1}
+    model = patched("llama", attention, **changes)
+    ours, own = samples(model), samples(build("llama", "sdpa", **changes))
+    assert (cuops.report(model).fell_back, cuops.report(model).ran["attention"]) == (NONE, 1)
+    assert (ours.mean(0) - own.mean(0)).norm() < 2.5 * own.std(0).norm() / 300**0.5
+    assert ours.std(0).norm().item() == pytest.approx(own.std(0).norm().item(), rel=0.03)
+
+
+@pytest.mark.parametrize("layout", ["left", "packed"])
+def test_dropout_keeps_its_mask_under_a_checkpoint_and_for_a_second_derivative(layout, model_device):
+    dtype, tolerance = (torch.float32, 2e-4) if model_device == "cpu" else (torch.float16, 3e-2)
+    model = patched("llama", "sdpa", attention_dropout=0.3).to(model_device, dtype).train()
+
+    def run(seed=0, create_graph=False):
+        torch.manual_seed(seed)
+        loss = model(**arguments(layout, model_device, 70)).loss
+        return dict(enumerate(torch.autograd.grad(loss, list(model.parameters()), create_graph=create_graph)))
+
+    expected = run()
+    assert not torch.equal(run(seed=1)[0], expected[0])
+    assert_same_gradients(run(create_graph=True), expected, tolerance)
+    model.gradient_checkpointing_enable({"use_reentrant": False})
+    assert_same_gradients(run(), expected, tolerance)
+    assert cuops.report(model).fell_back == NONE
 
 
 @pytest.mark.parametrize(("family", "layout"), [("gemma2", "packed"), ("gpt_oss", "left"), ("phi3", "right")])
@@ -333,23 +370,8 @@ def test_layer_that_adds_in_place_compiled():
     assert_same_gradients(gradients(model), gradients(stock), 3e-2)
 
 
-def test_norms_copy_nothing_after_the_first_step_until_their_caller_is_replaced(monkeypatch):
-    stock, model = (in_16_bits(make, "cpu") for make in (build, patched))
-    for each in (stock, model):
-        gradients(each)
-    inputs, saved = [], []
-    for module in model.modules():
-        if isinstance(module, llama.LlamaRMSNorm):
-            module.register_forward_pre_hook(lambda _, given: inputs.append(given[0]))
-    with torch.autograd.graph.saved_tensors_hooks(lambda each: saved.append(each) or each, lambda each: each):
-        model(batch()[0])
-    assert len(inputs) == 2 * LAYERS + 1 and {x.data_ptr() for x in inputs} <= {x.data_ptr() for x in saved}
-    monkeypatch.setattr(llama.LlamaDecoderLayer, "forward", layer_in_place)
-    assert_same_gradients(gradients(model), gradients(stock), 3e-2)
-
-
 @pytest.mark.parametrize("checkpoint", [None, False])
-def test_caller_that_starts_to_write_late_is_told_once(checkpoint):
+def test_layer_that_starts_to_add_in_place_in_a_later_step(checkpoint):
     def forward(layer, x, **options):
         x = x.clone()
         change = layer.mlp(layer.input_layernorm(x))
@@ -359,8 +381,6 @@ def test_caller_that_starts_to_write_late_is_told_once(checkpoint):
     in_place = False
     gradients(model)
     in_place = True
-    with pytest.raises(RuntimeError, match=r"changed in place.*run the forward and backward pass again"):
-        gradients(model)
     model.zero_grad()
     assert_same_gradients(gradients(model), gradients(stock), 3e-2)
 

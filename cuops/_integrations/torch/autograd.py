@@ -17,7 +17,7 @@ from cuops._arrays.library import NoGradientError
 from cuops._core import Backward, Op
 
 Formula: TypeAlias = Callable[..., Array]
-"""An op's first result, or all of a linear op's, in PyTorch's own operations, from the op and its values."""
+"""An op's first result, or a list of all of them, in PyTorch's own operations, from the op and its values."""
 
 
 def is_recording(values: Sequence[Any]) -> bool:
@@ -146,12 +146,15 @@ def _by_formula(op: Op, given: Backward, formula: Formula) -> Sequence[Array]:
     with torch.enable_grad():
         # Views, so that the gradient of one argument does not count the way through another that follows from it.
         values = [value.view_as(value) if isinstance(value, Tensor) else value for value in given.values]
-        incoming = [each for each in given.gradients[: None if _is_linear(op) else 1] if each is not None]
+        incoming = [each for each in given.gradients if each is not None]
         for slot, each in zip(slots, incoming if _is_linear(op) else (), strict=False):  # it has not saved them
             values[slot] = torch.zeros(each.shape, dtype=each.dtype, device=each.device, requires_grad=True)
         inputs = {slot: values[slot] for slot, wanted in zip(slots, given.needed, strict=True) if wanted}
         inputs = {slot: value for slot, value in inputs.items() if value is not None}
-        found = torch.autograd.grad(formula(op, *values), list(inputs.values()), incoming, create_graph=is_recorded)
+        results = formula(op, *values)
+        pairs = zip(results if isinstance(results, list) else [results], given.gradients, strict=False)
+        results, weights = zip(*[pair for pair in pairs if pair[1] is not None], strict=True)
+        found = torch.autograd.grad(results, list(inputs.values()), weights, create_graph=is_recorded)
     return [dict(zip(inputs, found, strict=True)).get(slot) for slot in slots]
 
 

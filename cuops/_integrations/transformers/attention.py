@@ -10,6 +10,7 @@ from typing import Any
 import torch
 
 from cuops._integrations.transformers import formulas
+from cuops._integrations.transformers.deferred import Deferred
 from cuops._integrations.transformers.functions import globals_of
 from cuops._integrations.transformers.masks import Contents
 from cuops._integrations.transformers.tensors import MIXED_DTYPES, OTHER_LAYOUT, attempt, products_take, refusal
@@ -17,19 +18,22 @@ from cuops._integrations.transformers.visibility import Visibility
 from cuops._ops.attention.problem import MAX_HEAD_SIZE
 from cuops._ops.layer.head_major import HeadMajorAttention
 
-DROPOUT = "it has dropout"
+OTHER_DROPOUT = "its dropout is not one that cuops can apply"
 WEIGHTS = "its weights are asked for"
 DENSE_MASK = "its mask is the caller's own, or follows a rule that cuops lacks"
+_MOST_DROPOUT = 0.999
 
 
-def _new_op(scale: float | None, softcap: float | None, window: tuple[int, int]) -> HeadMajorAttention:
-    return HeadMajorAttention(scale=scale, softcap=softcap, causal=False, window=window)
+def _new_op(scale: float | None, softcap: float | None, window: tuple[int, int], dropout: float) -> HeadMajorAttention:
+    return HeadMajorAttention(scale=scale, softcap=softcap, causal=False, window=window, dropout=dropout)
 
 
 _known_op = functools.lru_cache(maxsize=256)(_new_op)
 
 
-def attend_in_cuops(query: Any, key: Any, value: Any, seen: Visibility, scale: Any, softcap: Any, sinks: Any) -> Any:
+def attend_in_cuops(
+    query: Any, key: Any, value: Any, seen: Visibility, scale: Any, softcap: Any, sinks: Any, dropout: Any
+) -> Any:
     """Takes `[B, H, S, D]`. Returns `[B, S, H, Dv]`, or a string that says why it cannot."""
     if isinstance(scale, torch.Tensor) or isinstance(softcap, torch.Tensor) or (softcap is not None and softcap <= 0):
         return "its scale or its softcap is no number that the op takes"
@@ -37,14 +41,21 @@ def attend_in_cuops(query: Any, key: Any, value: Any, seen: Visibility, scale: A
     if torch.is_autocast_enabled(device):  # as for SDPA, or the products of eager attention
         dtype = torch.get_autocast_dtype(device)
         query, key, value = [each if each.dtype == torch.float64 else each.to(dtype) for each in (query, key, value)]
-    op = (_new_op if torch.compiler.is_dynamo_compiling() else _known_op)(scale, softcap, seen.window)
-    values = query, key, value, seen.lengths, seen.left_pads, seen.ranges, sinks, None
-    new = attempt(op, values, _refusal, formulas.attention)
+    values, seed = (query, key, value, seen.lengths, seen.left_pads, seen.ranges, sinks, None), None
+    if dropout:
+        if type(dropout) is not float or not 0 < dropout <= _MOST_DROPOUT or type(query) is Deferred:
+            return OTHER_DROPOUT
+        if reason := _refusal(*values, None):  # before the draw, so that the model's own dropout gets its usual numbers
+            return reason
+        # From PyTorch's generator, so that the mask follows `manual_seed`, and a checkpoint draws it again.
+        seed = torch.randint(2**63 - 1, (1,), device=query.device)
+    op = (_new_op if torch.compiler.is_dynamo_compiling() else _known_op)(scale, softcap, seen.window, dropout or 0.0)
+    new = attempt(op, (*values, seed), _refusal, formulas.attention)
     return new if isinstance(new, str) else new[0]
 
 
 def _refusal(query: Any, key: Any, value: Any, *others: Any) -> str | None:
-    *_, sinks, _ = others
+    *_, sinks, _, _ = others
     if reason := refusal(query, key, value, sinks):
         return reason
     if not query.dtype == key.dtype == value.dtype:

@@ -6,6 +6,7 @@ options that they apply. Probes find out which is which, and the stand-in then d
 
 from __future__ import annotations
 
+import functools
 import itertools
 from dataclasses import dataclass, field
 from typing import Any
@@ -44,6 +45,7 @@ class AttentionFunction:
     """Whether it scales by the root of the head size if it is given no `scaling`."""
     applies_softcap: bool
     applies_sinks: bool
+    applies_dropout: bool
     other_options: frozenset[str]
     """All else that it may read. It ignores any further option, as SDPA does the offsets of packed sequences."""
     has_plain_gradient: bool
@@ -88,7 +90,9 @@ class AttentionFunction:
         sinks = options.get("s_aux") if self.applies_sinks else None
         if blind is not None and sinks is None and is_recording((query, key)):
             return _BLIND_GRADIENT
-        result = attention.attend_in_cuops(query, key, value, seen, options.get("scaling"), softcap, sinks)
+        if (dropout := options.get("dropout")) and not (self.applies_dropout and module.training and blind is None):
+            return attention.OTHER_DROPOUT
+        result = attention.attend_in_cuops(query, key, value, seen, options.get("scaling"), softcap, sinks, dropout)
         if self.is_eager and not isinstance(result, str) and result.requires_grad:
             result = result.clone()  # the op has saved it, and eager attention's may be changed in place
         if blind is None or sinks is not None or isinstance(result, str):
@@ -98,8 +102,6 @@ class AttentionFunction:
         return torch.where(blind, mean[:, None], result)
 
     def _option_refusal(self, module: Any, record: Record, options: dict[str, Any]) -> str | None:
-        if options.get("dropout"):
-            return attention.DROPOUT
         if not self.has_plain_gradient and torch.is_grad_enabled():
             return OTHER_GRADIENT
         if self.is_eager:
@@ -145,9 +147,16 @@ def recognise_function(module: Any, function: Any, is_eager: bool) -> AttentionF
         raise Unsuited(f"its {'eager attention' if is_eager else 'SDPA function'} computes something else")
     applies_softcap = "softcap" in words and probe.agrees("causal", scaling=3.0, softcap=2.0)
     others = words - _PROBED - {"softcap" if applies_softcap else "", "s_aux" if has_sinks else ""}
-    has_default_scale, is_plain = probe.agrees("causal"), probe.has_plain_gradient(applies_softcap)
     return AttentionFunction(
-        function, settings, is_eager, has_default_scale, applies_softcap, has_sinks, frozenset(others), is_plain
+        function,
+        settings,
+        is_eager,
+        has_default_scale=probe.agrees("causal"),
+        applies_softcap=applies_softcap,
+        applies_sinks=has_sinks,
+        applies_dropout=probe.applies_dropout(),
+        other_options=frozenset(others),
+        has_plain_gradient=probe.has_plain_gradient(applies_softcap),
     )
 
 
@@ -167,14 +176,25 @@ class _Probe:
         flags = itertools.product((True, False), (None, True, False))
         return all(masked) and all(self.agrees(None, flag, scaling=0.3, is_causal=option) for flag, option in flags)
 
-    def has_plain_gradient(self, applies_softcap: bool) -> bool:
-        def own(query: Any, key: Any, value: Any, sinks: Any) -> Any:
-            options = ({"softcap": 2.0} if applies_softcap else {}) | ({} if sinks is None else {"s_aux": sinks})
-            module = probing.stand_in(self.module, training=True, sinks=sinks)
-            mask = torch.zeros((2, 1, self._TOKENS, self._TOKENS), dtype=query.dtype)
-            return self.function(module, query, key, value, mask, dropout=0.0, scaling=0.3, **options)[0]
+    def _in_training(self, query: Any, key: Any, value: Any, sinks: Any, **options: Any) -> Any:
+        options = {"dropout": 0.0, "scaling": 0.3, **options} | ({} if sinks is None else {"s_aux": sinks})
+        module = probing.stand_in(self.module, training=True, sinks=sinks)
+        mask = torch.zeros((2, 1, self._TOKENS, self._TOKENS), dtype=query.dtype)
+        return self.function(module, query, key, value, mask, **options)[0]
 
+    def has_plain_gradient(self, applies_softcap: bool) -> bool:
+        own = functools.partial(self._in_training, **{"softcap": 2.0} if applies_softcap else {})
         return has_plain_gradient(own, *self.arrays, self.sinks)
+
+    def applies_dropout(self) -> bool:
+        """Whether it zeroes some weights and scales the others. With the identity as values, those are the result."""
+        query, key, value = self.arrays
+        arrays = query, key, torch.eye(self._TOKENS, 8, dtype=value.dtype).expand_as(value), self.sinks
+        weights, dropped = (outcome(self._in_training, *arrays, dropout=chance) for chance in (0.0, 0.5))
+        if weights is None or dropped is None:
+            return False
+        is_kept = dropped != 0
+        return 0 < is_kept.sum() < weights.count_nonzero() and agree(dropped, 2 * weights * is_kept)
 
     def agrees(self, mask_kind: str | None, flag: bool = True, training: bool = False, /, **options: Any) -> bool:
         """`flag` is the module's `is_causal`."""

@@ -1,4 +1,4 @@
-"""Who calls a module. That code may read the weights of eager attention, or overwrite the input of a norm."""
+"""Finds out who calls an attention module, since that code may read the weights of eager attention."""
 
 from __future__ import annotations
 
@@ -16,11 +16,6 @@ def _beyond_go_betweens(frame: FrameType) -> tuple[int, FrameType]:
     while frame.f_globals.get("__name__", "cuops.").startswith(_GO_BETWEENS) and frame.f_back:
         depth, frame = depth + 1, frame.f_back
     return depth, frame
-
-
-def calling_code() -> CodeType:
-    """Of the module that is running."""
-    return _beyond_go_betweens(sys._getframe(1))[1].f_code
 
 
 class Caller:

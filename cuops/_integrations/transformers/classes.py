@@ -36,6 +36,19 @@ class Part(Hashable, Protocol):
 
 
 @dataclass(frozen=True)
+class Several:
+    """The parts of one module, such as a model's masks, its loss and its `generate`."""
+
+    parts: tuple[Part, ...]
+
+    def members(self, base: Any) -> dict[str, Any]:
+        return {name: member for part in self.parts for name, member in part.members(base).items()}
+
+    def standing(self, module: Any) -> dict[str, str | None]:
+        return {kind: reason for part in self.parts for kind, reason in part.standing(module).items()}
+
+
+@dataclass(frozen=True)
 class _Origin:
     """What a subclass was made from. A deep copy shares it, but it holds only in this process."""
 

@@ -38,6 +38,7 @@ try:
     from torch.utils._python_dispatch import _disable_current_modes
     from torch.utils._pytree import tree_leaves, tree_map_only
     from torch.utils.checkpoint import _CheckpointFrame
+    from transformers.loss.loss_utils import LOSS_MAPPING
     from transformers.utils.output_capturing import _active_collector
 except ImportError as error:
     raise ImportError(
@@ -56,6 +57,8 @@ WRAPPED_FORWARD = "_old_forward"
 SAMPLE, ADVANCE_OPTIONS = "_sample", "_update_model_kwargs_for_generation"
 """The method by which `generate` decodes greedily or samples, and the one that it calls after each pass."""
 OTHER_LOOPS = {"_beam_search": "it searches with beams", "_assisted_decoding": "it has an assistant or looks up drafts"}
+ASSIGNED_LOSS = "_loss_function"
+"""Where a model keeps what is assigned to its `loss_function`."""
 CHILDREN = "_modules"
 TENSOR_PROPERTIES, TENSOR_METHODS = ["_base"], ["_is_view"]
 """What torch.compile asks of an input, besides public names."""
@@ -82,6 +85,17 @@ def supports_static_caches(model: Any) -> bool:
     return bool(model._can_compile_fullgraph)
 
 
+def has_stock_loss_property(kind: Any) -> bool:
+    """Whether a class's `loss_function` gives `ASSIGNED_LOSS`, or without one `default_loss_of`."""
+    getter = getattr(getattr(kind, "loss_function", None), "fget", None)
+    return getattr(getter, "__module__", None) == "transformers.modeling_utils"
+
+
+def default_loss_of(model: Any) -> Any:
+    kind = getattr(model, "loss_type", None)
+    return LOSS_MAPPING[kind if kind in LOSS_MAPPING else "ForCausalLM"]
+
+
 def prefill(model: Any, input_ids: Any, config: Any, options: dict[str, Any]) -> Any:
     return model._prefill(input_ids, config, options)
 
@@ -98,13 +112,6 @@ def decoding(model: Any) -> Any:
 
 def pad_token_of(config: Any) -> Any:
     return config._pad_token_tensor
-
-
-def watch_for_writes(tensor: Any) -> Callable[[], bool]:
-    """Gives a function that says whether it, or a view of it, has been written since. That holds none of its memory."""
-    alias, version = tensor.detach(), tensor._version
-    alias.data = tensor.new_empty(0)
-    return lambda: bool(alias._version != version)
 
 
 def wrap_recomputations(decorator: Callable[[Any], Any]) -> None:

@@ -46,12 +46,12 @@ def attend(
         options["output_attentions"] = True
     mask = _mask_for(module, attention_mask, query, key, options)
     unknown = attention.in_use(options, options.keys() - _KNOWN)
-    if dropout or unknown:
-        result = attention.DROPOUT if dropout else attention.option_refusal(unknown[0])
+    if unknown:
+        result = attention.option_refusal(unknown[0])
     elif not isinstance(mask, Contents):
         result = attention.DENSE_MASK
     else:
-        scoring = options.get("scaling"), options.get("softcap"), options.get("s_aux")
+        scoring = options.get("scaling"), options.get("softcap"), options.get("s_aux"), dropout
         reason = attention.mask_refusal(mask, query, key)
         result = reason or attention.attend_in_cuops(query, key, value, mask.visibility, *scoring)
     if record := record_of(module):

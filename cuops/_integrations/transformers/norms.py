@@ -8,15 +8,16 @@ from dataclasses import dataclass
 from typing import Any
 
 import torch
+from torch.compiler import is_dynamo_compiling
 
+from cuops._integrations.torch import autograd
 from cuops._integrations.transformers import formulas, internals, probing
 from cuops._integrations.transformers.plain_gradients import OTHER_GRADIENT, has_plain_gradient
 from cuops._integrations.transformers.probing import Unsuited, agree, normal, outcome
-from cuops._integrations.transformers.records import Record, record_of
-from cuops._integrations.transformers.saved_inputs import run_norm
+from cuops._integrations.transformers.records import record_of
 from cuops._integrations.transformers.settings import Settings
 from cuops._integrations.transformers.tensors import MIXED_DTYPES, OTHER_ARGUMENTS, attempt, refusal, widens
-from cuops._ops.layer.rms_norm import RmsNorm
+from cuops._ops.layer.rms_norm import RmsNorm, RmsNormWithCopy
 
 _WEIGHTLESS_WIDTH = 1536
 """Wide enough to tell a norm of groups from that of a whole row."""
@@ -33,8 +34,14 @@ class Norm:
 
     def members(self, base: Any) -> dict[str, Any]:
         op, weight_name, mixed_dtype, change = self.op, self.weight_name, self.mixed_dtype, self.settings.change
+        copying = RmsNormWithCopy(eps=op.eps, weight_offset=op.weight_offset)
 
-        def normalise(module: Any, record: Record, x: Any) -> Any:
+        def run_recorded(op: Any, values: tuple[Any, ...], formula: autograd.Formula | None) -> Any:
+            if is_dynamo_compiling():  # a compiler drops the copy unless it is needed
+                return autograd.run(op, (values[0].clone(), *values[1:]))
+            return autograd.run(copying, values, formula)
+
+        def normalise(module: Any, x: Any) -> Any:
             if not self.has_plain_gradient and torch.is_grad_enabled():
                 return OTHER_GRADIENT
             weight = getattr(module, weight_name) if weight_name else None
@@ -43,13 +50,13 @@ class Norm:
                     return MIXED_DTYPES
                 x = x.float()
             values = x, weight, None, None, None
-            return attempt(op, values, refusal, formulas.rms_norm, functools.partial(run_norm, record))
+            return attempt(op, values, refusal, formulas.rms_norm, run_recorded)
 
         @functools.wraps(base.forward)
         def forward(module: Any, /, *arguments: Any, **options: Any) -> Any:
             if record := record_of(module):
                 is_as_probed = len(arguments) == 1 and not options and isinstance(arguments[0], torch.Tensor)
-                new = (change(module) or normalise(module, record, arguments[0])) if is_as_probed else OTHER_ARGUMENTS
+                new = (change(module) or normalise(module, arguments[0])) if is_as_probed else OTHER_ARGUMENTS
                 if not isinstance(new, str):
                     record.count("norm")
                     return new[0]

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Callable
 from typing import Any
 
 from torch.nn.utils.parametrize import is_parametrized
@@ -18,6 +19,7 @@ from cuops._integrations.transformers.attention_modules import (
 )
 from cuops._integrations.transformers.checkpoints import sparing_checkpoints
 from cuops._integrations.transformers.generation.entry import Generator
+from cuops._integrations.transformers.losses import recognise_loss
 from cuops._integrations.transformers.mask_makers import recognise_mask_maker
 from cuops._integrations.transformers.norms import recognise_norm
 from cuops._integrations.transformers.probing import Unsuited, probing
@@ -74,20 +76,30 @@ def _recognise(module: Any, record: Record) -> classes.Part | None:
     if uses_interface(module) or looks_like_attention(module):
         recognisers = {"attention": recognise_attention}
     for kind, recognise in recognisers.items():
-        try:
-            part: classes.Part | None = recognise(module)
-            if part and not classes.runs_class_forward(module):
-                raise Unsuited(classes.OWN_FORWARD)
-            if part and is_parametrized(module):  # removing the parametrization needs the class that it made
-                raise Unsuited("it has a parametrization")
-        except Unsuited as reason:
-            record.left[kind] = str(reason)
-        except Exception as error:  # a model's attributes and properties may hold or do anything
-            record.left[kind] = f"probing it raised {error!r}"
-        else:
-            if part:
-                return part
-    has_use_for_masks = any(map(may_take_lazy_masks, module.modules())) and not is_parametrized(module)
-    part = recognise_mask_maker(module) if has_use_for_masks else None
-    has_loop = record.generates and isinstance(module, GenerationMixin) and not is_parametrized(module)
-    return Generator(part) if has_loop else part
+        if part := _try(kind, recognise, module, record):
+            return part
+    parts = [_try("loss", recognise_loss, module, record)]
+    if not is_parametrized(module):
+        if any(map(may_take_lazy_masks, module.modules())):
+            parts.append(recognise_mask_maker(module))
+        if record.generates and isinstance(module, GenerationMixin):
+            parts.append(Generator())
+    return classes.Several(tuple(filter(None, parts))) if any(parts) else None
+
+
+def _try(
+    kind: str, recognise: Callable[[Any], classes.Part | None], module: Any, record: Record
+) -> classes.Part | None:
+    try:
+        part = recognise(module)
+        if part and kind != "loss" and not classes.runs_class_forward(module):
+            raise Unsuited(classes.OWN_FORWARD)
+        if part and is_parametrized(module):  # removing the parametrization needs the class that it made
+            raise Unsuited("it has a parametrization")
+    except Unsuited as reason:
+        record.left[kind] = str(reason)
+    except Exception as error:  # a model's attributes and properties may hold or do anything
+        record.left[kind] = f"probing it raised {error!r}"
+    else:
+        return part
+    return None

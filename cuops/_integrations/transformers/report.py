@@ -14,6 +14,7 @@ from cuops._integrations.transformers.records import Record, record_of
 from cuops._integrations.transformers.tensors import products_take
 
 KINDS = ("attention", "rotary", "norm", "activation")
+"""The keys of the public dicts. The kinds that only training uses, such as the loss, appear in the text alone."""
 
 
 def _no_calls() -> dict[str, int]:
@@ -33,6 +34,9 @@ class Report:
     replaced: dict[str, int] = field(default_factory=lambda: dict.fromkeys(KINDS, 0))
     ran: dict[str, int] = field(default_factory=_no_calls)
     fell_back: dict[str, int] = field(default_factory=_no_calls)
+    _also_replaced: Counter[str] = field(default_factory=Counter)
+    _also_ran: Counter[str] = field(default_factory=Counter)
+    """The same counts for the other kinds."""
     _left: Counter[tuple[str, str, str]] = field(default_factory=Counter)
     """Modules, by kind, class and reason."""
     _fallbacks: Counter[tuple[str, str, str]] = field(default_factory=Counter)
@@ -42,10 +46,10 @@ class Report:
     _notes: list[str] = field(default_factory=list)
 
     def __repr__(self) -> str:
-        lines = [f"cuops replaced {_listed(self.replaced)}."]
+        lines = [f"cuops replaced {_listed(self.replaced | self._also_replaced)}."]
         lines += [f"Left the {kind} of {count} {name}: {why}." for (kind, name, why), count in self._left.items()]
-        if self._fallbacks or any(self.ran.values()):
-            lines.append(f"Eager calls that ran in cuops: {_listed(self.ran)}.")
+        if self._fallbacks or self._also_ran or any(self.ran.values()):
+            lines.append(f"Eager calls that ran in cuops: {_listed(self.ran | self._also_ran)}.")
             for (kind, name, why), count in self._fallbacks.items():
                 lines.append(f"The {kind} of {name} fell back in {count} call{'s' * (count > 1)}: {why}.")
             for (kind, name), count in self._idle.items():
@@ -55,15 +59,20 @@ class Report:
     def _add(self, module: Any, record: Record) -> None:
         name, calls, part = type(module).__name__, record.calls.copy(), part_of(module)
         for (kind, reason), count in calls.items():
-            (self.fell_back if reason else self.ran)[kind] += count
+            if kind in self.ran:
+                (self.fell_back if reason else self.ran)[kind] += count
+            elif not reason:
+                self._also_ran[kind] += count
             if reason:
                 self._fallbacks[kind, name, reason] += count
         standing = part.standing(module) if part else {}
         if not runs_class_forward(module):
-            standing = dict.fromkeys(standing, OWN_FORWARD)
+            standing |= dict.fromkeys(standing.keys() - {"loss"}, OWN_FORWARD)
         for kind, reason in {**record.left, **standing}.items():
             if reason:
                 self._left[kind, name, reason] += 1
+            elif kind not in KINDS:
+                self._also_replaced[kind] += 1
             else:
                 self.replaced[kind] += 1
                 if not any(kind == called for called, _ in calls):

@@ -10,7 +10,8 @@ from cuops._core import Job, index, number, read
 from cuops._ops import checks
 from cuops._ops.attention.backward.base import AttentionBackwardBase, backward_arguments
 from cuops._ops.attention.backward.declaration import WithGradient
-from cuops._ops.attention.packed import equal_sequences
+from cuops._ops.attention.dropout import SEED, checked_seed
+from cuops._ops.attention.packed import Packed, equal_sequences
 from cuops._ops.attention.problem import Batch
 
 _VISIBILITY = tuple([index(name, optional=True) for name in ("lengths", "left_pads", "ranges")])
@@ -38,7 +39,7 @@ def _checked_batch(
 
 
 @dataclass(frozen=True, kw_only=True)
-class HeadMajorAttention(WithGradient):
+class HeadMajorAttention(Packed, WithGradient):
     """Takes `[B, H, S, D]`, and returns `[B, S, H, Dv]`.
 
     A sequence's keys are those from its entry of `left_pads` up to its entry of `lengths`. Or else `ranges`, a
@@ -47,37 +48,43 @@ class HeadMajorAttention(WithGradient):
 
     _ARGUMENTS = (
         *(read("query"), read("key"), read("value"), *_VISIBILITY),
-        *(read("sinks", optional=True), number("return_lse", bool, optional=True)),
+        *(read("sinks", optional=True), number("return_lse", bool, optional=True), SEED),
     )
+    _RETURN_LSE_AT = -2
 
-    def __call__(self, *arrays: Array, return_lse: bool = False) -> Any:
-        new = self._run((*arrays, return_lse))
+    def __call__(self, *arrays: Array, return_lse: bool = False, seed: Array | int | None = None) -> Any:
+        new = self._run((*arrays, return_lse, seed))
         return tuple(new) if return_lse else new[0]
 
-    def backward(self, *arrays: Array, sinks: Array | None = None, d_lse: Array | None = None) -> tuple[Array, ...]:
+    def backward(
+        self, *arrays: Array, sinks: Array | None = None, d_lse: Array | None = None, seed: Array | int | None = None
+    ) -> tuple[Array, ...]:
         """Takes `d_out`, the query, keys and values, `out`, the LSE, and the three arrays of indices."""
-        return self._differentiate(*arrays, sinks, d_lse)
+        return self._differentiate(*arrays, sinks, d_lse, seed)
 
     @staticmethod
     def _backward_kind() -> type[AttentionBackwardBase]:
         return HeadMajorAttentionBackward
 
     def _prepare(self, query: Layout, key: Layout, value: Layout, *rest: Any) -> Job:
-        lengths, left_pads, ranges, sinks, return_lse = rest
+        lengths, left_pads, ranges, sinks, return_lse, seed = rest
         batch, query, key, value = _checked_batch(query, key, value, lengths, left_pads, ranges)
-        return self._job(batch, query, key, value, sinks, None, bool(return_lse), flashmask=ranges)
+        seed = checked_seed(seed, self.dropout)
+        return self._job(batch, query, key, value, sinks, None, bool(return_lse), flashmask=ranges, seed=seed)
 
 
 @dataclass(frozen=True, kw_only=True)
-class HeadMajorAttentionBackward(AttentionBackwardBase):
+class HeadMajorAttentionBackward(Packed, AttentionBackwardBase):
     """Its results are `[B, H, S, D]`, and lie in memory as `[B, S, H, D]`, as a model's projections need them."""
 
-    _ARGUMENTS = backward_arguments(*_VISIBILITY)
+    _ARGUMENTS = (*backward_arguments(*_VISIBILITY), SEED)
+    _SETTINGS = (*AttentionBackwardBase._SETTINGS, "dropout")
 
     def _prepare(
         self, d_out: Layout, query: Layout, key: Layout, value: Layout, out: Layout, lse: Layout, *rest: Any
     ) -> Job:
-        lengths, left_pads, ranges, sinks, d_lse = rest
+        lengths, left_pads, ranges, sinks, d_lse, seed = rest
         batch, *inputs = _checked_batch(query, key, value, lengths, left_pads, ranges)
-        job = self._backward_job(batch, inputs, d_out, out, lse, sinks, d_lse, flashmask=ranges)
+        seed = checked_seed(seed, self.dropout)
+        job = self._backward_job(batch, inputs, d_out, out, lse, sinks, d_lse, flashmask=ranges, seed=seed)
         return job._replace(new=(*map(_swapped, job.new[:3]), *job.new[3:]))

@@ -63,12 +63,12 @@ def rms_norm(
     eps: float,
     weight_offset: float,
 ) -> None:
-    """`total` takes `residual + x`, and may be `residual`."""
+    """`total` takes `residual + x`, and may be `residual`. Without a residual it takes `x`."""
     factor = _factor(weight, weight_offset)
     for piece in pieces(x.shape[:-1], x.shape[-1]) if x.size else ():
         values = x[piece].astype(np.float32)
-        if residual is not None and total is not None:
-            total[piece] = values + residual[piece].astype(np.float32)
+        if total is not None:
+            total[piece] = values if residual is None else values + residual[piece].astype(np.float32)
             values = total[piece].astype(np.float32)
         out[piece] = values / _root_mean_square(values, eps) * factor
 

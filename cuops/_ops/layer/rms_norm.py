@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, ClassVar
 
 import numpy as np
 
@@ -46,6 +46,7 @@ class RmsNorm(Op):
     )
     _GRADIENT = Gradient(("x", "weight", "residual"))
     _WRITES_AND_RETURNS = True
+    _COPIES: ClassVar[bool] = False
 
     def __post_init__(self) -> None:
         self._set(
@@ -96,7 +97,7 @@ class RmsNorm(Op):
         total = residual = residual and rows_like(residual, x, x.shape)
         result = out or Layout.new("result", x.dtype, x.shape)
         new = [] if out else [result]
-        if residual and inplace is False:
+        if self._COPIES or (residual and inplace is False):
             new.append(Layout.new("sum", x.dtype, x.shape))
             total = as_rows(new[-1])
         arrays = rows_like(result, x, x.shape), total, rows, weight, residual
@@ -110,7 +111,7 @@ class RmsNorm(Op):
         self, gpu: Gpu, out: Layout, total: Layout | None, x: Layout, weight: Layout | None, residual: Layout | None
     ) -> Plan:
         team, absent = RowTeam.of(x, out, residual or x), Layout.null(x.dtype, x.ndim)
-        constants = {**team.constants(x, weight), "ADDS": residual is not None}
+        constants = {**team.constants(x, weight), "ADDS": residual is not None, "COPIES": self._COPIES}
         fields: Fields = {
             "x": x,
             "residual": residual or absent,
@@ -133,3 +134,16 @@ class RmsNorm(Op):
         weight = inputs.normal(640, dtype="float16")
         arguments = {"x": x, "weight": weight, "residual": residual, "out": np.ones_like(x)}
         yield Example("rms_norm_residual", RmsNorm(), arguments, written=("residual", "out"), tolerance=3e-4)
+
+
+@dataclass(frozen=True, kw_only=True)
+class RmsNormWithCopy(RmsNorm):
+    """For `cuops.patch`, with no residual. Its second result is a copy of `x`, which the backward pass reads.
+
+    A model's own norm saves a float32 copy, and so lets its caller overwrite `x`, as `x += mlp(norm(x))` does.
+    """
+
+    _COPIES = True
+
+    def _saved(self, values: tuple[Any, ...], new: tuple[Array, ...]) -> tuple[tuple[Any, ...], tuple[Array, ...]]:
+        return (new[1], values[1], None, None, None), ()

@@ -13,7 +13,6 @@ from transformers.generation.utils import GenerateDecoderOnlyOutput
 
 from cuops._integrations.transformers import internals
 from cuops._integrations.transformers.bindings import is_stock
-from cuops._integrations.transformers.classes import Part
 from cuops._integrations.transformers.generation.cache import cache_refusal
 from cuops._integrations.transformers.generation.choice import processors_refusal
 from cuops._integrations.transformers.generation.loop import Loop
@@ -30,15 +29,12 @@ _OUTPUTS = ("output_scores", "output_logits", "output_attentions", "output_hidde
 class Generator:
     """A model that has `generate`."""
 
-    inner: Part | None
-    """What else was recognised in it."""
-
     def members(self, base: Any) -> dict[str, Any]:
         loops = {name: _counted(base, name, reason) for name, reason in internals.OTHER_LOOPS.items()}
-        return {**(self.inner.members(base) if self.inner else {}), **loops, internals.SAMPLE: _sample(base)}
+        return {**loops, internals.SAMPLE: _sample(base)}
 
     def standing(self, module: Any) -> dict[str, str | None]:
-        return self.inner.standing(module) if self.inner else {}
+        return {}
 
 
 def _counted(base: Any, name: str, reason: str) -> Any:

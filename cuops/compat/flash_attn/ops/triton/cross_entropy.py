@@ -1,20 +1,17 @@
-"""FlashAttention's cross-entropy, in PyTorch's own operations. It never holds all the logits in float32."""
+"""FlashAttention's cross entropy. Kernels pass over the logits, and PyTorch combines their results for each row."""
 
 from __future__ import annotations
 
-from collections.abc import Iterator
 from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor, distributed
 from torch.autograd.function import once_differentiable
 
+from cuops._ops.layer.cross_entropy import CrossEntropy, CrossEntropyBackward
 from cuops.compat.flash_attn.utils.distributed import all_gather_raw, all_reduce_raw
 
 __all__ = ["cross_entropy_loss"]
-
-_PIECE = 2**25
-"""How many logits are widened at a time."""
 
 
 class _Settings(NamedTuple):
@@ -28,18 +25,9 @@ class _Settings(NamedTuple):
     ranks: int
 
 
-def _pieces(logits: Tensor, scale: float) -> Iterator[tuple[slice, Tensor]]:
-    """Some rows, and their scaled logits as a new array of float32."""
-    step = max(_PIECE // logits.shape[1], 1)
-    for start in range(0, len(logits), step):
-        rows = slice(start, start + step)
-        piece = logits[rows].to(torch.float32, copy=True)
-        yield rows, piece if scale == 1 else piece.mul_(scale)
-
-
 def _own_labels(labels: Tensor, classes: int, rank: int) -> tuple[Tensor, Tensor]:
-    """Each label's column `[N, 1]` among this rank's classes, and whether it is among them."""
-    columns = labels.long()[:, None] - rank * classes
+    """Each label's column among this rank's classes, and whether it is among them."""
+    columns = labels.long() - rank * classes
     inside = columns.clamp(0, classes - 1)
     return inside, inside == columns
 
@@ -51,13 +39,14 @@ class _CrossEntropy(torch.autograd.Function):  # type: ignore[misc]
     ) -> tuple[Tensor, Tensor]:
         columns, is_own = _own_labels(labels, logits.shape[1], given.rank)
         # The mean of the logits under the smoothed target, from which the LSE differs by the loss.
-        expected = logits.gather(1, columns).float().where(is_own, 0)[:, 0] * (given.scale * (1 - given.smoothing))
+        expected = logits.gather(1, columns[:, None])[:, 0].float().where(is_own, 0) * (
+            given.scale * (1 - given.smoothing)
+        )
         if lse is None:
-            lse = torch.empty_like(expected)
-            for rows, piece in _pieces(logits, given.scale):
-                lse[rows] = piece.logsumexp(1)
-                if given.smoothing:
-                    expected[rows] += piece.mean(1) * (given.smoothing / given.ranks)
+            peak, log_sum = CrossEntropy(scale=given.scale)(logits, columns)[1].unbind(1)
+            lse = given.scale * peak + log_sum
+        if given.smoothing:
+            expected += logits.mean(1, dtype=torch.float32) * (given.scale * given.smoothing / given.ranks)
         if given.ranks > 1:
             lse = all_gather_raw(lse[None], given.group)[0].logsumexp(0)
             expected, _ = all_reduce_raw(expected, given.group)
@@ -76,17 +65,12 @@ class _CrossEntropy(torch.autograd.Function):  # type: ignore[misc]
     def backward(ctx: Any, d_losses: Tensor, _: Tensor) -> tuple[Tensor, None, None, None]:
         (logits, labels, lse, mass), given = ctx.saved_tensors, ctx.given
         columns, is_own = _own_labels(labels, logits.shape[1], given.rank)
-        weights = (d_losses * given.scale).where(labels != given.ignore_index, 0)[:, None]
-        of_softmax, of_label = (
-            weights * (mass + 2 * given.z_scale * lse)[:, None],
-            weights * is_own * (given.smoothing - 1),
-        )
-        d_logits = logits.data if given.inplace_backward else torch.empty_like(logits)
-        for rows, piece in _pieces(logits, given.scale):
-            piece.sub_(lse[rows, None]).exp_().mul_(of_softmax[rows]).scatter_add_(1, columns[rows], of_label[rows])
-            if given.smoothing:
-                piece -= weights[rows] * (given.smoothing / (logits.shape[1] * given.ranks))
-            d_logits[rows] = piece
+        weights = d_losses.where(labels != given.ignore_index, 0)
+        d_own = weights * is_own * (1 - given.smoothing)  # of the plain cross entropy, on the rank that has the label
+        d_lse = weights * (mass + 2 * given.z_scale * lse) - d_own
+        d_sum = weights * (-given.smoothing / (logits.shape[1] * given.ranks))
+        statistics, out = torch.stack([torch.zeros_like(lse), lse], 1), logits.data if given.inplace_backward else None
+        d_logits = CrossEntropyBackward(scale=given.scale)(d_own, logits, columns, statistics, d_lse, d_sum, out)
         return d_logits, None, None, None
 
 
@@ -119,4 +103,6 @@ def cross_entropy_loss(
     numbers = float(label_smoothing), float(logit_scale), float(lse_square_scale), int(ignore_index)
     lse = None if precomputed_lse is None or label_smoothing or logit_scale != 1 else precomputed_lse.float()
     given = _Settings(*numbers, inplace_backward, process_group, rank, ranks)
+    logits = logits.float() if logits.dtype == torch.float64 else logits
+    logits = logits if logits.stride(1) == 1 else logits.contiguous()
     return _CrossEntropy.apply(logits, labels, lse, given)  # type: ignore[no-any-return]
