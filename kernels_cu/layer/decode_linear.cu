@@ -12,10 +12,10 @@
 // Compiled in, beside the constants of activation.cuh:
 //   Data           Half or BFloat16
 //   AXES, WIDTH    the axes of x before its last, and the length of that: a multiple of 8
-//   NORM, GATED    a norm needs all of x in registers
-//   CONTIGUOUS     whether the weights are, which makes the distances between copies constants
+//   NORM, GATED    whether there is a norm, which needs all of x in registers, and an activation
+//   CONTIGUOUS     whether the weights are contiguous, so that the distances between copies are constants
 //   TOKENS         8 or 16. More tokens take further blocks, which read the weights again
-//   STEP, STAGES   the columns that a warp copies at a time, and how many such its ring holds
+//   STEP, STAGES   the columns that a warp copies at a time, and how many such copies its ring holds
 #include "include/axes.cuh"
 #include "include/mma/warp.cuh"
 #include "layer/activation.cuh"
@@ -64,9 +64,9 @@ __device__ inline int swizzled(int row, int piece) { return piece ^ row % 2 * 4;
 // the gate's, and then 8 of up's.
 struct Loader {
   static constexpr int ROWS_AT_ONCE = 32 / PIECES;
-  const Data* rows[2];  // this lane's first of each half of a tile
+  const Data* rows[2];  // this lane's first row in each half of a tile
   i64 strides[2];
-  Words* target;        // of the first, in stage 0
+  Words* target;        // where the first of them goes, in stage 0
   int rows_left, stage = 0;
 
   __device__ Loader(Shared& shared, const Part& part, const Part& up, int first, int count) {
@@ -96,7 +96,7 @@ struct Loader {
   }
 };
 
-// A warp's columns of a segment of x. Each four lanes have one token of every eight.
+// A warp's columns of a segment of x. Each group of four lanes holds one token of every eight.
 struct Inputs {
   const Data* tokens[TOKENS / 8];  // null past the last
   Words pieces[SEGMENT_STEPS][PIECES / 4][TOKENS / 8];
@@ -224,7 +224,7 @@ extern "C" __global__ void __launch_bounds__(THREADS, 2) decode_linear(const __g
     float sums[TOKENS / 8][4] = {};
     multiply_tile(sums, shared, loader, x);
 
-    auto& of_warp = shared.sums[done / TILE_OUTPUTS % 2];  // two sets, so that one barrier to a tile will do
+    auto& of_warp = shared.sums[done / TILE_OUTPUTS % 2];  // two sets, so that a tile needs only one barrier
     for (int n = 0; n < TOKENS / 8; ++n)
       for (int j = 0; j < 4; ++j)
         of_warp[threadIdx.x / 32][8 * n + lane % 4 * 2 + j % 2][lane / 4 + j / 2 * 8] = sums[n][j];

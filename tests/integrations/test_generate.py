@@ -7,7 +7,7 @@ import pickle
 import threading
 import warnings
 import weakref
-from concurrent.futures import ThreadPoolExecutor
+from concurrent.futures import ThreadPoolExecutor, wait
 
 import pytest
 from small_models import CACHE, VOCABULARY, assert_close, batch, build, torch, transformers
@@ -330,6 +330,25 @@ def test_other_thread_that_frees_memory_during_a_capture(pair, monkeypatch):
     own = Step.activate
     monkeypatch.setattr(Step, "activate", activate)
     pair.check(max_new_tokens=5)
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("library", ["cuda", "accelerator"])
+def test_other_thread_that_synchronizes_during_a_capture(library, monkeypatch):
+    from cuops._integrations.transformers.generation.fusion import Step
+
+    def activate(*arguments):
+        calls.append(threads.submit(getattr(torch, library).synchronize))
+        wait(calls, timeout=0.1)
+        return own(*arguments)
+
+    if not torch.cuda.is_available():
+        pytest.skip("this PyTorch has no CUDA")
+    own, calls = Step.activate, []
+    monkeypatch.setattr(Step, "activate", activate)
+    with ThreadPoolExecutor(1) as threads:
+        Pair("cuda").check(max_new_tokens=5)
+    assert [call.exception() for call in calls] == [None, None]
 
 
 def test_step_that_waits_for_the_gpu(model_device):

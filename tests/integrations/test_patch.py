@@ -79,7 +79,7 @@ def patch_and_compare(model):
         ("gpt2", {"n_embd": 64, "n_head": 4}, (2, 0, 0, 0), "activation of 2 GPT2MLP"),
         ("bloom", {}, (0, 0, 0, 0), "BloomAttention: it does not go through"),
         ("llama", {"head_dim": 12}, (0, 2, 5, 2), "its heads have 12 elements"),
-        ("llama", {"hidden_act": "relu"}, (2, 2, 5, 0), "activation of 2 LlamaMLP: it is no gated MLP"),
+        ("llama", {"hidden_act": "relu"}, (2, 2, 5, 0), "activation of 2 LlamaMLP: it is not a gated MLP"),
         ("llama", {"hidden_act": "gelu", "mlp_bias": True}, (2, 2, 5, 2), None),
         ("mixtral", {"experts_implementation": "eager"}, (2, 2, 5, 0), "its eager loop"),
     ],

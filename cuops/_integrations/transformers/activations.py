@@ -33,7 +33,7 @@ def recognise_activation(module: Any) -> Mlp | Experts | None:
     # A name only decides what is worth a line in the report.
     looks_like_one = re.search("mlp|feedforward|actdense", type(module).__name__, re.IGNORECASE)
     if looks_like_one and not any(hasattr(type(child), GATE) for child in module.children()):
-        raise Unsuited("it is no gated MLP with SiLU or GELU")
+        raise Unsuited("it is not a gated MLP with SiLU or GELU")
     return None
 
 
@@ -58,7 +58,7 @@ def _own_code(module: Any, method: str, training: bool, others: dict[str, Any], 
 
 
 def _own_result(module: Any, method: str, x: torch.Tensor, others: dict[str, Any], **members: Any) -> Any:
-    """None if it depends on the mode, as it does with dropout."""
+    """The module's own result. None if it differs between training and evaluation, as it does with dropout."""
     result = outcome(_own_code(module, method, False, others, members), x)
     is_steady = torch.is_tensor(result) and agree(outcome(_own_code(module, method, True, others, members), x), result)
     return result if is_steady else None
@@ -69,7 +69,7 @@ def _with_gradient(gate: Gate, own: Callable[..., Any], x: torch.Tensor) -> Gate
 
 
 def _projection(outputs: int) -> Callable[[torch.Tensor], torch.Tensor]:
-    """Not a module, so that a forward which reads a projection's weight fails."""
+    """A random linear map. It is a function, so that a forward which reads a projection's weight fails."""
     weight, bias = normal(_WIDTH, outputs) / 4, normal(outputs)
     return lambda x: x @ weight.to(x.dtype) + bias.to(x.dtype)
 

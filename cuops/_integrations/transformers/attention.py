@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import functools
 import inspect
-from collections.abc import Collection
 from typing import Any
 
 import torch
@@ -36,7 +35,7 @@ def attend_in_cuops(
 ) -> Any:
     """Takes `[B, H, S, D]`. Returns `[B, S, H, Dv]`, or a string that says why it cannot."""
     if isinstance(scale, torch.Tensor) or isinstance(softcap, torch.Tensor) or (softcap is not None and softcap <= 0):
-        return "its scale or its softcap is no number that the op takes"
+        return "its scale or its softcap is not a number that the op takes"
     device = "cuda" if query.is_cuda else "cpu"
     if torch.is_autocast_enabled(device):  # as for SDPA, or the products of eager attention
         dtype = torch.get_autocast_dtype(device)
@@ -67,10 +66,6 @@ def _refusal(query: Any, key: Any, value: Any, *others: Any) -> str | None:
     return head_size_refusal(query.shape[-1]) or head_size_refusal(value.shape[-1])
 
 
-def option_refusal(name: str) -> str:
-    return f"it has the option {name}, which cuops lacks"
-
-
 def head_size_refusal(size: int) -> str | None:
     fits = size % 8 == 0 and size <= MAX_HEAD_SIZE
     return None if fits else f"its heads have {int(size)} elements, and not a multiple of 8 up to {MAX_HEAD_SIZE}"
@@ -83,18 +78,14 @@ def mask_refusal(contents: Contents, query: Any, key: Any) -> str | None:
     return None if fits else "its mask has another shape than its scores"
 
 
-def in_use(options: dict[str, Any], names: Collection[str]) -> list[str]:
-    return [name for name, value in options.items() if name in names and value is not None and value is not False]
-
-
 def is_causal(module: Any, options: dict[str, Any]) -> bool:
-    """What SDPA goes by when it gets no mask."""
+    """Whether SDPA is causal when it gets no mask."""
     return bool(getattr(module, "is_causal", True) if options.get("is_causal") is None else options["is_causal"])
 
 
 @torch.compiler.assume_constant_result  # type: ignore[untyped-decorator]
 def _place_of_eager(kind: Any) -> tuple[int, str] | None:
-    """Which base's `forward` uses it, and by what name. A function would not do as a constant of torch.compile."""
+    """Which base's `forward` names the eager function, and that name. Dynamo takes no function as a constant."""
     for index, base in enumerate(kind.__mro__):
         for name in globals_of(vars(base).get("forward")):
             if "eager_attention" in name:

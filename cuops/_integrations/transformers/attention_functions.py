@@ -16,17 +16,17 @@ from torch.compiler import is_dynamo_compiling
 
 from cuops._integrations.torch.autograd import is_recording
 from cuops._integrations.transformers import attention, internals, probing
-from cuops._integrations.transformers.bindings import functions_reached
+from cuops._integrations.transformers.bindings import functions_reached, options_read
 from cuops._integrations.transformers.callers import Caller
 from cuops._integrations.transformers.classes import runs_class_forward
-from cuops._integrations.transformers.functions import attributes_in, strings_in, variables_in
+from cuops._integrations.transformers.functions import attributes_in, strings_in
 from cuops._integrations.transformers.mask_rules import UNLIMITED
 from cuops._integrations.transformers.masks import LazyMask
 from cuops._integrations.transformers.plain_gradients import OTHER_GRADIENT, has_plain_gradient
 from cuops._integrations.transformers.probing import Unsuited, agree, normal, outcome
 from cuops._integrations.transformers.records import Record, record_of
 from cuops._integrations.transformers.settings import Settings
-from cuops._integrations.transformers.tensors import OTHER_ARGUMENTS
+from cuops._integrations.transformers.tensors import OTHER_ARGUMENTS, in_use, option_refusal
 from cuops._integrations.transformers.visibility import Visibility
 from cuops._ops.layer.head_major import HeadMajorAttention
 
@@ -40,14 +40,14 @@ class AttentionFunction:
     function: Any
     settings: Settings
     is_eager: bool
-    """Then its mask is additive, no mask hides nothing, and it returns weights."""
+    """Eager attention takes an additive mask, is never causal without one, and returns its weights."""
     has_default_scale: bool
     """Whether it scales by the root of the head size if it is given no `scaling`."""
     applies_softcap: bool
     applies_sinks: bool
     applies_dropout: bool
     other_options: frozenset[str]
-    """All else that it may read. It ignores any further option, as SDPA does the offsets of packed sequences."""
+    """The other options that it may read. It ignores the rest, as SDPA ignores the offsets of packed sequences."""
     has_plain_gradient: bool
     caller: Caller = field(default_factory=Caller, compare=False)
 
@@ -113,8 +113,8 @@ class AttentionFunction:
                 return "its caller is not transformers' own code, and may read its weights"
             if record.weights_reader:
                 return weights_refusal(record.weights_reader)
-        if others := attention.in_use(options, self.other_options):
-            return attention.option_refusal(others[0])
+        if others := in_use(options, self.other_options):
+            return option_refusal(others[0])
         lacks_scale = not self.has_default_scale and options.get("scaling") is None
         return OTHER_ARGUMENTS if lacks_scale or (self.applies_sinks and options.get("s_aux") is None) else None
 
@@ -124,7 +124,7 @@ def weights_refusal(reader: str) -> str:
 
 
 def call_own(function: Any, module: Any, arguments: tuple[Any, ...], options: dict[str, Any]) -> Any:
-    """With the mask that it would have had. The mask is not exposed by that, so other layers can still run in cuops."""
+    """Calls the model's own function with a dense mask. The lazy one stays unexposed, so other layers can use it."""
 
     def dense(value: Any) -> Any:
         return value.contents.dense(value.contents.dtype) if isinstance(value, LazyMask) else value
@@ -136,9 +136,8 @@ def call_own(function: Any, module: Any, arguments: tuple[Any, ...], options: di
 
 def recognise_function(module: Any, function: Any, is_eager: bool) -> AttentionFunction:
     """Raises unless cuops can compute what the function does for this module."""
-    reached = functions_reached(function)
-    words = {word for each in reached for word in variables_in(each) | strings_in(each) if word.isidentifier()}
-    reads_sinks = any("sinks" in attributes_in(each) for each in reached)
+    words = options_read(function)
+    reads_sinks = any("sinks" in attributes_in(each) for each in functions_reached(function))
     has_sinks = (reads_sinks or "s_aux" in words) and torch.is_tensor(getattr(module, "sinks", None))
     # Each call reads SDPA's flag. Its layer's number is for a paged cache, and would give each layer its own graph.
     settings = Settings.of_function(module, function, () if is_eager else ("is_causal", "layer_idx"))
@@ -197,7 +196,7 @@ class _Probe:
         return 0 < is_kept.sum() < weights.count_nonzero() and agree(dropped, 2 * weights * is_kept)
 
     def agrees(self, mask_kind: str | None, flag: bool = True, training: bool = False, /, **options: Any) -> bool:
-        """`flag` is the module's `is_causal`."""
+        """Whether the function and the op agree on one call. `flag` is the module's `is_causal`."""
         query, key, value = self.arrays
         flags = {} if self.is_eager else {"is_causal": flag}
         module = probing.stand_in(self.module, training=training, sinks=self.sinks, **flags)

@@ -18,7 +18,7 @@ from torch.compiler import is_dynamo_compiling
 from transformers import AttentionInterface, PreTrainedModel
 
 from cuops._integrations.transformers import internals, named
-from cuops._integrations.transformers.attention import WEIGHTS, eager_of, head_size_refusal, option_refusal
+from cuops._integrations.transformers.attention import WEIGHTS, eager_of, head_size_refusal
 from cuops._integrations.transformers.attention_functions import (
     AttentionFunction,
     call_own,
@@ -31,11 +31,12 @@ from cuops._integrations.transformers.functions import globals_of, strings_in, v
 from cuops._integrations.transformers.probing import Unsuited
 from cuops._integrations.transformers.records import Record, record_of
 from cuops._integrations.transformers.rotary import Rotation, recognise_rotation
+from cuops._integrations.transformers.tensors import option_refusal
 
 
 class _Running(threading.local):
     record: Record | None = None
-    """That of the attention module which this thread entered last. A rotary function is not given its module."""
+    """The record of the attention module that this thread entered last. A rotary function is not given its module."""
 
 
 _RUNNING = _Running()
@@ -96,12 +97,12 @@ def _reader_of_option(forward: Any, name: str) -> Callable[[tuple[Any, ...], dic
 @dataclass(frozen=True)
 class AttentionModule:
     bindings: Bindings
-    """Of the forward, and of the globals that its copy has frozen."""
+    """The forward, and the globals that its copy has frozen."""
     interface_name: str | None
     functions: tuple[tuple[str, AttentionFunction | str], ...]
     """For "sdpa" and "eager", between which a model may switch at any time: the stand-in, or why there is none."""
     rotations: tuple[tuple[str, Rotation], ...]
-    """By their global names."""
+    """The rotary functions, by their global names."""
     rotary_refusal: str | None
 
     def members(self, base: Any) -> dict[str, Any]:
@@ -170,13 +171,13 @@ def may_take_lazy_masks(module: Any) -> bool:
 
 
 def looks_like_attention(module: Any) -> bool:
-    """A name only decides what is worth a line in the report, and a search for a rotation."""
+    """Goes by the name. That decides only whether the module is reported, and searched for a rotation."""
     inner = (each for each in module.modules() if each is not module)
     return type(module).__name__.endswith("Attention") and not any(map(uses_interface, inner))
 
 
 def _module_refusal(module: Any) -> str | None:
-    """What every call would be refused for, so that the report need not wait for one."""
+    """A reason for which every call would fall back, so that the report can give it before any call."""
     if options := strings_in(type(module).forward) & {"position_bias", "indices", "block_indices"}:
         return option_refusal(min(options))
     sizes = [getattr(module, each, None) for each in ("qk_head_dim", "v_head_dim")]
@@ -208,7 +209,7 @@ def recognise_attention(module: Any) -> AttentionModule:
 
 
 def _recognise_rotations(forward: Any) -> tuple[tuple[tuple[str, Rotation], ...], str | None]:
-    """Those that it calls, and if there are none, why what looks like one is left."""
+    """The rotations that a forward calls. If there are none, also why a function with such a name was left."""
     rotations, refusal = [], None
     for name, value in globals_of(forward).items():
         try:

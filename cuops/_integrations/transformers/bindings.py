@@ -17,14 +17,21 @@ import torch
 from torch.compiler import is_dynamo_compiling
 
 from cuops._integrations.transformers.conditions import Condition, all_of
-from cuops._integrations.transformers.functions import contents_of, globals_of, hidden_from_probes, outer_names
+from cuops._integrations.transformers.functions import (
+    contents_of,
+    globals_of,
+    hidden_from_probes,
+    outer_names,
+    strings_in,
+    variables_in,
+)
 from cuops._integrations.transformers.probing import Unsuited
 
 _KNOWN_PACKAGES = {"torch", "transformers", "kernels"}
 """Their code reads no state that the result of a norm, an activation, a rotation or attention depends on."""
 _CONSTANTS = (type(None), int, float, str, bytes, torch.dtype, torch.device)
 _CODE = "__code__"
-"""Tools that reload a module assign this, and keep the function."""
+"""Tools that reload a module keep its function objects, and assign this attribute."""
 
 _Entry = tuple[Any, str, Any]
 """An owner, the name of its attribute, and the value."""
@@ -35,7 +42,7 @@ def is_constant(value: object) -> bool:
 
 
 class Bindings:
-    """Two are equal if they hold the very same objects."""
+    """Attributes, with the objects that they held. Two `Bindings` are equal if they hold the very same objects."""
 
     def __init__(self, entries: Iterable[_Entry] = ()) -> None:
         distinct = {(id(owner), name, id(value)): (owner, name, value) for owner, name, value in entries}
@@ -59,14 +66,14 @@ class Bindings:
 
     @classmethod
     def of_globals(cls, function: Any) -> Bindings:
-        """What a copy by `with_globals` has frozen."""
+        """The function's code and globals, which a copy by `with_globals` freezes."""
         inner = inspect.unwrap(function)
         space = _owner_of_globals(inner)
         return cls([(inner, _CODE, inner.__code__), *[(space, *each) for each in globals_of(inner).items()]])
 
     @classmethod
     def of_code(cls, *functions: Any) -> Bindings:
-        """All that they reach.
+        """Every name that the functions use, directly or through other functions.
 
         Raises if that includes state which could change unnoticed, such as a dict's, or code from elsewhere than
         transformers and PyTorch that does more than a probe shows.
@@ -79,7 +86,7 @@ class Bindings:
 
     @classmethod
     def of_stock_code(cls, function: Any) -> Bindings:
-        """For attention and masks, where even a slice by a constant would show only on a long sequence."""
+        """Like `of_code`, but refuses all code from elsewhere, whose effect might show only on a long sequence."""
         if other := next((each for each in functions_reached(function) if not is_stock(each)), None):
             raise Unsuited(f"it uses {_name_of(other)}, which is not transformers' own")
         return cls.of_code(function)
@@ -109,8 +116,14 @@ def _first_change(entries: Iterable[_Entry]) -> str | None:
 
 
 def functions_reached(function: Any) -> list[Any]:
-    """The Python functions that it is made of, less PyTorch's."""
+    """A function and all the Python functions that it uses, except PyTorch's."""
     return _Walk([function]).functions
+
+
+def options_read(function: Any) -> set[str]:
+    """Every name that it may read as a keyword argument: the variables and strings of the functions that it reaches."""
+    words = {word for each in functions_reached(function) for word in variables_in(each) | strings_in(each)}
+    return {word for word in words if word.isidentifier()}
 
 
 class _Namespace:
@@ -150,7 +163,7 @@ def _is_utility(module_name: str | None) -> bool:
 
 
 def _is_function_as_module(value: Any) -> bool:
-    """As the package `kernels` makes of transformers' rotary functions, where it is installed."""
+    """Whether it is a function that the package `kernels` has wrapped in a module, as it does the rotary ones."""
     forward = getattr(type(value), "forward", None)
     return isinstance(value, torch.nn.Module) and _package(getattr(forward, "__module__", None)) == "kernels"
 

@@ -6,11 +6,11 @@ import sys
 from types import CodeType, FrameType
 
 _GO_BETWEENS = ("cuops.", "torch.nn.", "transformers.utils.", "kernels.", "accelerate.")
-"""The files that only hand the result on."""
+"""The modules whose code only passes the result on."""
 
 
 def _beyond_go_betweens(frame: FrameType) -> tuple[int, FrameType]:
-    """The first such frame, and how far up it is."""
+    """The first frame outside those modules, and how far up the stack it is."""
     depth = 0
     # The copy of a module's forward has no file.
     while frame.f_globals.get("__name__", "cuops.").startswith(_GO_BETWEENS) and frame.f_back:
@@ -19,12 +19,12 @@ def _beyond_go_betweens(frame: FrameType) -> tuple[int, FrameType]:
 
 
 class Caller:
-    """Going through the stack takes microseconds, so it first looks where it last found transformers' code."""
+    """Walking the stack takes microseconds, so this first looks at the depth where it last found transformers' code."""
 
     _found: tuple[int, CodeType | None] = 0, None
 
     def is_transformers(self) -> bool:
-        """Of the attention module that is running."""
+        """Whether transformers' own code called the attention module that is running."""
         depth, code = self._found
         try:
             if sys._getframe(depth).f_code is code:

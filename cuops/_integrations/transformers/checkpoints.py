@@ -1,6 +1,6 @@
 """Lets `patch` and `unpatch` come between a checkpointed forward pass and its backward pass.
 
-That runs each layer again, and needs it to save the same tensors. So for as long as a layer is recomputed, the modules
+The backward pass runs each layer again, which has to save the same tensors. So while a layer is recomputed, the modules
 are put back as they were.
 """
 
@@ -15,7 +15,7 @@ from cuops._integrations.transformers import classes, internals
 from cuops._integrations.transformers.records import RECORD, Record, record_of
 
 _LOCK = threading.RLock()
-"""Each GPU has its own thread in a backward pass, and none may take another's passing states for the lasting ones."""
+"""A backward pass has a thread for each GPU, and none of them may save another's temporary states as the real ones."""
 
 
 class _State(NamedTuple):

@@ -21,7 +21,7 @@ from cuops._integrations.transformers.internals import WRAPPED_FORWARD
 from cuops._integrations.transformers.records import record_of
 
 _BOUND_FORWARDS = ("forward", WRAPPED_FORWARD)
-"""Where an instance may hold its class's forward."""
+"""The attributes in which an instance may hold its class's forward as a bound method."""
 OWN_FORWARD = "its forward has been replaced on the instance"
 
 
@@ -29,7 +29,7 @@ class Part(Hashable, Protocol):
     """What was recognised in a module. Layers with equal parts share a subclass, and so a compiled graph."""
 
     def members(self, base: Any) -> dict[str, Any]:
-        """Those of the subclass."""
+        """The attributes that the subclass of `base` defines."""
 
     def standing(self, module: Any) -> dict[str, str | None]:
         """The kinds of work that it does, each with None or the reason why the module's own code does it for now."""
@@ -63,7 +63,7 @@ class _Origin:
 
 
 def part_of(module: Any) -> Part | None:
-    """Also if something else has since put a subclass of its own on top, as `torch.nn.utils.parametrize` does."""
+    """The part that a module runs, even under a further subclass such as `torch.nn.utils.parametrize` makes."""
     origin: _Origin | None = getattr(type(module), "_cuops_origin", None)
     return None if origin is None else origin.part
 
@@ -116,7 +116,7 @@ class _Members:
         self._retired: weakref.WeakKeyDictionary[Any, Any] = weakref.WeakKeyDictionary()
 
     def install(self, subclass: Any) -> None:
-        """The members are made from the probed functions. They fall back on a view, which follows the base."""
+        """Builds the members from the probed functions. Their fallback is a view class, which follows the base."""
         self._view = _derive(self._base, self.probed)
         for name, member in self._part.members(self._view).items():
             type.__setattr__(subclass, name, member)
@@ -135,7 +135,7 @@ class _Members:
 
 
 class _Patched(abc.ABCMeta):
-    """Of the subclasses. What is assigned to `type(module)` goes to the module's own class, as it would unpatched."""
+    """The metaclass of the subclasses. It passes what is assigned to `type(module)` on to the module's own class."""
 
     def __setattr__(cls, name: str, value: Any) -> None:
         if (members := vars(cls).get("_cuops_members")) is None:  # it is being made, or derives from such a class
@@ -161,7 +161,7 @@ def _reduce_class(kind: Any) -> Any:
 
 @functools.lru_cache(maxsize=16)
 def _metaclass(own: Any) -> Any:
-    """For the subclass of a class with that metaclass."""
+    """The metaclass for the subclass of a class whose metaclass is `own`."""
     metaclass = _Patched if issubclass(_Patched, own) else type(own.__name__, (_Patched, own), {})
     copyreg.pickle(metaclass, _reduce_class)
     return metaclass

@@ -63,7 +63,7 @@ class Deferred(Tensor):  # type: ignore[misc]
 
     @classmethod
     def __torch_dispatch__(cls, function: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        """For what passes `__torch_function__` by, as TorchScript does."""
+        """For code that bypasses `__torch_function__`, as TorchScript does."""
         return _run(function, args, kwargs or {})
 
 
@@ -92,7 +92,7 @@ def _mapped(function: Any, kind: type, thing: Any) -> Any:
 
 
 def _run(function: Any, args: Any, kwargs: dict[str, Any]) -> Any:
-    """It may write to any tensor, so nothing can be put off past it."""
+    """Runs any other operation. It may write to any tensor, so all pending launches come first."""
     steps = set()
 
     def plain(tensor: Deferred) -> Tensor:

@@ -25,7 +25,7 @@ def _nested(code: object) -> Iterator[types.CodeType]:
 
 
 def _codes(function: Any) -> Iterator[types.CodeType]:
-    """Under the function's decorators."""
+    """The code objects of the function under its decorators."""
     return _nested(getattr(inspect.unwrap(function), "__code__", None))
 
 
@@ -47,12 +47,12 @@ def strings_in(function: Any) -> set[str]:
 
 
 def attributes_in(function: Any) -> set[str]:
-    """Those that it may read of any object."""
+    """The attributes that it may read from any object."""
     return names_in(function) | optional_attributes_in(function)
 
 
 def optional_attributes_in(function: Any) -> set[str]:
-    """Those that it asks for by `getattr` or `hasattr`."""
+    """The attributes that it asks for by `getattr` or `hasattr`."""
     return {name for code in _codes(function) for name in _asked_names(code)}
 
 
@@ -87,7 +87,7 @@ def outer_names(outermost: types.CodeType) -> tuple[tuple[str, ...], ...]:
 _STORES = {"STORE_ATTR", "STORE_GLOBAL", "STORE_SUBSCR", "STORE_SLICE", "DELETE_ATTR", "DELETE_GLOBAL", "DELETE_SUBSCR"}
 _STORING_NAMES = {"register_buffer", "register_parameter", "add_module", "__dict__", "__setattr__"}
 _PLAIN_BUILTINS = {"super", "getattr", "hasattr", "isinstance", "int", "float", "tuple"}
-"""Others have effects, as `print` does, or hide a branch, as `min` does."""
+"""Other builtins have side effects, as `print` does, or hide a branch, as `min` does."""
 _PARTS_OF_A_SETTING = {"LOAD_CONST", "LOAD_SMALL_INT", "LOAD_GLOBAL", "LOAD_ATTR", "TO_BOOL", "EXTENDED_ARG"}
 _PARTS_OF_A_SETTING |= {"COMPARE_OP", "IS_OP", "CONTAINS_OP"}
 
@@ -121,7 +121,7 @@ def _is_setting(steps: list[dis.Instruction], code: types.CodeType) -> bool:
 
 
 def globals_of(function: Any) -> dict[str, Any]:
-    """Those that it uses."""
+    """The globals that it uses, with their values."""
     if not inspect.isfunction(function := inspect.unwrap(function)):
         return {}
     space, code = function.__globals__, function.__code__

@@ -61,7 +61,7 @@ ASSIGNED_LOSS = "_loss_function"
 """Where a model keeps what is assigned to its `loss_function`."""
 CHILDREN = "_modules"
 TENSOR_PROPERTIES, TENSOR_METHODS = ["_base"], ["_is_view"]
-"""What torch.compile asks of an input, besides public names."""
+"""The private attributes that torch.compile reads from an input."""
 _MOST_CHANGES = 1024
 
 
@@ -115,10 +115,21 @@ def pad_token_of(config: Any) -> Any:
 
 
 def wrap_recomputations(decorator: Callable[[Any], Any]) -> None:
-    """Of every non-reentrant checkpoint that still awaits its backward pass. PyTorch keeps no list of them."""
+    """Wraps the function of each non-reentrant checkpoint that awaits its backward pass. PyTorch keeps no list."""
     for frame in gc.get_referrers(_CheckpointFrame):
         if type(frame) is _CheckpointFrame:
             frame.recompute_fn = decorator(frame.recompute_fn)
+
+
+def guard_device_synchronize(guard: Callable[[int], Any]) -> None:
+    """From now on, `torch.cuda.synchronize` and `torch.accelerator.synchronize` run within `guard(device_index)`."""
+
+    def guarded(own: Callable[..., None], *device: int) -> None:
+        with guard(device[0] if device else torch.cuda.current_device()):
+            own(*device)
+
+    for name in ("_cuda_synchronize", "_accelerator_synchronizeDevice"):
+        setattr(torch._C, name, functools.partial(guarded, getattr(torch._C, name)))
 
 
 def _is_checkpointed() -> bool:
@@ -128,7 +139,7 @@ def _is_checkpointed() -> bool:
 
 
 def as_in_the_forward_pass(state: Any, changes: list[tuple[int, Any]]) -> Any:
-    """A state as it was when a layer first ran. The backward pass may recompute that, and has to take the same way.
+    """Returns `state`, or while a checkpoint recomputes a layer, the state with which that layer first ran.
 
     Autograd numbers its nodes in order, and so the node that is running tells which of the `changes` the layer saw.
     """
@@ -162,7 +173,7 @@ def _has_global_hooks() -> bool:
 
 
 def has_hooks_on_result(module: Any) -> bool:
-    """Besides transformers' own, which stay on a module once any call has asked for hidden states."""
+    """Whether a hook may see its result. transformers' own, which stay after a call for hidden states, do not count."""
     if _has_global_hooks():
         return True
     own = type(_active_collector).__module__
@@ -170,17 +181,17 @@ def has_hooks_on_result(module: Any) -> bool:
 
 
 def has_hooks(module: Any) -> bool:
-    """On its arguments or its result."""
+    """Whether a hook may see its arguments or its result."""
     return bool(module._forward_pre_hooks or _every_module._global_forward_pre_hooks or has_hooks_on_result(module))
 
 
 def is_compiled(module: Any) -> bool:
-    """By its `compile` method."""
+    """Whether its `compile` method has been called."""
     return module._compiled_call_impl is not None
 
 
 def children_of(module: Any) -> dict[str, Any]:
-    """Reading these by attribute would take a microsecond each."""
+    """Its children by name. Reading each as an attribute would take a microsecond."""
     return module._modules  # type: ignore[no-any-return]
 
 
@@ -216,7 +227,7 @@ def linear_is_pytorchs() -> bool:
 
 
 def is_transformed() -> bool:
-    """Whether torch.func, forward-mode gradients or torch.jit.trace are at work, none of which an op supports."""
+    """Whether torch.func, forward-mode gradients or torch.jit.trace are active, none of which an op supports."""
     return bool(_is_in_torch_func() or forward_ad._current_level >= 0 or torch.jit.is_tracing())
 
 
@@ -236,7 +247,7 @@ def outside_all_modes() -> Iterator[None]:
 
 @contextlib.contextmanager
 def only_mode(mode: Any) -> Iterator[None]:
-    """One function mode, within `outside_all_modes`."""
+    """Enables just this function mode, within `outside_all_modes`."""
     with contextlib.ExitStack() as stack:
         stack.enter_context(_EnableTorchFunction())
         while _len_torch_function_stack():

@@ -11,12 +11,12 @@ import torch
 from torch.compiler import is_dynamo_compiling
 from transformers import GenerationMixin
 
-from cuops._integrations.transformers import attention, formulas, internals
-from cuops._integrations.transformers.bindings import Bindings, functions_reached
-from cuops._integrations.transformers.functions import attributes_in, own_classes, strings_in, variables_in
+from cuops._integrations.transformers import formulas, internals
+from cuops._integrations.transformers.bindings import Bindings, options_read
+from cuops._integrations.transformers.functions import attributes_in, own_classes
 from cuops._integrations.transformers.probing import Unsuited, agree, normal, outcome
 from cuops._integrations.transformers.records import record_of
-from cuops._integrations.transformers.tensors import OTHER_ARGUMENTS, attempt, refusal
+from cuops._integrations.transformers.tensors import OTHER_ARGUMENTS, attempt, in_use, option_refusal, refusal
 from cuops._ops.layer.cross_entropy import CrossEntropy
 
 _OTHER_FUNCTION = "its loss_function has been assigned, or is not transformers' loss for causal language models"
@@ -61,7 +61,7 @@ class Loss:
     function: Any
     bindings: Bindings
     other_options: frozenset[str]
-    """All else that the function may read. It ignores any further option, of which models hand it many."""
+    """The other options that the function may read. It ignores the rest, and models pass it many."""
 
     def members(self, base: Any) -> dict[str, Any]:
         return {internals.ASSIGNED_LOSS: _Default(self)}
@@ -71,8 +71,8 @@ class Loss:
         return {"loss": self.bindings.change() if is_served else _OTHER_FUNCTION}
 
     def refusal(self, arguments: tuple[Any, ...], options: dict[str, Any]) -> str | None:
-        if others := attention.in_use(options, self.other_options):
-            return attention.option_refusal(others[0])
+        if others := in_use(options, self.other_options):
+            return option_refusal(others[0])
         return OTHER_ARGUMENTS if len(arguments) > len(_PARAMETERS) else self.bindings.change()
 
 
@@ -124,8 +124,7 @@ def recognise_loss(module: Any) -> Loss | None:
         raise Unsuited(_OTHER_FUNCTION) from None
     if not _agrees(function):
         raise Unsuited(_OTHER_FUNCTION)
-    words = {word for each in functions_reached(function) for word in variables_in(each) | strings_in(each)}
-    return Loss(function, bindings, frozenset(words - set(_PARAMETERS)))
+    return Loss(function, bindings, frozenset(options_read(function) - set(_PARAMETERS)))
 
 
 def _agrees(function: Any) -> bool:

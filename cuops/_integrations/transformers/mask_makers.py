@@ -78,7 +78,7 @@ class _MaskFunction:
             return False
 
     def agrees(self) -> bool:
-        """On a window over a cache, with padding."""
+        """Whether the lazy mask equals the function's own, for a sliding window over a cache with padding."""
         kept = torch.arange(7) >= torch.tensor([[0], [5]])
         sizes = {"batch_size": 2, "q_length": 3, "kv_length": 6, "q_offset": 4, "kv_offset": 1}
         rule = masking_utils.sliding_window_causal_mask_function(3)

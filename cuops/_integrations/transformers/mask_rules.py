@@ -59,7 +59,7 @@ class Rule:
 
 
 class _Index:
-    """One of the four arguments less `shift`. With a table, what that has at `[batch, argument]`."""
+    """One of the four arguments, minus `shift`. With a table, it stands for `table[batch, argument]`."""
 
     def __init__(self, axis: str, shift: int = 0, table: torch.Tensor | None = None) -> None:
         self.axis, self.shift, self.table = axis, shift, table
@@ -126,7 +126,7 @@ class _Distance(_Index):
 
 
 class _Origins:
-    """What a table has at `[batch]`."""
+    """Stands for `table[batch]`."""
 
     def __init__(self, table: torch.Tensor) -> None:
         self.table = table
@@ -152,7 +152,7 @@ class _FromOrigin:
 
 
 def read_rule(function: Callable[..., Any]) -> Rule | None:
-    """None if it is unknown."""
+    """The rule of a mask function, or None if cuops cannot express it."""
     try:
         rule = function(_Index("batch"), _Index("head"), _Index("query"), _Index("key"))
     except (TypeError, AttributeError):

@@ -48,7 +48,7 @@ class Contents:
     forms: dict[torch.dtype, torch.Tensor] = field(default_factory=dict)
 
     def dense(self, dtype: torch.dtype) -> torch.Tensor:
-        """As bools, or else additive. It is built once for all layers."""
+        """The elements, as bools or else as an additive mask. They are built once for all layers."""
         if dtype in self.forms:
             return self.forms[dtype]
         dense = self.visibility.dense(self.device)
@@ -59,7 +59,7 @@ class Contents:
         return dense
 
     def within(self, query_offsets: torch.Tensor, key_offsets: torch.Tensor) -> Contents:
-        """The same for packed sequences. It is built once for all layers."""
+        """This mask, with the packed sequences kept apart. It is built once for all layers."""
         if self.packed is not None and self.packed[0] is query_offsets and self.packed[1] is key_offsets:
             return self.packed[2]
         contents = Contents(self.pattern, self.pattern.packed(query_offsets, key_offsets), self.dtype, self.device)
@@ -176,7 +176,7 @@ def lazy_mask(
 
 
 def as_lazy_mask(element: torch.Tensor, contents: Contents) -> LazyMask:
-    """The element stands for all of them."""
+    """`element` gives the mask its dtype and device, and is expanded to its shape."""
     batch, queries, keys = contents.visibility.shape
     mask: LazyMask = element.expand(batch, 1, queries, keys).as_subclass(LazyMask)
     mask.contents = contents

@@ -70,7 +70,7 @@ class Mlp:
         gate, names, gated = self.gate, self.projections, DecodeLinear(self.gate.op)
 
         def in_two_calls(projections: list[Any], x: Any) -> Any:
-            """Decoding waits for the host, to which each of PyTorch's products costs as much as one of these calls."""
+            """The whole MLP, or None. Decoding is bound by the host, where each call costs the same as a product."""
             if not _is_decode(x) or not _are_products(projections):
                 return None
             held = [internals.parameters_of(projection) for projection in projections]
@@ -133,7 +133,7 @@ def _are_products(projections: list[Any]) -> bool:
 
 
 def _is_decode(x: Any) -> bool:
-    """Of a few tokens, and launched by Python. Under autocast, the products would have a dtype of their own."""
+    """Whether this is an eager call on a few tokens on a GPU. Autocast would give the products another dtype."""
     if torch.compiler.is_compiling() or type(x) is Deferred or not x.is_cuda or x.is_nested:
         return False
     return not torch.is_autocast_enabled() and x.numel() <= _LINEAR.tokens * x.shape[-1]

@@ -15,6 +15,7 @@ from cuops._integrations.transformers.functions import asks_for_implementation, 
 from cuops._integrations.transformers.mask_rules import UNLIMITED, Rule
 from cuops._integrations.transformers.masks import Contents, LazyMask, copy_to_host, lazy_mask
 from cuops._integrations.transformers.records import record_of
+from cuops._integrations.transformers.tensors import in_use, option_refusal
 from cuops._integrations.transformers.visibility import Pattern, Visibility
 
 NAME = "cuops"
@@ -45,9 +46,9 @@ def attend(
     if internals.is_collecting_weights():  # some models, such as OPT, keep the option to themselves
         options["output_attentions"] = True
     mask = _mask_for(module, attention_mask, query, key, options)
-    unknown = attention.in_use(options, options.keys() - _KNOWN)
+    unknown = in_use(options, options.keys() - _KNOWN)
     if unknown:
-        result = attention.option_refusal(unknown[0])
+        result = option_refusal(unknown[0])
     elif not isinstance(mask, Contents):
         result = attention.DENSE_MASK
     else:
@@ -134,7 +135,7 @@ def _fallback(module: Any, unknown: list[str], has_no_mask: bool, options: dict[
             f"{type(module).__name__} takes {NAME!r} for a kernel that has the option {arrays[0]}, but cuops lacks "
             "it: load the model with attn_implementation='sdpa' or 'eager', and call cuops.patch on it"
         )
-    if not (unknown or has_no_mask or attention.in_use(options, ("softcap", "s_aux"))):
+    if not (unknown or has_no_mask or in_use(options, ("softcap", "s_aux"))):
         return sdpa_attention.sdpa_attention_forward
     if (function := attention.eager_of(type(module))) is None:
         raise NotImplementedError(f"{type(module).__name__} needs eager attention for this call, but has none")

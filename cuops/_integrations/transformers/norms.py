@@ -29,7 +29,7 @@ class Norm:
     settings: Settings
     weight_name: str | None
     mixed_dtype: torch.dtype | None
-    """That of the result, for an input in bfloat16 and a weight in float32. Gemma keeps the first, Llama the second."""
+    """The result's dtype for a bfloat16 input and a float32 weight. Gemma gives bfloat16, and Llama float32."""
     has_plain_gradient: bool
 
     def members(self, base: Any) -> dict[str, Any]:
@@ -73,7 +73,7 @@ def recognise_norm(module: Any) -> Norm | None:
     if next(module.children(), None) is None and (norm := _probe(module)):
         return norm
     if "norm" in type(module).__name__.lower():  # a name only decides what is worth a line in the report
-        raise Unsuited("it is no RMSNorm of the last axis with a fixed epsilon")
+        raise Unsuited("it is not an RMSNorm of the last axis with a fixed epsilon")
     return None
 
 

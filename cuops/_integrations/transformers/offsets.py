@@ -19,7 +19,7 @@ _MASK = AttnMaskQ()
 
 
 def check_offsets(query_offsets: Any, key_offsets: Any, queries: int, keys: int) -> None:
-    """Raises for those in host memory. On a GPU it does not wait: a kernel notes the fault. A graph has no check."""
+    """Raises for bad offsets in host memory. On a GPU, a kernel records the fault. A compiled graph has no check."""
     if torch.compiler.is_compiling() or is_in_a_mode() or is_transformed():
         return
     sides = [(query_offsets, queries, _BAD_QUERY_OFFSET), (key_offsets, keys, _BAD_KEY_OFFSET)]
@@ -32,5 +32,5 @@ def check_offsets(query_offsets: Any, key_offsets: Any, queries: int, keys: int)
 
 
 def arguments_that_check(offsets: Any, limit: int) -> tuple[Any, ...]:
-    """For a mask of no keys. The op checks its offsets all the same, against the number of pairs that it is given."""
+    """Arguments for a mask of no keys. `AttnMaskQ` still checks the offsets, against the number of pairs it gets."""
     return offsets, offsets, offsets.new_zeros((limit, 2)), 0

@@ -54,7 +54,7 @@ def _replace(models: list[Any], generate: bool) -> None:
 
 
 def apply_again(module: Any) -> None:
-    """To one module, which was patched when it was pickled."""
+    """Patches one module that has just been unpickled, and was patched when it was saved."""
     record = vars(module)[RECORD] = record_of(module) or Record()
     with probing():
         part = _recognise(module, record)
@@ -69,8 +69,8 @@ def _put_back(models: list[Any]) -> None:
 
 
 def _recognise(module: Any, record: Record) -> classes.Part | None:
-    """Changes nothing in the module. The record takes the reason for what is left."""
-    if classes.part_of(module):  # an earlier patch lies under another class, and a record is all that it lacks
+    """Finds what can be replaced, without changing the module. The record gets the reason for anything that cannot."""
+    if classes.part_of(module):  # another class was put on top of an earlier patch, so it needs only a new record
         return None
     recognisers: dict[str, Any] = {"norm": recognise_norm, "activation": recognise_activation}
     if uses_interface(module) or looks_like_attention(module):

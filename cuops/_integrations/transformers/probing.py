@@ -22,7 +22,7 @@ class Unsuited(Exception):
 
 @contextlib.contextmanager
 def probing() -> Iterator[None]:
-    """The same inputs every time, and no trace in the caller's random numbers."""
+    """Within this context, probes draw the same inputs every time, and leave the caller's random state alone."""
     with outside_all_modes(), torch.random.fork_rng([]), torch.inference_mode(False), warnings.catch_warnings():
         warnings.simplefilter("ignore")
         torch.default_generator.manual_seed(0)
@@ -37,7 +37,7 @@ def normal(*shape: int) -> torch.Tensor:
 def stand_in(module: Any, *, training: bool = False, **members: Any) -> Any:
     """A module of the same class and settings, without hooks, and with only these parameters and children.
 
-    The others are there but of no use, so that code which takes one of them only if it exists fails too.
+    The other members are placeholders, so that code which uses one of them only if it exists fails too.
     """
     other = object.__new__(type(module))
     vars(other).update({name: value for name, value in vars(module).items() if name != "forward"})
@@ -58,7 +58,7 @@ def takes_one_input(method: Callable[..., Any]) -> bool:
 
 
 def outcome(function: Callable[..., Any], *arguments: Any, **options: Any) -> Any:
-    """None if the call fails, as one of code that expects something else well may."""
+    """The result of a call on copies of the tensors. None if it raises, as code that expects other inputs may."""
     try:
         return function(*[each.clone() if torch.is_tensor(each) else each for each in arguments], **options)
     except Exception:
@@ -66,7 +66,7 @@ def outcome(function: Callable[..., Any], *arguments: Any, **options: Any) -> An
 
 
 def agree(own: Any, ours: torch.Tensor, tolerance: float = 1e-5) -> bool:
-    """Up to a few roundings of float32, relative to the largest element of each row."""
+    """Whether they are equal up to a few roundings of float32, relative to the largest element of each row."""
     if not isinstance(own, torch.Tensor) or (own.shape, own.dtype) != (ours.shape, ours.dtype):
         return False
     return bool(((own - ours).abs() <= tolerance * ours.abs().amax(-1, keepdim=True)).all())

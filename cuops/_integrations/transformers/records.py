@@ -1,4 +1,4 @@
-"""What the patch has to say about one module. It lies on the instance, and so is copied and pickled with it."""
+"""The patch's state for one module. It is stored on the instance, and so is copied and pickled with it."""
 
 from __future__ import annotations
 
@@ -9,7 +9,7 @@ from typing import Any
 from torch.compiler import is_dynamo_compiling
 
 RECORD = "_cuops"
-"""The attribute. A module without it runs its own code, whatever its class is."""
+"""The attribute that holds the record. A module without it runs its own code, whatever its class is."""
 
 
 @dataclass(eq=False)
@@ -21,9 +21,9 @@ class Record:
     generates: bool = True
     """Whether a model's `generate` is to run in cuops."""
     refusals: list[tuple[int, Any]] = field(default_factory=list)
-    """The changes in why it ran its own code, for `as_in_the_forward_pass`."""
+    """The history of its reasons for a fallback, which `as_in_the_forward_pass` keeps."""
     calls: dict[tuple[str, str | None], int] = field(default_factory=lambda: defaultdict(int))
-    """By kind, and by the reason for a fallback or None."""
+    """The number of calls, by kind and by the reason for a fallback. The reason is None for a call in cuops."""
 
     def count(self, kind: str, reason: str | None = None) -> None:
         # A graph would be guarded on the count. Threads need no lock, as Python does not switch within this statement.

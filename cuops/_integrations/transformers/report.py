@@ -28,7 +28,7 @@ class Report:
     Attributes:
         replaced: The number of modules that can use cuops, under "attention", "rotary", "norm" and "activation".
         ran: The eager calls of each kind that have run in cuops since the patch, with "generate" as a further kind.
-        fell_back: Those for which a replaced module ran its own code.
+        fell_back: The eager calls for which a replaced module ran its own code.
     """
 
     replaced: dict[str, int] = field(default_factory=lambda: dict.fromkeys(KINDS, 0))
@@ -38,9 +38,9 @@ class Report:
     _also_ran: Counter[str] = field(default_factory=Counter)
     """The same counts for the other kinds."""
     _left: Counter[tuple[str, str, str]] = field(default_factory=Counter)
-    """Modules, by kind, class and reason."""
+    """The number of modules that were left, by kind, class and reason."""
     _fallbacks: Counter[tuple[str, str, str]] = field(default_factory=Counter)
-    """Calls, by the same."""
+    """The number of calls that fell back, by kind, class and reason."""
     _idle: Counter[tuple[str, str]] = field(default_factory=Counter)
     """Replaced modules without a call, by kind and class."""
     _notes: list[str] = field(default_factory=list)

@@ -75,9 +75,9 @@ class Variant:
     """That value, or None for a call without it."""
     op: RotaryByToken
     is_partial_too: bool
-    """Whether it agrees also if there are angles for only the start of a head."""
+    """Whether it also agrees with the op when only the start of a head is rotated."""
     mixed_dtype: torch.dtype | None
-    """That of the results, for heads in bfloat16 and angles in float32. OLMo 2 keeps the first, Llama the second."""
+    """The results' dtype for bfloat16 heads and float32 angles. OLMo 2 gives bfloat16, and Llama float32."""
     has_plain_gradient: bool
 
     def run(self, values: tuple[Any, ...]) -> Sequence[torch.Tensor] | str:
@@ -111,7 +111,7 @@ class Rotation:
     variants: tuple[Variant, ...]
 
     def stand_in(self, count: Callable[[str | None], None]) -> Callable[..., Any]:
-        """`count` is told of each call, with the reason for a fallback."""
+        """The function that runs in its place. It calls `count` each time, with the reason for a fallback or None."""
         own, change, signature = self.function, self.bindings.change, self.signature
         length, variants = signature.length, {variant.head_axis: variant for variant in self.variants}
 
@@ -133,7 +133,7 @@ class Rotation:
 
 
 def recognise_rotation(function: Any) -> Rotation | None:
-    """Of anything that an attention module's forward refers to."""
+    """Takes any global that an attention module's forward refers to. None if it is not a rotation."""
     if inspect.isfunction(function) or isinstance(function, torch.nn.Module):
         return _probe(function, Bindings.of_code(function))
     return None

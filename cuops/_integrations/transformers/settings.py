@@ -21,7 +21,7 @@ from cuops._integrations.transformers.probing import Unsuited
 
 _MOST_DEPTH = 3
 _NO_SETTINGS = {"forward", "training"}
-"""`classes.py` sees to an instance's own forward, and both modes are probed."""
+"""These are not watched: `classes.py` handles an instance's own forward, and the probes cover both modes."""
 
 
 @dataclass(frozen=True)
@@ -33,19 +33,19 @@ class Settings:
     functions: tuple[tuple[str, Any, Any], ...] = field(hash=False)
     """Functions, methods and partials, as `_unbound` gives them."""
     inner: tuple[tuple[str, Settings], ...]
-    """Of an attribute that has attributes itself, such as a config."""
+    """The settings of each attribute that has attributes itself, such as a config."""
     absent: tuple[str, ...] = ()
-    """What the code asks for by `getattr` or `hasattr` in vain."""
+    """The attributes that the code asks for by `getattr` or `hasattr`, and that do not exist."""
     bindings: Bindings = field(default_factory=Bindings)
 
     @classmethod
     def of_method(cls, module: Any, method: str = "forward") -> Settings:
-        """Of a method, and the other methods that it uses."""
+        """What a method reads, together with the other methods that it uses."""
         return _settings(module, *methods_reached(type(module), method), {method})
 
     @classmethod
     def of_function(cls, module: Any, function: Any, ignored: Iterable[str]) -> Settings:
-        """Of an attention function, which is given the module."""
+        """What an attention function reads from the module that it is given."""
         return _settings(module, [function], Bindings.of_stock_code(function), set(ignored))
 
     def _conditions(self, holder: str) -> Iterator[Condition]:

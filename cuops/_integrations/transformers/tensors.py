@@ -1,11 +1,11 @@
-"""Which of a model's tensors an op can take. For all others, the model's own code runs.
+"""Which of a model's tensors and options an op can take. For all others, the model's own code runs.
 
 A refusal is the reason for that, in words for the report, or None if there is no reason.
 """
 
 from __future__ import annotations
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Collection, Sequence
 from typing import Any
 
 import torch
@@ -44,19 +44,19 @@ def _has_kernels(gpu: int, least_arch: int) -> bool:
 
 @torch.compiler.assume_constant_result  # type: ignore[untyped-decorator]
 def _is_exporting() -> bool:
-    """Traced, PyTorch 2.11's function says so of torch.compile too."""
+    """Runs outside the trace, in which PyTorch 2.11's function is also true under torch.compile."""
     return bool(torch.compiler.is_exporting())
 
 
 def has_ops(tensor: Any) -> bool:
-    """Whether cuops runs on its device."""
+    """Whether cuops runs on the tensor's device."""
     return bool(_has_kernels(tensor.get_device(), _OLDEST_ARCH) if tensor.is_cuda else tensor.is_cpu)
 
 
 def refusal(first: Any, *others: Any) -> str | None:
-    """None for ordinary floats with contiguous rows, on a device that cuops has.
+    """Refuses all but plain float tensors with contiguous rows, on a device that cuops supports.
 
-    Any but the first may be None.
+    Any tensor but the first may be None.
     """
     for tensor in (first, *[each for each in others if each is not None]):
         if type(tensor) not in _PLAIN:
@@ -67,7 +67,7 @@ def refusal(first: Any, *others: Any) -> str | None:
             return OTHER_LAYOUT
     if not has_ops(first):
         return "cuops has no kernels for its device"
-    return "torch.func, forward-mode autograd or torch.jit.trace is at work" if is_transformed() else None
+    return "torch.func, forward-mode autograd or torch.jit.trace is active" if is_transformed() else None
 
 
 def widens(tensor: Any, other: Any) -> bool:
@@ -76,19 +76,28 @@ def widens(tensor: Any, other: Any) -> bool:
 
 
 def products_take(tensor: torch.Tensor) -> bool:
-    """Of a tensor that other ops take. Tensor cores need 16 bits, and for bfloat16, sm_80."""
+    """Whether the ops with matrix products take its dtype. Tensor cores need 16 bits, and sm_80 for bfloat16."""
     if tensor.is_cpu or tensor.dtype == torch.float16:
         return True
     return bool(tensor.dtype == torch.bfloat16 and _has_kernels(tensor.get_device(), 80))
 
 
 def linear_refusal(x: Any, *others: Any) -> str | None:
-    """For the values of a `DecodeLinear`."""
+    """Why `DecodeLinear` cannot take these arguments, if it cannot."""
     if reason := refusal(x, *others):
         return reason
     if any([each is not None and each.dtype != x.dtype for each in others]):
         return MIXED_DTYPES
     return None if products_take(x) else "tensor cores do not take its dtype"
+
+
+def option_refusal(name: str) -> str:
+    return f"it has the option {name}, which cuops lacks"
+
+
+def in_use(options: dict[str, Any], names: Collection[str]) -> list[str]:
+    """The options with those names that a call has turned on."""
+    return [name for name, value in options.items() if name in names and value is not None and value is not False]
 
 
 def attempt(
@@ -98,9 +107,9 @@ def attempt(
     formula: autograd.Formula | None = None,
     run_recorded: Callable[..., Sequence[torch.Tensor]] = autograd.run,
 ) -> Sequence[torch.Tensor] | str:
-    """The op's new tensors, or why it cannot take the values. `refuse` says so of all that it is likely to meet.
+    """Runs the op and returns its new tensors, or a string that says why it cannot take the values.
 
-    Decoding is bound by the host, so it is asked only about a kind of call that has not run before. `formula` gives
+    `refuse` gives the usual reasons. To save host time, it sees only a kind of call that has not run. `formula` gives
     a second derivative, and `run_recorded` makes a call that autograd records.
     """
     if is_in_a_mode():

@@ -14,7 +14,7 @@ from cuops._integrations.transformers.offsets import check_offsets
 
 @dataclass
 class Visibility:
-    """With `ranges`, nothing else counts. Otherwise the last query stands at its sequence's last key."""
+    """Either `ranges` alone, or a window in which the last query stands at its sequence's last key."""
 
     shape: tuple[int, int, int]
     """Sequences, queries and keys."""
@@ -69,7 +69,7 @@ class Pattern:
         return spans or Visibility(self.shape, ranges=self._ranges())
 
     def _spans(self, is_static: bool) -> Visibility | None:
-        """If each sequence's keys are one run, which is what the decode kernel needs."""
+        """The form that the decode kernel needs. None unless each sequence's keys are one unbroken run."""
         (batch, queries, keys), rule, past, device = self.shape, self.rule, self.past, self.device
         visibility, end = Visibility(self.shape, (rule.left, rule.right)), past + queries
         is_on_device = isinstance(end, torch.Tensor)

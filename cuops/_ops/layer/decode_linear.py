@@ -29,7 +29,7 @@ _THREADS, _STEP, _MOST_STAGES = 256, 64, 6
 
 
 class Weights(NamedTuple):
-    """Of one linear layer, as layouts or as arrays of any library."""
+    """The weight and the bias of one linear layer, as layouts or as arrays of any library."""
 
     weight: Any
     bias: Any
@@ -48,9 +48,9 @@ class DecodeLinear(Op):
     weights give its gate and up instead.
 
     Args:
-        eps, weight_offset: Those of the `RmsNorm`, which there is if a call has its weight.
-        tokens: 8 or 16. The weights are read once for each so many.
-        weights_are_settled: That no kernel which may still run writes them, so that they can be read before the wait.
+        eps, weight_offset: The settings of the `RmsNorm`, which runs if a call has a `norm_weight`.
+        tokens: 8 or 16. The weights are read once for each group of that many tokens.
+        weights_are_settled: No kernel that may still be running writes the weights, so they are read before the wait.
     """
 
     activation: GatedActivation | None = None
@@ -73,12 +73,12 @@ class DecodeLinear(Op):
 
     @property
     def widest_norm(self) -> int:
-        """The registers of a block hold that much of x."""
+        """The longest row that the norm takes, since a block holds all of x in registers."""
         return 2**15 // self.tokens
 
     @staticmethod
     def values(x: Array, parts: Sequence[Any], norm_weight: Any = None, residual: Any = None, out: Any = None) -> Any:
-        """Those of a call. A part is a weight, and its bias or None."""
+        """The arguments of a call. A part is a weight, and its bias or None."""
         return x, norm_weight, residual, out, *itertools.chain(*parts), *[None] * 2 * (len(_PARTS) - len(parts))
 
     def _prepare(
@@ -187,12 +187,12 @@ class DecodeLinear(Op):
 
 
 def beats_matrix_library(tokens: int, width: int, outputs: int) -> bool:
-    """With 16 tokens, a block that has to read x again for each of its tiles reads as much of it as of the weights."""
+    """Whether the op is faster than cuBLAS. With 16 wide rows, a block reads as much of x as of the weights."""
     return tokens <= 8 or (tokens <= 16 and min(width, outputs) <= 2048)
 
 
 def linear_for(tokens: int, norm: RmsNorm | None, activation: GatedActivation | None) -> DecodeLinear:
-    """For a step whose kernels write no weights."""
+    """The op for a decode step, none of whose kernels writes a weight."""
     norm = norm or RmsNorm()
     return DecodeLinear(activation, norm.eps, norm.weight_offset, 8 if tokens <= 8 else 16, True)
 
@@ -207,7 +207,7 @@ def _checked_part(x: Layout, weight: Layout, bias: Layout | None) -> Weights:
 
 
 def _part_fields(parts: Sequence[Weights], counts: Sequence[int], blocks: Sequence[int]) -> Fields:
-    """With the outputs and the blocks of those that have their own."""
+    """The kernel's `parts`. `counts` and `blocks` are the outputs and the blocks of each part that has its own."""
     fields, dtype = dict[str, Fields](), parts[0].weight.dtype
     for place, name in enumerate(_PARTS):
         weight, bias = parts[place] if place < len(parts) else (Layout.null(dtype, 2), None)

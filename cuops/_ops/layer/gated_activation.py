@@ -1,4 +1,4 @@
-"""GatedActivation."""
+"""The gated activation of an MLP, and its gradient."""
 
 from __future__ import annotations
 
@@ -99,7 +99,7 @@ class GatedActivation(Op):
 
 @dataclass(frozen=True)
 class GatedActivationBackward(Op):
-    """The settings are `GatedActivation`'s."""
+    """The backward pass of `GatedActivation`, with the same settings."""
 
     kind: str = "silu"
     limit: float | None = None
@@ -138,7 +138,7 @@ def _gates_and_ups(gate: Layout, up: Layout | None = None) -> tuple[Layout, Layo
 
 
 def _constants(kind: str, limit: float | None) -> Constants:
-    """Those of activation.cuh."""
+    """The constants of activation.cuh."""
     return {"KIND": KINDS.index(kind), "LIMITED": limit is not None}
 
 

@@ -1,4 +1,4 @@
-"""RmsNorm."""
+"""RMSNorm, with the addition to the residual before it."""
 
 from __future__ import annotations
 
@@ -25,7 +25,7 @@ class RmsNorm(Op):
 
     Args:
         eps: Is added to the mean of the squares.
-        weight_offset: 1 for Gemma, whose weights are stored less one.
+        weight_offset: 1 for Gemma, which multiplies by `1 + weight`.
 
     Example:
         >>> import numpy as np

@@ -11,9 +11,9 @@ from cuops._ops import checks
 from cuops._runtime.plan import Constants, ceil_div, power_of_two_above
 
 _HELD, _MOST_HELD = 2, 4
-"""The vectors of a thread: enough loads in flight to fill the bandwidth, and as many as its registers have room for."""
+"""The vectors of a thread: usually enough loads to saturate memory, and at most what its registers hold."""
 _THREADS, _MOST_THREADS = 128, 512
-"""Of a block of several rows, and of one that has a row to itself."""
+"""The threads of a block that takes several rows, and the most of a block that takes one."""
 
 
 class RowTeam(NamedTuple):
@@ -26,7 +26,7 @@ class RowTeam(NamedTuple):
 
     @staticmethod
     def of(x: Layout, *others: Layout) -> RowTeam:
-        """For the rows of these arrays, which have one shape."""
+        """The team for the rows of these arrays, which have the same shape."""
         checks.row_size(x, x.shape[-1])
         width = operator.index(x.shape[-1])
         vec = math.gcd(width, x.width, *[array.width for array in others])
@@ -41,11 +41,11 @@ class RowTeam(NamedTuple):
         return self.threads if self.threads > 32 else _THREADS
 
     def blocks(self, x: Layout) -> int:
-        """That give each row a team of its own."""
+        """The number of blocks that gives each row a team of its own."""
         return ceil_div(math.prod(x.shape[:-1]), self.block // self.threads) if self.width else 0
 
     def constants(self, x: Layout, weight: Layout | None) -> Constants:
-        """Those that a norm and its backward pass share."""
+        """The constants that a norm and its backward pass share."""
         return {
             "Data": x.dtype,
             "Weight": (weight or x).dtype,

@@ -21,7 +21,7 @@ def is_rotary_embedding(module: Any) -> bool:
 
 
 def steps_with_one_table(module: Any, position: int) -> float:
-    """How many steps there are, from the highest position of one, before the frequencies change."""
+    """The number of steps before the frequencies change. `position` is the highest one of the first step."""
     steps, kinds = float("inf"), module.rope_type if isinstance(module.rope_type, dict) else {None: module.rope_type}
     for layer_type, kind in kinds.items():
         if "dynamic" in kind:
@@ -49,7 +49,7 @@ def with_tables(model: Any, embeddings: dict[str, Any], positions: torch.Tensor,
 
     Args:
         embeddings: By their names in the model.
-        positions: `[B, 1]`, those of the step.
+        positions: `[B, 1]`: the step's positions.
         rows: `[B]`: `steps` times the sequence, plus the step.
     """
     tables: dict[Any, Any] = {}

@@ -37,7 +37,7 @@ def _window_of(layer: Any) -> int:
 
 
 def steps_with_room(cache: Any) -> int:
-    """For a round. Each makes the cache larger by a share of it, so that all of the copies take linear time."""
+    """The steps that a round has room for. The cache grows by a share of its size, so all copies take linear time."""
     if reason := cache_refusal(cache):
         raise Unsuited(reason)
     arrays = [array for layer in cache.layers for array in (layer.keys, layer.values)]
@@ -48,7 +48,7 @@ def steps_with_room(cache: Any) -> int:
 
 
 def compact(cache: Any) -> None:
-    """Leaves it arrays of its own, in place of views of larger ones. The caller may keep it, or save it."""
+    """Replaces the cache's views of larger arrays with copies, since the caller may keep it or save it."""
     for layer in cache.layers:
         layer.keys = layer.keys.clone(memory_format=torch.contiguous_format)
         layer.values = layer.values.clone(memory_format=torch.contiguous_format)
@@ -76,14 +76,14 @@ class _Span:
 
     window: int
     held: int
-    """At the start of the round."""
+    """The number of keys at the start of the round."""
     capacity: int
     left_pads: torch.Tensor | None
     has_mask: bool = False
 
 
 class _UnknownMask(torch.Tensor):  # type: ignore[misc]
-    """Some models make masks that no layer uses."""
+    """A mask that cuops cannot express. It raises only when it is used, since some models make masks that are not."""
 
     @classmethod
     def __torch_function__(cls, *arguments: Any, **options: Any) -> Any:
@@ -91,10 +91,11 @@ class _UnknownMask(torch.Tensor):  # type: ignore[misc]
 
 
 class RoundCache:
-    """
+    """Moves a dynamic cache into arrays with room for `steps` more tokens, and serves the recorded step from them.
+
     Args:
         left_pads: `[B]` on the host.
-        starts: Those of the round's own counters, to which the cache adds its.
+        starts: The first values of the round's counters. The cache adds counters of its own.
     """
 
     def __init__(self, cache: Any, steps: int, left_pads: torch.Tensor, starts: dict[Any, Any]) -> None:
@@ -116,7 +117,7 @@ class RoundCache:
         self._arrays = [self._move(layer) for layer in self._layers]
 
     def _move(self, layer: Any) -> list[torch.Tensor]:
-        """One array at a time, so that little is held twice. They are `[B, capacity, H, D]`."""
+        """Moves a layer's keys and values to arrays `[B, capacity, H, D]`, one at a time to keep the peak low."""
         arrays, span = [], self._spans[_window_of(layer)]
         for name in ("keys", "values"):
             batch, heads, _, size = (old := getattr(layer, name)).shape

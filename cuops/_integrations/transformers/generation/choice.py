@@ -22,7 +22,7 @@ _SAMPLER = Sampler()
 
 
 def processors_refusal(processors: Any, prompt_length: int) -> str | None:
-    """They may be any of those in `_ORDER`, each once and in that order."""
+    """Why the loop cannot apply these processors. It takes those in `_ORDER`, each once and in that order."""
     rest = iter(_ORDER)
     for each in processors:
         if type(each) not in _ORDER:
@@ -43,7 +43,8 @@ def _has_usual_settings(processor: Any, prompt_length: int) -> bool:
 
 
 class Choice:
-    """
+    """The state of choosing tokens, all of it on the device.
+
     Attributes:
         state: int64 `[2, B]`: `tokens`, the latest of each sequence, and whether it has `finished`.
     """
@@ -67,7 +68,7 @@ class Choice:
             if type(each) in _BANS:
                 end = each.min_length if type(each) is _BANS[0] else each.prompt_length_to_skip + each.min_new_tokens
                 self._bans.setdefault(end, []).append(each.eos_token_id.to(device).flatten())
-            elif type(each) is _PENALTY:  # whether padding counts differs between releases, so it says so itself
+            elif type(each) is _PENALTY:  # releases differ in whether padding counts, so ask the processor
                 self._penalty = each.penalty
                 self._seen = each(prompts, torch.ones((batch, vocabulary), device=device)) != 1
         self._banned = torch.zeros(vocabulary, dtype=torch.bool, device=device) if self._bans else None
@@ -80,7 +81,7 @@ class Choice:
             self._banned.copy_(torch.isin(vocabulary, torch.cat(tokens))) if tokens else self._banned.zero_()
 
     def prepare(self, length: int) -> None:
-        """For the choice of the token that follows so many. It is not captured."""
+        """Lifts the bans that end at this length of the text. It runs outside the graph."""
         if any(end <= length for end in self._bans):
             self._bans = {end: tokens for end, tokens in self._bans.items() if end > length}
             self._ban_the_rest()

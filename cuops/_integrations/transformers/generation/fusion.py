@@ -110,7 +110,7 @@ def _of_one_input(values: Sequence[Value]) -> tuple[Value, list[Weights]] | None
 def _in_one_kernel(
     x: Value, parts: Sequence[Weights], out: Tensor, residual: Any = None, activation: GatedActivation | None = None
 ) -> bool:
-    """Whether it has run. On the CPU it is for float32, since NumPy would widen other weights in every step."""
+    """Runs `DecodeLinear` if it suits, and says whether it did. The CPU takes only float32, which needs no widening."""
     tokens, width = x.plain.shape[0], x.plain.shape[-1]
     has_kernel = width % 8 == 0 and x.plain.is_cuda != (out.dtype == torch.float32)
     if not (has_kernel and beats_matrix_library(tokens, width, out.shape[-1])):
@@ -168,7 +168,7 @@ class Step:
         return bool(x.ndim > 1 and x.shape[0] == self.tokens and x.numel() == self.tokens * x.shape[-1])
 
     def linear(self, x: Deferred, weight: Any, bias: Any = None) -> Deferred | None:
-        """Only of parameters, since those are not computed in the step."""
+        """Puts a product off if its weights are parameters, which no kernel of the step writes."""
         are_plain = all(each is None or (type(each) is Parameter and each.dtype == x.dtype) for each in (weight, bias))
         if not (are_plain and self._has_token_rows(x) and weight.shape[1:] == x.shape[-1:]):
             return None
@@ -185,7 +185,7 @@ class Step:
         return None
 
     def activate(self, op: GatedActivation, *inputs: Any) -> Deferred:
-        """Of a gate and its up, or of the two as one."""
+        """Takes the gate and up projections, as two tensors or as the halves of one."""
         values = [_value_of(each) for each in inputs]
         if self._has_token_rows(inputs[0]) and (found := _of_one_input(values)):
             (x, parts), width = found, inputs[0].shape[-1] * len(inputs) // 2
@@ -209,7 +209,7 @@ class Step:
         return new if isinstance(new, str) else [self.wrap(each) for each in new]
 
     def _rotate(self, op: RotaryByToken, *arrays: Any) -> list[Tensor] | None:
-        """Put off if `RotaryAppend` can do it."""
+        """Puts a rotation off if `RotaryAppend` can do it."""
         query, key, cos, sin = map(_value_of, arrays)
         angles = cos.pending
         if key.plain is None or not isinstance(angles, Angles) or angles.is_done or sin.pending is not angles:

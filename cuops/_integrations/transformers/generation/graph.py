@@ -7,6 +7,7 @@ from a capture that fails, and leaves new memory reserved each time.
 from __future__ import annotations
 
 import contextlib
+import functools
 import threading
 from collections import defaultdict
 from collections.abc import Callable, Iterator
@@ -14,6 +15,8 @@ from typing import Any
 
 import torch
 
+from cuops._integrations.transformers import internals
+from cuops._runtime.device import DEVICES
 from cuops._runtime.graphs import Graph, new_stream
 from cuops._runtime.pdl import releasing_early
 
@@ -22,7 +25,7 @@ _LOCK = threading.Lock()
 """PyTorch cannot free a pool while any thread allocates from one."""
 
 
-class _Workplace:
+class _Workspace:
     """A stream to capture on, and the memory of a graph's own arrays. One graph at a time has it."""
 
     def __init__(self, device: torch.device) -> None:
@@ -30,7 +33,15 @@ class _Workplace:
         self.pool, self.size = None, 0
 
 
-_IDLE: dict[torch.device, list[_Workplace]] = defaultdict(list)
+_IDLE: dict[torch.device, list[_Workspace]] = defaultdict(list)
+
+
+@functools.cache
+def _let_synchronize_wait_for_captures() -> None:
+    """CUDA fails a call that synchronizes a whole device while any thread captures, and fails the capture too."""
+    internals.guard_device_synchronize(
+        lambda index: DEVICES[index].capture_lock if index in DEVICES else contextlib.nullcontext()
+    )
 
 
 def _reserved(device: torch.device) -> int:
@@ -48,7 +59,8 @@ def captured(device: torch.device, record: Callable[[Any], None]) -> Iterator[Ca
         return kept[-1]
 
     with _LOCK:
-        place = _IDLE[device].pop() if _IDLE[device] else _Workplace(device)
+        _let_synchronize_wait_for_captures()
+        place = _IDLE[device].pop() if _IDLE[device] else _Workspace(device)
     graph = Graph(device.index)
     try:
         with _LOCK, torch.cuda.stream(place.stream):

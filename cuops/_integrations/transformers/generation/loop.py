@@ -16,14 +16,14 @@ from cuops._integrations.transformers.generation.text import Text
 from cuops._integrations.transformers.probing import Unsuited
 
 _FEWEST_STEPS = 4
-"""That repay a capture."""
+"""Fewer steps than this do not repay the time of a capture."""
 
 
 class Loop:
-    """Between rounds, the cache and the options are as transformers' loop has them. So any step can run as there.
+    """Between rounds, the cache and the options are as transformers' loop has them. So any step can fall back.
 
     Attributes:
-        reason: Why steps have had to, if any have.
+        reason: Why steps have fallen back, or None.
     """
 
     def __init__(self, model: Any, modules: dict[str, Any], cache_name: str, options: dict[str, Any]) -> None:
@@ -52,7 +52,7 @@ class Loop:
         return text.ids[:, : text.length].contiguous()
 
     def _finish_step(self, outputs: Any) -> None:
-        """One that was not captured."""
+        """Picks and reads the token of a step that ran without a graph."""
         choice, text = self._choice, self._text
         internals.advance_options(self._model, outputs, self._options, 1)
         choice.prepare(text.length)
@@ -61,7 +61,7 @@ class Loop:
         text.read()
 
     def _run_round(self, inputs: dict[str, Any]) -> bool:
-        """Whether there was one."""
+        """Runs a round if it can, and says whether it did."""
         choice, text, start = self._choice, self._text, self._text.length
         if text.max_length - start < _FEWEST_STEPS:
             return False

@@ -24,14 +24,14 @@ class Round:
     """Checks what `prepare_inputs_for_generation` has given for the first step, from which the others follow.
 
     Attributes:
-        steps: The most that it can have, up to those that are `wanted`.
+        steps: The most steps that the round can have, up to `wanted`.
     """
 
     def __init__(self, model: Any, modules: dict[str, Any], inputs: dict[str, Any], cache: Any, wanted: int) -> None:
         self._model, self._modules, self._cache, self._options = model, modules.values(), cache, dict(inputs)
         self._embeddings = {name: module for name, module in modules.items() if angles.is_rotary_embedding(module)}
         self._cache_name = next((name for name, value in inputs.items() if value is cache), "")
-        if not self._cache_name:  # Phi-3 starts anew where its rotary frequencies change
+        if not self._cache_name:  # Phi-3 drops its cache where its rotary frequencies change
             self.steps = 0
             return
         del self._options[self._cache_name]
@@ -53,7 +53,7 @@ class Round:
 
     @contextlib.contextmanager
     def running(self, choice: Choice, length: int, steps_done: Callable[[], int]) -> Iterator[Callable[[], None]]:
-        """Gives a function that queues a step. At the end, the dynamic cache has those that count as done."""
+        """Gives a function that queues a step. At the end, the dynamic cache holds the first `steps_done()`."""
         batch, device = len(self._positions), choice.tokens.device
         starts = {"position": self._positions, "row": torch.arange(batch, device="cpu") * self.steps, "text": length}
         cache = RoundCache(self._cache, self.steps, self._left_pads, starts)

@@ -12,11 +12,12 @@ import transformers
 from cuops._integrations.transformers.generation.choice import Choice
 
 _WITHOUT_EFFECTS = (transformers.StopStringCriteria, transformers.MaxTimeCriteria)
-"""The stopping criteria that may as well be asked about a token after the last."""
+"""The stopping criteria without side effects, which can safely be asked about one token too many."""
 
 
 class Text:
-    """
+    """Collects the chosen tokens, streams them, and says when to stop.
+
     Attributes:
         length: The tokens that the host has read, which are those that count.
         lead: How many steps the GPU may be ahead of that.
@@ -40,7 +41,7 @@ class Text:
         return self._pieces[0]
 
     def add(self) -> None:
-        """The token that has just been chosen."""
+        """Queues the token that has just been chosen, and applies the stopping criteria to it."""
         choice = self._choice
         state = choice.state + 0  # a copy by a kernel holds the next step up less than one by the driver
         self._pieces.append(state[0, :, None])

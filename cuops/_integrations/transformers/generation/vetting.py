@@ -29,7 +29,7 @@ _SKIPPED = frozenset({"forward", _PREPARE, internals.ADVANCE_OPTIONS})
 class _Vetted(NamedTuple):
     bindings: Bindings
     attributes: frozenset[str]
-    """Those that its code may read of a module."""
+    """The attributes that the class's code may read from a module."""
 
 
 def _is_known(function: Any) -> bool:
@@ -59,12 +59,12 @@ def _vet_as_it_is(kind: type) -> _Vetted:
 
 
 def vet(model: Any, modules: list[Any]) -> None:
-    """Raises with the reason if it may not."""
+    """Raises `Unsuited` if the model's step may not be replayed."""
     if model.config.is_encoder_decoder or not internals.supports_static_caches(model):
-        raise Unsuited("it is no decoder that takes a static cache")
+        raise Unsuited("it is not a decoder that takes a static cache")
     kind, advance = type(model), internals.ADVANCE_OPTIONS
     if not _is_known(getattr(kind, _PREPARE)) or getattr(kind, advance) is not getattr(GenerationMixin, advance):
-        raise Unsuited("it prepares its steps in a way of its own")
+        raise Unsuited("it has its own code to prepare a step")
     vetted = {kind: _vet_as_it_is(own_class(kind)) for kind in dict.fromkeys(map(type, modules))}
     for module in modules:
         name, held = type(module).__name__, vars(module)
