@@ -4,7 +4,7 @@ patch.py         goes through a model, and classes.py replaces its modules
 probing.py       learns what a module computes; settings.py and bindings.py notice when that has changed
 plain_gradients.py, formulas.py
                  learn whether an op's gradient may stand for a module's, and give its second derivative
-norms.py, activations.py, attention_modules.py, mask_makers.py, losses.py
+norms.py, activations.py, attention_modules.py, mask_makers.py, losses.py, adapters.py
                  recognise one kind of module each, and say what it then runs
 tensors.py       says which calls an op can take, and makes them
 checkpoints.py   lets a checkpointed layer be recomputed as it first ran, if the patch has changed since

@@ -220,10 +220,11 @@ def is_plain(module: Any, kind: Any) -> bool:
 _LINEAR_GLOBALS = vars(torch.nn.modules.linear)
 
 
-def linear_is_pytorchs() -> bool:
-    """Whether `nn.Linear` is as PyTorch wrote it. It may have been changed before cuops was imported."""
+def are_plain_linears(layers: list[Any]) -> bool:
+    """Whether each does nothing but multiply by its weight and add its bias, into a new tensor."""
+    # `nn.Linear` itself may have been changed, even before cuops was imported.
     is_own_forward = getattr(Linear.forward, "__globals__", None) is _LINEAR_GLOBALS
-    return is_own_forward and functional.linear is _native_linear
+    return is_own_forward and functional.linear is _native_linear and all([is_plain(each, Linear) for each in layers])
 
 
 def is_transformed() -> bool:

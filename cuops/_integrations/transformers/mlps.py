@@ -7,13 +7,12 @@ from dataclasses import dataclass
 from typing import Any
 
 import torch
-from torch.nn import Linear
 
 from cuops._integrations.torch.autograd import is_recording
 from cuops._integrations.transformers import formulas, internals
 from cuops._integrations.transformers.deferred import Deferred
 from cuops._integrations.transformers.functions import names_in
-from cuops._integrations.transformers.internals import children_of, is_plain
+from cuops._integrations.transformers.internals import are_plain_linears, children_of, is_plain
 from cuops._integrations.transformers.plain_gradients import OTHER_GRADIENT
 from cuops._integrations.transformers.records import Record, record_of
 from cuops._integrations.transformers.settings import Settings
@@ -71,7 +70,7 @@ class Mlp:
 
         def in_two_calls(projections: list[Any], x: Any) -> Any:
             """The whole MLP, or None. Decoding is bound by the host, where each call costs the same as a product."""
-            if not _is_decode(x) or not _are_products(projections):
+            if not _is_decode(x) or not are_plain_linears(projections):
                 return None
             held = [internals.parameters_of(projection) for projection in projections]
             if not all(["weight" in each and "bias" in each for each in held]):
@@ -90,7 +89,7 @@ class Mlp:
             if type(inputs[0]) is Deferred and not _gate_refusal(*inputs):
                 return inputs[0].step.activate(gate.op, *inputs), None
             # In place, which lowers a prefill's peak of memory, if nothing else can have kept the gate's result.
-            is_own = len(inputs) == 2 and not torch.compiler.is_compiling() and _are_products(projections[:1])
+            is_own = len(inputs) == 2 and not torch.compiler.is_compiling() and are_plain_linears(projections[:1])
             out = inputs[0] if is_own and not is_recording(inputs) else None
             if isinstance(new := gate.attempt(*inputs, out=out), str):
                 return formulas.gated_activation(gate.op, *inputs), new  # hooks and adapters must not run twice
@@ -125,11 +124,6 @@ class Mlp:
 
     def standing(self, module: Any) -> dict[str, str | None]:
         return {"activation": self.gate.change(module)}
-
-
-def _are_products(projections: list[Any]) -> bool:
-    """Whether each does nothing but multiply by its weight and add its bias, into a new tensor."""
-    return all([is_plain(each, Linear) for each in projections]) and internals.linear_is_pytorchs()
 
 
 def _is_decode(x: Any) -> bool:

@@ -10,6 +10,7 @@ from transformers import GenerationMixin
 
 from cuops._integrations.transformers import classes
 from cuops._integrations.transformers.activations import recognise_activation
+from cuops._integrations.transformers.adapters import recognise_adapter
 from cuops._integrations.transformers.attention_modules import (
     looks_like_attention,
     may_take_lazy_masks,
@@ -72,7 +73,11 @@ def _recognise(module: Any, record: Record) -> classes.Part | None:
     """Finds what can be replaced, without changing the module. The record gets the reason for anything that cannot."""
     if classes.part_of(module):  # another class was put on top of an earlier patch, so it needs only a new record
         return None
-    recognisers: dict[str, Any] = {"norm": recognise_norm, "activation": recognise_activation}
+    recognisers: dict[str, Any] = {
+        "adapter": recognise_adapter,
+        "norm": recognise_norm,
+        "activation": recognise_activation,
+    }
     if uses_interface(module) or looks_like_attention(module):
         recognisers = {"attention": recognise_attention}
     for kind, recognise in recognisers.items():

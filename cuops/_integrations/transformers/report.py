@@ -14,7 +14,7 @@ from cuops._integrations.transformers.records import Record, record_of
 from cuops._integrations.transformers.tensors import products_take
 
 KINDS = ("attention", "rotary", "norm", "activation")
-"""The keys of the public dicts. The kinds that only training uses, such as the loss, appear in the text alone."""
+"""The keys of the public dicts. The other kinds, the loss and adapters, appear in the text alone."""
 
 
 def _no_calls() -> dict[str, int]:

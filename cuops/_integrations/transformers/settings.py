@@ -48,6 +48,16 @@ class Settings:
         """What an attention function reads from the module that it is given."""
         return _settings(module, [function], Bindings.of_stock_code(function), set(ignored))
 
+    @classmethod
+    def of_all_data(cls, module: Any) -> Settings:
+        """Every attribute that holds plain data, and the methods that `forward` names, for code with many branches."""
+        kind, common = type(module), vars(torch.nn.Module())
+        data = {name: value for name, value in vars(module).items() if name not in common and _is_data(value)}
+        values = tuple([(name, type(value), copy.deepcopy(value)) for name, value in data.items()])
+        methods = sorted({"forward", *attributes_in(kind.forward)}.intersection(dir(kind)))
+        entries = [entry for name in methods for entry in Bindings.of_attribute(kind, name).entries]
+        return cls(values, (), (), bindings=Bindings(entries))
+
     def _conditions(self, holder: str) -> Iterator[Condition]:
         for name, kind, value in self.values:
             yield f"type({holder}.{name}) is {{}} and {holder}.{name} == {{}}", kind, value
