@@ -50,7 +50,8 @@ def _models_in(model: object) -> list[Any]:
 def patch(model: Any, *, generate: bool = True) -> Report:
     """Makes one transformers model use cuops for its attention, rotary embedding, norms and gated activations.
 
-    Its `generate` then decodes greedily and samples by one replay of a CUDA graph for each token.
+    Its loss and its LoRA adapters then make no float32 copies of large tensors, and its `generate` decodes greedily or
+    samples with one replay of a CUDA graph for each token.
 
     A module is replaced only if its own forward gives the same result, up to rounding. The weights, the config and
     other instances do not change. The model trains in cuops too. Wherever cuops cannot be sure of giving that result,
@@ -62,7 +63,7 @@ def patch(model: Any, *, generate: bool = True) -> Report:
 
     Returns:
         A report. `report.replaced` counts the modules under "attention", "rotary", "norm" and "activation", and
-        `print(report)` also says what was left, and why.
+        `print(report)` also counts the loss and the adapters, and says what was left, and why.
     """
     models = _models_in(model)
     from cuops._integrations.transformers.patch import apply

@@ -75,7 +75,7 @@ def contender(name, adapters):
 
         yield step
         if name == "cuops":
-            assert not any(cuops.report(model).fell_back.values()), cuops.report(model)
+            assert "fell back" not in str(cuops.report(model)), cuops.report(model)
 
 
 def peak_of(step):

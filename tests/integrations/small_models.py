@@ -43,6 +43,15 @@ OTHER_FAMILIES = {
 }
 
 
+def with_variants(usual, *others):
+    """As the parameters of a test. Plain `make test` runs only the usual ones."""
+    return [*usual, *[pytest.param(each, marks=pytest.mark.variant) for each in others if each not in usual]]
+
+
+SOME_FAMILIES = with_variants(["llama", "qwen3_moe", "gemma2", "phi3", "olmo2", "gpt_oss", "deepseek_v3"], *FAMILIES)
+"""The others, which are variants, differ from these only in details."""
+
+
 def config_of(family, **changes):
     sizes = {"hidden_size": 64, "intermediate_size": 96, "num_attention_heads": 4, "num_key_value_heads": 2}
     tokens = {"vocab_size": VOCABULARY, "pad_token_id": 0, "bos_token_id": 1, "eos_token_id": None}

@@ -10,7 +10,7 @@ import weakref
 from concurrent.futures import ThreadPoolExecutor, wait
 
 import pytest
-from small_models import CACHE, VOCABULARY, assert_close, batch, build, torch, transformers
+from small_models import CACHE, VOCABULARY, assert_close, batch, build, torch, transformers, with_variants
 
 import cuops
 
@@ -120,7 +120,7 @@ def test_nothing_is_stale(pair):
     pair.check()
 
 
-@pytest.mark.parametrize("targets", [["q_proj", "v_proj"], ["v_proj", "up_proj"], "all-linear"])
+@pytest.mark.parametrize("targets", with_variants([["v_proj", "up_proj"]], ["q_proj", "v_proj"], "all-linear"))
 def test_adapters(pair, targets):
     peft = pytest.importorskip("peft")
     plain, wrapped = pair.check(), []

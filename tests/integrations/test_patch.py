@@ -8,6 +8,7 @@ from small_models import (
     FAMILIES,
     LAYERS,
     OTHER_FAMILIES,
+    SOME_FAMILIES,
     STEPS,
     assert_close,
     batch,
@@ -44,7 +45,7 @@ def test_family(family):
         assert_runs_what_it_reports(counts, report, STEPS)
 
 
-@pytest.mark.parametrize("family", FAMILIES)
+@pytest.mark.parametrize("family", SOME_FAMILIES)
 def test_family_in_bfloat16_is_as_near_to_float32_as_before(family, model_device):
     # Every expert takes every token, or else a rounding could choose another one.
     options = {"num_experts_per_tok": 4} if family in ("mixtral", "qwen3_moe", "gpt_oss", "deepseek_v3") else {}

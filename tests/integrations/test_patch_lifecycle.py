@@ -412,6 +412,7 @@ def test_compiles_to_one_graph(compile_and_list):
     assert graphs == [OPS] * 2  # for one length, and then for any
 
 
+@pytest.mark.variant
 @torch.no_grad()
 def test_compiled_layer_takes_a_mask_from_outside(compile_and_list):
     (compile_, graphs), model = compile_and_list, patched("mistral")
@@ -439,6 +440,7 @@ def test_compiled_model_follows_a_patch_and_a_replaced_helper(compile_and_list, 
     assert not any(cuops.report(compiled).ran.values())
 
 
+@pytest.mark.variant
 @torch.no_grad()
 def test_compiled_model_with_a_wrapper_that_reads_attention_weights(compile_and_list):
     def wrapped(model):
@@ -462,6 +464,7 @@ def test_compiled_generate_over_a_static_cache(compile_and_list):
     assert graphs == [OPS]
 
 
+@pytest.mark.variant
 def test_compiled_training_on_packed_sequences(compile_and_list):
     (compile_, graphs), (tokens, _) = compile_and_list, batch()
     stock, model = build("qwen2", "sdpa", **ONE_LAYER), patched("qwen2", "sdpa", **ONE_LAYER)

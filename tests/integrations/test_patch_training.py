@@ -4,7 +4,7 @@ import contextlib
 import functools
 
 import pytest
-from small_models import FAMILIES, LAYERS, assert_close, batch, build, patched, torch, transformers
+from small_models import LAYERS, SOME_FAMILIES, assert_close, batch, build, patched, torch, transformers, with_variants
 
 import cuops
 
@@ -42,7 +42,7 @@ def assert_ran_in_cuops(model, passes=1):
     assert (report.fell_back, report.ran["attention"]) == (NONE, passes * LAYERS), report
 
 
-@pytest.mark.parametrize("family", FAMILIES)
+@pytest.mark.parametrize("family", SOME_FAMILIES)
 @pytest.mark.parametrize("layout", ["right", "packed"])
 def test_families(family, layout):
     attention = "eager" if family in ("gemma2", "gpt_oss") else "sdpa"  # which have a softcap, and sinks
@@ -105,7 +105,7 @@ def test_global_hook_runs_in_a_recomputed_layer(reentrant):
 
 
 @pytest.mark.parametrize("layout", ["left", "right", "packed"])
-@pytest.mark.parametrize("family", ["llama", "qwen3"])
+@pytest.mark.parametrize("family", with_variants(["qwen3"], "llama"))
 def test_16_bits_are_as_close_to_float32_as_stock(family, layout, model_device):
     """Under autocast, the weights, the norms' inputs and the angles stay in float32."""
     exact = gradients(build(family, "sdpa").to(model_device), layout, 70)
@@ -128,7 +128,7 @@ def test_attention_by_its_name(layout, monkeypatch):
     assert_same_gradients(gradients(build("mistral", "cuops"), layout), expected)
 
 
-@pytest.mark.parametrize("lora", [False, True])
+@pytest.mark.parametrize("lora", with_variants([True], False))
 def test_trainer(lora, tmp_path):
     pytest.importorskip("accelerate")
     texts = [{"input_ids": row[: 5 + 2 * i].tolist()} for i, row in enumerate(batch()[0])]
@@ -287,6 +287,14 @@ def test_compiled(checkpointed):
 
 
 @pytest.mark.variant
+def test_compiled_with_dropout():
+    torch.compiler.reset()
+    eager, model = (patched("llama", "sdpa", num_hidden_layers=1, use_cache=False, attention_dropout=0.3) for _ in "12")
+    model.compile(fullgraph=True, backend="aot_eager")
+    assert_same_gradients(gradients(model, "right"), gradients(eager, "right"))
+
+
+@pytest.mark.variant
 def test_strictly_exported_program_can_be_trained():
     model = patched("llama", "sdpa", num_hidden_layers=1)
     program = torch.export.export(model, (batch()[0],), {"use_cache": False}, strict=True).module()
@@ -363,6 +371,7 @@ def test_layer_that_adds_in_place(checkpoint, model_device):
     assert cuops.report(model).fell_back == NONE
 
 
+@pytest.mark.variant
 def test_layer_that_adds_in_place_compiled():
     torch.compiler.reset()
     stock, model = (in_16_bits(make, "cpu", None, layer_in_place) for make in (build, patched))
@@ -395,7 +404,7 @@ def test_norm_of_a_tensor_from_inference_mode():
 
 
 @pytest.mark.parametrize("reentrant", [False, True])
-@pytest.mark.parametrize("calls", ["patch", "unpatch", "patch patch", "patch unpatch patch"])
+@pytest.mark.parametrize("calls", with_variants(["unpatch", "patch unpatch patch"], "patch", "patch patch"))
 def test_patch_and_unpatch_before_a_checkpointed_backward_pass(calls, reentrant):
     """A forward pass comes before each call, and one backward pass takes them all."""
 
