@@ -28,6 +28,8 @@ def assert_memory_stays_flat(backend, warm_up, work):
         function()
         cuops.synchronize()
         gc.collect()
+        # Python's cache of attribute lookups keeps up to 4096 names alive.
+        getattr(sys, "_clear_internal_caches", getattr(sys, "_clear_type_cache", None))()
         resident = int(Path("/proc/self/statm").read_text().split()[1]) * mmap.PAGESIZE
         return np.array([resident, sys.getallocatedblocks(), *backend.memory()])
 

@@ -21,6 +21,8 @@ from cuops._runtime.graphs import Graph, new_stream
 from cuops._runtime.pdl import releasing_early
 
 _MOST_KEPT_BYTES = 128 * 2**20
+_NEVER_COLLECTED: list[object] = []
+"""Every owner of a pool. Ctrl-C can orphan one, and collecting it during a later capture would abort the process."""
 _LOCK = threading.Lock()
 """PyTorch cannot free a pool while any thread allocates from one."""
 
@@ -29,6 +31,7 @@ class _Workspace:
     """A stream to capture on, and the memory of a graph's own arrays. One graph at a time has it."""
 
     def __init__(self, device: torch.device) -> None:
+        _NEVER_COLLECTED.append(self)
         self.stream = torch.cuda.ExternalStream(new_stream(device.index), device)
         self.pool, self.size = None, 0
 
