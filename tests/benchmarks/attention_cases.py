@@ -6,7 +6,7 @@ import os
 import torch
 from batches import AWKWARD, Batch, sweep
 from cases import Case, ints, peer, randn, table
-from engine import Calls, fa3
+from engine import Calls, fa3, fa4
 from foreign import launch_with_pdl
 from torch.nn.attention import SDPBackend, sdpa_kernel
 from torch.nn.attention.flex_attention import create_block_mask, flex_attention
@@ -107,8 +107,11 @@ def prefill(batch, length, heads=(32, 8), sizes=(128, 128), portable=False):
     def run_fa3(*arrays):
         return fa3().flash_attn_varlen_func(*arrays, length, offsets(), length, offsets(), causal=True, fa_version=3)
 
+    def run_fa4(*arrays):
+        return fa4().flash_attn_func(*[array.unflatten(0, (batch, length)) for array in arrays], causal=True)
+
     shape = f"{batch} x {length}" + f", {heads[0]}/{heads[1]} heads of {sizes[0]}" * (sizes[0] != 128)
-    peers = {"FA3": run_fa3, "cuDNN": functools.partial(run_pytorch, SDPBackend.CUDNN_ATTENTION)}
+    peers = {"FA3": run_fa3, "FA4": run_fa4, "cuDNN": functools.partial(run_pytorch, SDPBackend.CUDNN_ATTENTION)}
     if portable:
         peers = {"FA2": functools.partial(run_pytorch, SDPBackend.FLASH_ATTENTION)}
     (make, traffic), flops = packed(tokens, heads, sizes), tokens * (length + 1) * heads[0] * sum(sizes)

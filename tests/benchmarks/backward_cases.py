@@ -11,6 +11,7 @@ import torch
 from attention_cases import MASKS, SWEEP_BATCHES, SWEEP_SEED, Documents, packed
 from batches import Batch, sweep
 from cases import Case, ints, randn
+from engine import fa4
 
 import cuops
 
@@ -59,16 +60,18 @@ class Passes:
 
         return make, lambda *arrays: op.backward(*arrays, self.offsets)
 
+    def lengths(self):
+        names = "cu_seqlens_q", "cu_seqlens_k", "max_seqlen_q", "max_seqlen_k"
+        return {} if self.is_even else dict(zip(names, [self.offsets] * 2 + [self.longest] * 2, strict=True))
+
     def fa3(self, deterministic):
         def options():
-            names = "cu_seqlens_q", "cu_seqlens_k", "max_seqlen_q", "max_seqlen_k"
-            lengths = {} if self.is_even else dict(zip(names, [self.offsets] * 2 + [self.longest] * 2, strict=True))
             mask = {
                 "is_causal": self.batch.causal,
                 "window_size_left": self.sides[0],
                 "window_size_right": self.sides[1],
             }
-            return {**lengths, **mask, "softmax_scale": self.batch.size**-0.5}
+            return {**self.lengths(), **mask, "softmax_scale": self.batch.size**-0.5}
 
         def make():
             d_out, *inputs = self.arrays()
@@ -78,6 +81,22 @@ class Passes:
             gradients = [torch.empty_like(array) for array in arrays[1:4]]
             fa3().bwd(*arrays, *gradients, deterministic=deterministic, **options())
             return gradients
+
+        return make, run
+
+    def fa4(self, deterministic):
+        left, right = self.sides if self.batch.window else (None, None)
+
+        def make():
+            d_out, *inputs = self.arrays()
+            forward = fa4().flash_attn_func if self.is_even else fa4().flash_attn_varlen_func
+            options = {"causal": self.batch.causal, "window_size": (left, right), **self.lengths()}
+            out, lse = forward(*inputs, return_lse=True, **options)
+            return *inputs, out, d_out, lse
+
+        def run(*arrays):  # as its autograd function does
+            options = self.batch.size**-0.5, self.batch.causal, 0.0, left, right
+            return fa4()._flash_attn_bwd(*arrays, *options, deterministic=deterministic, **self.lengths())
 
         return make, run
 
@@ -109,6 +128,8 @@ class Passes:
             {"cuDNN": self.cudnn()} if self.is_even and not self.batch.window else {}
         )
         ordered = {"FA3, deterministic": self.fa3(True)} if self.batch.size < 256 else {}  # which it refuses
+        if not group:  # FA4 compiles for each kind of batch, which takes too long for the random ones
+            ordered["FA4, deterministic"], unordered["FA4"] = self.fa4(True), self.fa4(False)
         return [
             self.case(f"Attention.backward{group}", shape, ordered),
             self.case(f"Attention.backward{group}, in any order", shape, unordered, deterministic=False),

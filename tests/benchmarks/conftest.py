@@ -6,7 +6,7 @@ from backends import gpu_problem
 from results import Results, markdown_tables
 
 _recorded = []
-_PACKAGES = ("cupy-cuda12x", "cupy-cuda13x", "torch", "flashinfer-python", "sgl-deep-gemm", "deep-gemm")
+_PACKAGES = ("cupy-cuda12x", "cupy-cuda13x", "torch", "flashinfer-python", "sgl-deep-gemm", "deep-gemm", "flash-attn-4")
 
 
 @pytest.fixture

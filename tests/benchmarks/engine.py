@@ -20,6 +20,10 @@ def fa3():
     return peer("vllm.vllm_flash_attn.flash_attn_interface")
 
 
+def fa4():
+    return peer("flash_attn.cute.interface")
+
+
 class Calls:
     """Pages are shuffled."""
 

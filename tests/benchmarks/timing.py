@@ -4,6 +4,7 @@ In a model, another library's kernel follows most calls. So one follows each cal
 Without it, each call would overlap the next.
 """
 
+import collections
 import functools
 import math
 import statistics
@@ -13,7 +14,7 @@ import torch
 
 REPLAYS = 9
 REST = 0.15
-"""Seconds of idling before each measurement, so that none inherits the clock that another's power draw has lowered."""
+"""The most seconds of idling before a measurement, so that it does not inherit a clock that power draw has lowered."""
 MAX_SETS, MAX_BYTES = 64, 300e6
 MAX_HELD = 40e9
 """Bytes. Under a window, the arrays are far larger than what a call reads."""
@@ -74,6 +75,9 @@ def _seconds_without_calls(count):
     return statistics.median(replay() for _ in range(5 * REPLAYS))
 
 
+_recent_seconds = collections.deque(maxlen=2)
+
+
 def capture(call, sets, rest=REST):
     """A function that replays the calls and returns the seconds per call."""
     count, results = len(sets) * math.ceil((64 if len(sets) > 2 else 8) / len(sets)), [None] * len(sets)
@@ -82,7 +86,8 @@ def capture(call, sets, rest=REST):
         results[i % len(sets)] = call(*sets[i % len(sets)])  # kept, so that new arrays rotate too
 
     replay, overhead = _captured(call_on_set, count), _seconds_without_calls(count)
-    time.sleep(rest)
+    _recent_seconds.append(replay())
+    time.sleep(min(rest, 2 * REPLAYS * max(_recent_seconds)))  # as long as this measurement takes, or the last one took
 
     def seconds_per_call():
         seconds = (replay() - overhead) / count
