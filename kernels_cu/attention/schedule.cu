@@ -7,6 +7,9 @@
 //   2. Count the entries in each bucket of lengths.
 //   3. Give each sequence its place in its bucket, and write its entries there.
 //
+// Memory is the limit for a sequence of one work tile, and the tensor cores for one of many. So among decodes, those two
+// *kinds* are sorted apart, and their entries then alternate, which keeps both busy at once.
+//
 // The order within a bucket differs from run to run. No result depends on it.
 //
 // Compiled in, beside the constants of mask.cuh:
@@ -37,10 +40,12 @@ struct Params {
   Pdl pdl;
 };
 
+static_assert(THREADS == 1024);
+
 // Each lane has a counter of its own in each bucket, so that a warp's atomics never meet in a bank.
-constexpr int WARPS = THREADS / 32, BUCKETS = WARPS;
+constexpr int WARPS = THREADS / 32, BUCKETS = WARPS, KINDS = 2;
 struct Shared {
-  u32 counters[BUCKETS][32], bucket_sizes[BUCKETS], cuts;
+  u32 counters[KINDS][BUCKETS][32], bucket_sizes[KINDS][BUCKETS], cuts;
   u64 warp_tiles[WARPS], warp_steps[WARPS];
 };
 
@@ -49,15 +54,29 @@ struct Work {
   u32 tiles, steps;  // and those of each tile
 };
 
-// Calls visit(work) for this thread's sequences, as often in all of a warp. Few sequences are spread over all warps.
-template <class Visit> __device__ void for_each_sequence(const Params& p, const Tiling& tiling, Visit visit) {
-  const u32 count = p.batch.count, lanes = lesser<u32>(ceil_div<u32>(count, WARPS), 32), lane = threadIdx.x % 32;
-  for (u32 first = threadIdx.x / 32 * lanes; first < count; first += THREADS) {
-    const Sequence sequence = p.batch[lesser(first + lane, count - 1)];
-    const bool is_own = lane < lanes && first + lane < count && p.thin.takes(sequence) == (blockIdx.x == 0);
-    visit(Work{sequence, is_own ? tiling.tiles_of(sequence) : 0, tiling.steps_of(p.mask, sequence)});
+// A thread's sequences. Few are spread over half of the warps: all would have to wait to issue their instructions.
+struct OwnWork {
+  const Params& p;
+  const Tiling& tiling;
+  const u32 count = p.batch.count, lanes = lesser<u32>(ceil_div<u32>(count, WARPS / 2), 32);
+  const u32 start = uniform_warp() * lanes;
+  const Work first = exists() ? read(start) : Work{};  // which mostly is the only one
+
+  __device__ bool exists() const { return start < count; }
+
+  __device__ Work read(u32 of_warp) const {
+    const u32 lane = threadIdx.x % 32;
+    const Sequence sequence = p.batch[lesser(of_warp + lane, count - 1)];
+    const bool is_own = lane < lanes && of_warp + lane < count && p.thin.takes(sequence) == (blockIdx.x == 0);
+    return {sequence, is_own ? tiling.tiles_of(sequence) : 0, tiling.steps_of(p.mask, sequence)};
   }
-}
+
+  // Calls visit(work) equally often in all lanes.
+  template <class Visit> __device__ void for_each(Visit visit) const {
+#pragma unroll 1
+    for (u32 i = start; i < count; i += THREADS) visit(i == start ? first : read(i));
+  }
+};
 
 // A work tile is cut into equal splits of at most `limit` steps.
 struct Splits {
@@ -73,8 +92,15 @@ struct Splits {
   }
 };
 
+// Where a sequence's entries go.
+struct Places {
+  u32 first, kind, others;  // its first among those of its kind; and how many the other kind has
+
+  __device__ u32 operator[](u32 number) const { return first + number + lesser(first + number + kind, others); }
+};
+
 // The lanes share out the entries of their 32 sequences, of which one may have thousands.
-__device__ inline void write_entries(const WorkList& list, const Entry& own, u32 splits, u32 count, u32 place) {
+__device__ inline void write_entries(const WorkList& list, const Entry& own, u32 splits, u32 count, Places places) {
   const u32 end = warp_running_sum(count), total = __shfl_sync(FULL_WARP, end, 31);
   for (u32 first = 0; first < total; first += 32) {
     const u32 i = first + threadIdx.x % 32;
@@ -82,12 +108,13 @@ __device__ inline void write_entries(const WorkList& list, const Entry& own, u32
 #pragma unroll
     for (u32 step = 16; step > 0; step /= 2) owner += __shfl_sync(FULL_WARP, end, owner + step - 1) <= i ? step : 0;
     Entry entry = shuffle(own, owner);
-    const Vec<u32, 3> its = shuffle(Vec<u32, 3>{end - count, place, splits}, owner);
+    const Places its_places = shuffle(places, owner);
+    const u32 its_first = shuffle(end - count, owner), its_splits = shuffle(splits, owner);
     if (i >= total) continue;
-    entry.number = i - its[0];
-    list.entry(its[1] + entry.number) = entry;
-    if (const u32 splits = its[2]; splits > 1 && entry.number % splits > 0)
-      list.entry_after(entry.first_cut + entry.number - entry.number / splits - 1) = entry;
+    entry.number = i - its_first;
+    list.entry(its_places[entry.number]) = entry;
+    if (its_splits > 1 && entry.number % its_splits > 0)
+      list.entry_after(entry.first_cut + entry.number - entry.number / its_splits - 1) = entry;
   }
 }
 
@@ -95,46 +122,59 @@ extern "C" __global__ void __launch_bounds__(THREADS, 1) schedule(const __grid_c
   __shared__ Shared shared;
   const ListPlan& plan = blockIdx.x == 0 ? p.first : p.second;
   const WorkList& list = plan.list;
-  const u32 warp = threadIdx.x / 32, lane = threadIdx.x % 32;
-  const auto sum = [](auto own) { return reduce_lanes<32>(own, [](auto a, auto b) { return a + b; }); };
-  shared.counters[warp][lane] = 0;
+  const u32 warp = uniform_warp(), lane = threadIdx.x % 32;
+  const auto sum = [](u64 part) { return reduce_lanes<32>(part, [](u64 a, u64 b) { return a + b; }); };
+  const auto kind_of = [&](const Work& work) -> u32 { return list.most_cuts && work.tiles > 1; };
+  for (int kind = 0; kind < KINDS; ++kind) shared.counters[kind][warp][lane] = 0;
   if (threadIdx.x == 0) shared.cuts = 0;
   prefetch_parameters(p);
   begin_kernel(p.pdl);
 
+  const OwnWork own{p, plan.tiling};
   u64 tiles = 0, steps = 0;
-  for_each_sequence(p, plan.tiling,
-                    [&](const Work& work) { tiles += work.tiles, steps += u64(work.tiles) * work.steps; });
-  tiles = sum(tiles), steps = sum(steps);
+  own.for_each([&](const Work& work) { tiles += work.tiles, steps += u64(work.tiles) * work.steps; });
+  if (own.exists()) tiles = sum(tiles), steps = sum(steps);
   if (lane == 0) shared.warp_tiles[warp] = tiles, shared.warp_steps[warp] = steps;
   __syncthreads();
-  tiles = sum(lane < WARPS ? shared.warp_tiles[lane] : 0), steps = sum(lane < WARPS ? shared.warp_steps[lane] : 0);
-  if (tiles == 0 || tiles > list.most_entries - list.most_cuts) {  // too many only with bad offsets, which get reported
+
+  u32 limit = 0;  // which it stays if there are too many work tiles. That takes bad offsets, which get reported
+  if (own.exists()) {
+    tiles = sum(shared.warp_tiles[lane]), steps = sum(shared.warp_steps[lane]);
+    // A work tile has fewer than its steps / limit cuts, so all together have no more than the list holds.
+    const u64 even = list.most_cuts ? ceil_div<u64>(steps, list.most_cuts) : steps;
+    if (tiles <= list.most_entries - list.most_cuts) limit = greater<u32>(lesser<u64>(even, 1 << 30), plan.least_split);
+  }
+  if (limit)
+    own.for_each([&](const Work& work) {
+      const Splits splits(work.steps, limit);
+      if (work.tiles) atomicAdd(&shared.counters[kind_of(work)][splits.bucket()][lane], work.tiles * splits.count);
+    });
+  __syncthreads();
+
+  for (int kind = 0; kind < KINDS; ++kind) {
+    const u32 count = shared.counters[kind][warp][lane], up_to_own = warp_running_sum(count);
+    shared.counters[kind][warp][lane] = up_to_own - count;
+    if (lane == 31) shared.bucket_sizes[kind][warp] = up_to_own;
+  }
+  __syncthreads();
+  if (!limit) {
     if (threadIdx.x == 0) list.header() = {};
     return;
   }
-  // A work tile has fewer than its steps / limit cuts, so all together have no more than the list holds.
-  const u64 even = list.most_cuts ? ceil_div<u64>(steps, list.most_cuts) : steps;
-  const u32 limit = greater<u32>(lesser<u64>(even, 1 << 30), plan.least_split);
 
-  for_each_sequence(p, plan.tiling, [&](const Work& work) {
+  Vec<u32, KINDS> starts, totals;  // lane i has the starts of bucket i
+  for (int kind = 0; kind < KINDS; ++kind) {
+    const u32 size = shared.bucket_sizes[kind][lane], end = warp_running_sum(size);
+    starts[kind] = end - size, totals[kind] = shuffle(end, 31);
+  }
+  if (threadIdx.x == 0) list.header() = {totals[0] + totals[1], u32(totals[0] + totals[1] - tiles), 0};
+  own.for_each([&](const Work& work) {
     const Splits splits(work.steps, limit);
-    if (work.tiles) atomicAdd(&shared.counters[splits.bucket()][lane], work.tiles * splits.count);
-  });
-  __syncthreads();
-  const u32 count = shared.counters[warp][lane], up_to_own = warp_running_sum(count);
-  if (lane == 31) shared.bucket_sizes[warp] = up_to_own;
-  __syncthreads();
-  const u32 place = sum(lane < warp ? shared.bucket_sizes[lane] : 0) + up_to_own - count;
-  shared.counters[warp][lane] = place;
-  if (threadIdx.x == THREADS - 1) list.header() = {place + count, u32(place + count - tiles), 0};
-  __syncthreads();
-
-  for_each_sequence(p, plan.tiling, [&](const Work& work) {
-    const Splits splits(work.steps, limit);
-    const u32 entries = work.tiles * splits.count, cuts = entries - work.tiles;
+    const u32 entries = work.tiles * splits.count, cuts = entries - work.tiles, kind = kind_of(work);
     const Entry entry{work.sequence, 0, splits.steps, cuts ? atomicAdd(&shared.cuts, cuts) : 0};
-    const u32 place = entries ? atomicAdd(&shared.counters[splits.bucket()][lane], entries) : 0;
-    write_entries(list, entry, splits.count, entries, place);
+    const Vec<u32, KINDS> start = shuffle(starts, splits.bucket());
+    const u32 within = entries ? atomicAdd(&shared.counters[kind][splits.bucket()][lane], entries) : 0;
+    const Places places = kind ? Places{start[1] + within, 1, totals[0]} : Places{start[0] + within, 0, totals[1]};
+    write_entries(list, entry, splits.count, entries, places);
   });
 }
