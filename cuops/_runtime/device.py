@@ -4,11 +4,12 @@ from __future__ import annotations
 
 import atexit
 import contextlib
+import functools
 import struct
 import threading
 from collections.abc import Callable, Iterable
 from concurrent.futures import ThreadPoolExecutor
-from ctypes import byref, c_char_p, c_void_p
+from ctypes import Array, addressof, byref, c_char, c_char_p, c_void_p, create_string_buffer, string_at
 from typing import Any, TypeAlias
 
 from cuops._runtime import compiler, driver
@@ -24,7 +25,8 @@ Kernel: TypeAlias = Callable[[int, int, int, bool, bytes], None]
 """Launches on a grid's x and y, on a stream, with or without PDL, with the bytes of `Params`."""
 
 # CUlaunchConfig: the grid's x and y; its z, the block and the shared bytes; the stream; the attributes and their count.
-_LAUNCH_CONFIG, _BLOCK = struct.Struct("2I24sQ8sI4x"), struct.Struct("5I4x")
+_LAUNCH_CONFIG, _BLOCK = struct.Struct("2I24sQQI4x"), struct.Struct("5I4x")
+_ATTRIBUTE_BYTES = 72  # of a CUlaunchAttribute
 
 
 class _PerThread(threading.local):
@@ -35,6 +37,19 @@ class _PerThread(threading.local):
 
 
 _PER_THREAD = _PerThread()
+
+
+@functools.cache
+def _launch_attributes(cluster: int) -> Array[c_char]:
+    """The size of a cluster if there is one, and last PDL, which a launch turns off by counting one fewer."""
+    cuda = driver.bindings()
+    size, pdl = cuda.CUlaunchAttribute(), cuda.CUlaunchAttribute()
+    size.id = cuda.CUlaunchAttributeID.CU_LAUNCH_ATTRIBUTE_CLUSTER_DIMENSION
+    size.value.clusterDim.x, size.value.clusterDim.y, size.value.clusterDim.z = cluster, 1, 1
+    pdl.id = cuda.CUlaunchAttributeID.CU_LAUNCH_ATTRIBUTE_PROGRAMMATIC_STREAM_SERIALIZATION
+    pdl.value.programmaticStreamSerializationAllowed = 1
+    attributes = [size, pdl] if cluster > 1 else [pdl]
+    return create_string_buffer(b"".join(string_at(each.getPtr(), _ATTRIBUTE_BYTES) for each in attributes))
 
 
 class Device:
@@ -62,10 +77,6 @@ class Device:
         self._attributes_lock = threading.Lock()
         self.capture_lock = threading.RLock()
         """Held while cuops captures a graph, during which CUDA refuses to wait for the whole GPU."""
-
-        self._pdl_attribute = cuda.CUlaunchAttribute()
-        self._pdl_attribute.id = cuda.CUlaunchAttributeID.CU_LAUNCH_ATTRIBUTE_PROGRAMMATIC_STREAM_SERIALIZATION
-        self._pdl_attribute.value.programmaticStreamSerializationAllowed = 1
 
         flags = cuda.CU_MEMHOSTALLOC_PORTABLE | cuda.CU_MEMHOSTALLOC_DEVICEMAP
         with self.context.entered():
@@ -105,18 +116,18 @@ class Device:
     def load(self, plan: Plan) -> Kernel:
         name, handle, context = plan.kernel, c_void_p.from_param(self._function(plan)), self.context
         block = _BLOCK.pack(1, *plan.block, plan._shared_bytes)
-        attribute = bytes(c_void_p(self._pdl_attribute.getPtr()))
+        attributes, always = _launch_attributes(plan._cluster), int(plan._cluster > 1)
         configure, launch_kernel = _LAUNCH_CONFIG.pack, driver.library().cuLaunchKernelEx
         current, primary = context.current, context.handle
 
         def launch(columns: int, rows: int, stream: int, pdl: bool, parameters: bytes) -> None:
             pointer, pointers = _PER_THREAD.pointers
             pointer.value = parameters
+            config = configure(columns, rows, block, stream, addressof(attributes), always + pdl)
             if current() == primary:
-                status = launch_kernel(configure(columns, rows, block, stream, attribute, pdl), handle, pointers, None)
+                status = launch_kernel(config, handle, pointers, None)
             else:
                 with context.in_callers_order():
-                    config = configure(columns, rows, block, stream, attribute, pdl)
                     status = launch_kernel(config, handle, pointers, None)
             if status:
                 raise driver.failure(f"launching {name}", status)

@@ -82,9 +82,10 @@ def plan_launch(
     read_early: tuple[str, ...] = (),
     least_l1: bool = False,
 ) -> Plan:
-    """`THREADS` and `CLUSTER` are added to the constants.
+    """`THREADS` is added to the constants.
 
     Args:
+        cluster: The blocks of a cluster, from sm_90 on.
         shared_bytes: The dynamic shared memory of a block.
         scratch: Allocated for each call.
         read_early: The fields whose arrays the kernel reads before its PDL wait, since the call's previous kernel has
@@ -100,7 +101,7 @@ def plan_launch(
             raise ValueError(f"the arguments need {thread_blocks} blocks of {kernel}, but a grid holds {most}")
         rows = ceil_div(thread_blocks, line)
         columns = ceil_div(thread_blocks, rows * cluster) * cluster
-    declared = [_constant(kernel, *item) for item in {**constants, "THREADS": threads, "CLUSTER": cluster}.items()]
+    declared = [_constant(kernel, *item) for item in {**constants, "THREADS": threads}.items()]
     module = Module(file, gpu.arch, tuple(declared), field_checks(fields), hopper_only)
     return Plan(
         kernel,

@@ -114,13 +114,12 @@ extern "C" __global__ void __launch_bounds__(THREADS, 1024 / THREADS) combine(co
       Runs values[IN_FLIGHT];
 #pragma unroll
       for (u32 n = 0; n < IN_FLIGHT; ++n) {
-        const u32 split = first + n * turns + turn,
-                  partial = partial_at(first_cut + split - (split > 0), split > 0, head_slice);
-        lses[n] = split <= cuts ? results.partial_lse(partial, row) : -infinity();
+        const u32 split = first + n * turns + turn;
+        const Partial partial = results.partial(partial_at(first_cut + split - (split > 0), split > 0, head_slice));
+        lses[n] = split <= cuts ? partial.lses[row] : -infinity();
 #pragma unroll
         for (u32 run = 0; run < RUNS; ++run)
-          values[n][run] =
-              split <= cuts ? load<4>(results.partial_row(partial, row) + column + run * SPACING) : Vec<float, 4>{};
+          values[n][run] = split <= cuts ? load<4>(partial.row(row) + column + run * SPACING) : Vec<float, 4>{};
       }
       __syncwarp();  // keeps the compiler from waiting for some loads before it has started the others
       mean.add(lses, values);

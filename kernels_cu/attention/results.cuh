@@ -1,4 +1,4 @@
-// Where results go: straight to `out`, or as partials to scratch memory.
+// Where results go: straight to `out`, or as partials to scratch memory. A team's partials are in team.cuh.
 //
 // Compiled in:
 //   Data, Sink
@@ -19,6 +19,14 @@ struct Normalization {
   }
 };
 
+// The result of one KV split: its normalised rows, and their LSEs to base 2.
+struct Partial {
+  float *rows, *lses;
+  u32 stride;
+
+  __device__ float* row(u32 i) const { return rows + i * stride; }
+};
+
 struct Results {
   View<Data, 3> out;          // [sequence, token, head]
   View<float, 3> lse;         // the same, or null
@@ -28,8 +36,9 @@ struct Results {
   float* partial_lses;        // [partial, row]
 
   __device__ Data* row_of(const WorkTile& tile, int row) const { return tile.row_in(out, row) + tile.first_column(); }
-  __device__ float* partial_row(u32 partial, u32 row) const { return partials + (partial * TILE_ROWS + row) * SLICE; }
-  __device__ float& partial_lse(u32 partial, u32 row) const { return partial_lses[partial * TILE_ROWS + row]; }
+  __device__ Partial partial(u32 i) const {
+    return {partials + i * (TILE_ROWS * SLICE), partial_lses + i * TILE_ROWS, SLICE};
+  }
 
   __device__ float sink(int head) const { return sinks.data ? float(widen(*sinks.row(head))) * LOG2_E : -infinity(); }
 

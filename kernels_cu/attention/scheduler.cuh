@@ -3,15 +3,18 @@
 // The GROUP query heads of a key head read the same keys, so they are packed into the rows of one matrix: row r of a
 // sequence is head r % GROUP of query r / GROUP. A *work tile* is TILE_ROWS such rows. A *worker*, which is a block or
 // a single warp, takes it through its keys in *steps* of TILE_KEYS. Where that would take one worker too long, *cuts*
-// divide those steps into *KV splits*. Each gives a *partial* result, and combine.cu joins them.
+// divide those steps into *KV splits*. Each gives a *partial* result, and those are then joined.
 //
-// The grid is no larger than the GPU holds at once, and each worker does one *job* after another. There are two ways to
-// find them, and with both the host needs no length:
+// The grid is no larger than the GPU holds at once, and each worker does one *job* after another. There are three ways
+// to find them, and with none does the host need a length:
 //
 //   A work list   schedule.cu has written an entry for each KV split, and workers draw them from a counter.
 //   One pass      For a small call, that launch would show. So each warp adds up the lengths for itself. All steps,
 //                 end to end, are cut into equal *shares* wherever the cuts fall, and a job is one share. If all work
 //                 tiles are short, a job is one of them.
+//   Teams         For a few work tiles, the launch that joins partials would show too. So a *team*, which is the workers
+//                 of a block or of a cluster, takes one work tile. Each *member* does one KV split, and team.cuh joins
+//                 them. In the other two ways, combine.cu does.
 //
 // Compiled in:
 //   KEY_HEADS, GROUP, TILE_ROWS, TILE_KEYS, VALUE_SIZE
@@ -20,6 +23,7 @@
 //   PARTIAL_STEPS   what writing and joining a partial counts for, or 0 if those are small
 //   PARTIAL_RATE    the partials that the whole GPU writes and joins during one step, or 0 for no limit
 //   CACHED_KEYS     those that stay in the L2 cache, counted for each head
+//   TEAM_BLOCKS     the most blocks of a team, or 0 if this loop has no teams
 #pragma once
 #include "attention/work.cuh"
 #include "include/search.cuh"
@@ -33,7 +37,7 @@ struct WorkTile {
   int first_row, rows;
   u32 head_slice;
   Range keys;   // that any of its queries may see
-  int partial;  // where a split's result goes, or -1 for a whole work tile
+  int partial;  // where a split's result goes, which in a team is its member; or -1 for a whole work tile
 
   __device__ u32 head() const { return head_slice / SLICES; }
   __device__ u32 first_column() const { return head_slice % SLICES * SLICE; }
@@ -64,7 +68,7 @@ struct Job {
   u32 tile, first, steps;  // no steps if there is no such job, and then no later one either
   u32 head_slice;
   u32 jobs;          // of each head, at most
-  int cut;           // the one at its start, if any. That at its end is the next
+  int cut;           // the one at its start, if any. That at its end is the next. In a team, the member
   u32 between_cuts;  // steps
 };
 
@@ -76,16 +80,28 @@ template <bool EARLY = false> struct Schedule {
   // For one pass:
   int shares, least_share;  // those of each head, or 0 if nothing may be cut; and their fewest steps
   int short_steps;          // work tiles that are no longer stay whole, unless shares are much shorter
+  int members;              // of a team, or 0
 
+  __device__ bool has_teams() const { return TEAM_BLOCKS && members; }
   __device__ u32 steps_of(const Sequence& sequence) const { return tiling().steps_of(mask, sequence); }
 
   // The whole warp has to call it. Neighbouring jobs take the heads of the same keys, which lie together in memory.
   __device__ Job job(u32 number) const {
+    if (!list.memory) return unlisted_job(number);
     const u32 index = number / HEAD_SLICES, head_slice = number % HEAD_SLICES;
-    if (!list.memory) return find_job(index, head_slice);
     const u32 entries = list.header().entries;
     const Entry entry = list.entry(lesser<u32>(index, list.most_entries - 1));  // without waiting for that
     return index < entries ? job_of<true>(entry, head_slice, entries) : Job{};
+  }
+
+  // In a team, that is an equal part of a whole work tile. A member for which nothing is left gets a step without keys.
+  __device__ Job unlisted_job(u32 number) const {
+    const u32 team = has_teams() ? number / members : number;
+    Job job = find_job(team / HEAD_SLICES, team % HEAD_SLICES);
+    if (!has_teams() || job.steps == 0) return job;
+    job.cut = number - team * members, job.steps = ceil_div<u32>(job.steps - START_STEPS, members);
+    job.first = job.cut * job.steps;
+    return job;
   }
 
   // The job that starts at a cut, if the lengths have called for that cut.
@@ -175,7 +191,8 @@ template <bool EARLY = false> struct Schedule {
       return int(lesser(u32(keys.first) / TILE_KEYS + step, ceil_div<u32>(1 << 30, TILE_KEYS)) * TILE_KEYS);
     };
     tile.keys = keys.common({key_at(job.first), key_at(job.first + job.steps)});
-    tile.partial = job.first > 0                        ? partial_at(job.cut, true, job.head_slice)
+    tile.partial = has_teams()                          ? job.cut
+                   : job.first > 0                      ? partial_at(job.cut, true, job.head_slice)
                    : job.steps < steps_of(job.sequence) ? partial_at(job.cut + 1, false, job.head_slice)
                                                         : -1;
     return tile;
@@ -218,6 +235,7 @@ class Scheduler {
   // It has no rows if nothing is left. The whole warp has to call it, with the ticket that its first lane drew for it.
   __device__ WorkTile next(const Schedule<>& schedule, u32 ticket) {
     auto [job, dealt, stride] = *parked;
+    if (schedule.has_teams() && dealt >= schedule.workers) return {};
     if (job.steps > 0) schedule.advance(job);
     if (job.steps == 0) {
       const bool is_drawn = schedule.list.memory && dealt >= schedule.workers;

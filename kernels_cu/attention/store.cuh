@@ -4,10 +4,11 @@
 //   HIDES_KEYS   whether a work tile can have keys that only some of its queries see
 #pragma once
 #include "attention/redo.cuh"
+#include "attention/team.cuh"
 #include "include/mma/store.cuh"
 
 // The output is of the slice's columns from `left` on, and has yet to be multiplied by `value_scale`. It is used up. A
-// partial leaves the sinks to combine.cu, since they count once.
+// partial leaves the sinks to the join, since they count once.
 template <class Params, int COLUMNS>
 __device__ __forceinline__ void store_output(const Params& p, const WorkTile& tile, const Softmax& softmax,
                                              Accumulators<WARP_ROWS, COLUMNS>& output, float value_scale,
@@ -28,14 +29,15 @@ __device__ __forceinline__ void store_output(const Params& p, const WorkTile& ti
   const int rows = tile.rows - top_row();
   const int columns = VALUE_SIZE % COLUMNS ? lesser<int>(VALUE_SIZE - tile.first_column(), COLUMNS) : COLUMNS;
   const auto result_row = [&](int row) { return results.row_of(tile, top_row() + row) + left; };
-  const auto partial_row = [&](int row) { return results.partial_row(tile.partial, top_row() + row) + left; };
+  const auto partial = [&] { return partial_of(p.schedule, results, tile); };
+  const auto partial_row = [&](int row) { return partial().row(top_row() + row) + left; };
   if (whole) store_rows<Data>(output, factors, rows, columns, result_row);
   else store_rows<float>(output, factors, rows, COLUMNS, partial_row);
   if ((results.lse.data || !whole) && left == 0 && fresh_thread() % 4 == 0)
     for (int r = 0; r < LANE_ROWS; ++r)
       if (own_row(r) >= tile.rows) break;
       else if (whole) results.store_lse(tile, own_row(r), lses[r]);
-      else results.partial_lse(tile.partial, own_row(r)) = lses[r];
+      else partial().lses[own_row(r)] = lses[r];
   __syncwarp();  // without it, the compiler takes a loop around these stores for one in which the lanes diverge
   if (!spoiled) return;
 
@@ -52,9 +54,10 @@ __device__ __forceinline__ void store_output(const Params& p, const WorkTile& ti
     const float gain = __shfl_sync(FULL_WARP, gains, row);
     Chunk chunk = {};
     if (column >= 0) chunk = whole ? widen<float>(load<8>(result_row(row) + own)) : load<8, 4>(partial_row(row) + own);
-    if (is_finite(gain) && redo_row(p, same, __shfl_sync(FULL_WARP, top_row(), 0) + row, column, gain, chunk) &&
-        column >= 0)
-      whole ? store<8, true>(result_row(row) + own, narrow<Data>(chunk))
-            : store<4, true>(partial_row(row) + own, chunk);
+    const bool is_redone =
+        is_finite(gain) && redo_row(p, same, __shfl_sync(FULL_WARP, top_row(), 0) + row, column, gain, chunk);
+    if (!is_redone || column < 0) continue;
+    if (whole) store<8, true>(result_row(row) + own, narrow<Data>(chunk));
+    else *reinterpret_cast<Chunk*>(partial_row(row) + own) = chunk;
   }
 }

@@ -1,20 +1,32 @@
 """Has small inputs take each of the ways in which work is handed out."""
 
 from cuops._core.specialise import forget_calls
-from cuops._ops.attention import key_value, plan
+from cuops._ops.attention import key_value, plan, teams
 from cuops._ops.attention.latent import loops
 
-WAYS = {"whole": 1, "shares": 9, "lists": 9}
+WAYS = {"whole": 1, "shares": 9, "lists": 9, "teams": 9}
 """With the multiprocessors that make each interesting."""
 
 
+_ONE_PASS = plan._Planner.one_pass
+
+
+def in_teams_of_three(planner, loop, *arguments, **options):
+    blocks = min(teams.most_team_blocks(planner.gpu, loop), 3) * planner.may_cut(loop)
+    return plan.in_teams(planner.gpu, loop, blocks) if blocks else _ONE_PASS(planner, loop, *arguments, **options)
+
+
 def force(monkeypatch, way):
-    """Whole work tiles or equal shares in one pass, or work lists. In the last two, any length may be cut."""
+    """Whole work tiles, equal shares, work lists or teams. In all but the first, any length may be cut."""
     monkeypatch.setattr(plan, "ONE_PASS_SEQUENCES", 0 if way == "lists" else 10**6)
     monkeypatch.setattr(plan, "ONE_PASS_WAVES", 0 if way == "lists" else 10**6)
     for module, name in ((key_value, "_THIN"), (key_value, "_MIDDLE"), (key_value, "_WIDE"), (loops, "_COSTS")):
         costs = getattr(module, name)._replace(short_keys=2**30 if way == "whole" else 0, least_keys=16)
         monkeypatch.setattr(module, name, costs)
+    monkeypatch.setattr(plan, "FEW_LISTED_STEPS", 0)
+    monkeypatch.setattr(plan, "team_blocks", lambda gpu, loop, *sizes: 0)
+    if way == "teams":
+        monkeypatch.setattr(plan._Planner, "one_pass", in_teams_of_three)
     if way == "whole":
         monkeypatch.setattr(plan._Planner, "may_cut", lambda planner, loop: False)
     if way != "lists":

@@ -14,6 +14,8 @@ from hypothesis import strategies as st
 from schedules import WAYS, force
 
 import cuops
+from cuops._core.specialise import forget_calls
+from cuops._ops.attention import teams
 
 DECODES = [(1, keys) for keys in (0, 1, 15, 16, 17, 31, 33, 0, 150, 2, 64)]
 MIXED = [(1, 70), (0, 9), (37, 37), (3, 1), (9, 130), (2, 0), (70, 100), (4, 33)]
@@ -138,6 +140,28 @@ def test_one_sequence_in_more_splits_than_a_warp_has_lanes(backend, pretend):
     arch, case = like("decode", [(1, 2700)], padding=0)
     pretend(backend, arch, 132)
     case.check(backend)
+
+
+@pytest.mark.parametrize("backend", ON_KERNELS, indirect=True)
+@pytest.mark.parametrize("blocks", teams.SIZES)
+def test_teams_of_every_size(backend, pretend, monkeypatch, blocks):
+    """The second sequence leaves most members without keys."""
+    arch, case = like("decode, FP8", [(1, 1100), (1, 33)])
+    pretend(backend, arch, 132)
+    monkeypatch.setattr("cuops._ops.attention.plan.team_blocks", lambda *arguments: blocks)
+    forget_calls()
+    case.check(backend)
+
+
+@pytest.mark.parametrize("barrier", ["  AnyTeam::publish();\n", "  AnyTeam::assemble();"])
+def test_emulator_notices_a_missing_barrier_in_a_team(emulator_backend, pretend, plant, monkeypatch, barrier):
+    force(monkeypatch, "teams")
+    arch, case = VARIANTS["decode, FP8"]
+    pretend(emulator_backend, arch, 9)
+    plant(barrier, "")
+    monkeypatch.setattr("emulator.EMULATOR.runs_ahead", True)
+    with pytest.raises(AssertionError, match=r"rows are wrong|attend on"):
+        case.check(emulator_backend)
 
 
 @pytest.mark.parametrize("queries", [1, 40])

@@ -42,7 +42,7 @@ def test_one_document_does_not_spoil_another(backend, pretend, arch, rows, row, 
     assert_same_where_finite([backend.get(array)[:6] for array in results], expected, "float16", spoiled)
 
 
-@pytest.mark.parametrize("way", ["whole", "shares"])
+@pytest.mark.parametrize("way", ["whole", "shares", "teams"])
 @pytest.mark.parametrize("name", ["drafts", "mixed, FP8 values", "heads of 512", "Hopper, pages", "Hopper, FP8"])
 def test_later_token_does_not_spoil_earlier_ones(backend, pretend, monkeypatch, name, way):
     arch, case = like(name, [(5 if name == "drafts" else 19, 300), (2, 9)], padding=0)

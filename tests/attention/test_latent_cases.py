@@ -13,6 +13,11 @@ on_both_loops = pytest.mark.parametrize("heads", [1, 17])
 SPARSE, DENSE = SparseAttention(1.0, value_size=128), LatentAttention(1.0, value_size=128)
 
 
+@pytest.fixture(autouse=True)
+def wide_loop_for_any_list(monkeypatch):
+    monkeypatch.setattr("cuops._ops.attention.plan.FEW_LISTED_STEPS", 0)
+
+
 def on_backends(test):
     backends = ["numpy", "emulator", pytest.param("cupy", marks=pytest.mark.gpu)]
     return pytest.mark.usefixtures("emulate_hopper")(pytest.mark.parametrize("backend", backends, indirect=True)(test))

@@ -5,6 +5,7 @@ import pytest
 import samples
 from attention_oracle import Case, assert_close, attend
 from backends import CuPy
+from latent_oracle import Sparse
 from sanitizer import VERDICTS, assert_is_clean, needs_sanitizer, tight_backend
 from schedules import WAYS, force
 
@@ -118,8 +119,19 @@ def exercise(way):
     print("all ran")
 
 
+def exercise_teams():
+    """Each loop that has them."""
+    backend = tight_backend()
+    force(pytest.MonkeyPatch(), "teams")
+    Case([(1, 300), (1, 0)], (8, 2), (72, 40), page_size=3, offsets=False, sinks=True).check(backend)
+    Case([(9, 700), (2, 5)], (7, 1), (64, 64), page_size=16, options={"max_query_len": 9}).check(backend)
+    for heads in (3, 17):
+        Sparse(3, (131,), kind="v4", heads=heads, sizes=(512, 128), page_size=2).check(backend)
+    print("all ran")
+
+
 @needs_sanitizer
 @pytest.mark.parametrize("tool", VERDICTS)
 @pytest.mark.parametrize("way", WAYS)
 def test_sanitizer_is_clean(tool, way):
-    assert_is_clean(tool, "test_on_gpus", f"exercise({way!r})")
+    assert_is_clean(tool, "test_on_gpus", "exercise_teams()" if way == "teams" else f"exercise({way!r})")

@@ -81,6 +81,29 @@ def test_long_sequence_may_be_cut_among_any_number_of_short_ones(count):
     assert Batch([32] * count + [65536], [1] * (count + 1)).plans()[-1].kernel == "combine"
 
 
+@pytest.mark.parametrize(("count", "keys"), [(1, 300), (1, 32768), (2, 9000), (8, 1024)])
+def test_decode_of_a_few_sequences_is_one_launch(count, keys):
+    (plan,) = Batch([keys] * count, [1] * count).plans()
+    assert plan._cluster > 1
+
+
+@pytest.mark.parametrize(("count", "heads"), [(1, (8, 1)), (16, (32, 8))])
+def test_no_team_is_left_alone_with_a_long_sequence(count, heads):
+    """However short the sequences are today, the table could hold one that needs the whole GPU."""
+    assert Batch([100] * count, [1] * count, heads, table_keys=32768).plans()[-1].kernel == "combine"
+
+
+@pytest.mark.parametrize("arch", ARCHS)
+def test_all_teams_run_at_once(arch):
+    """A cluster has to lie within one of these groups of multiprocessors. A second wave would double the time."""
+    gpcs = (18, 16, 16, 16, 16, 16, 16, 10, 2, 2, 2, 2)
+    for batch, plans in planned(arch):
+        for plan in loops(plans):
+            at_once = dict(plan._module.constants)["BLOCKS"] * sum(size // plan._cluster for size in gpcs)
+            assert plan.grid[0] <= at_once * plan._cluster, str(batch)
+            assert plan._cluster == 1 or arch >= 90
+
+
 @pytest.mark.parametrize("page_size", [1, 4, 16])
 def test_prefill_over_any_pages_runs_on_wgmma(page_size):
     (loop,) = loops(Batch([4096] * 4, [4096] * 4, page_size=page_size).plans())
@@ -113,6 +136,13 @@ def test_hint_of_no_queries_counts_as_one():
     arguments = query, cache, cache, np.empty((9, 99), np.int32), np.empty(9, np.int32), np.empty(10, np.int32)
     jobs = [_checked(cuops.PagedAttention(), arguments, {"max_query_len": hint}).job for hint in (0, 1)]
     assert jobs[0].plans(samples.gpu(90)) == jobs[1].plans(samples.gpu(90))
+
+
+@pytest.mark.parametrize(("tokens", "rows"), [(1, 16), (8, 16), (16, 64), (4096, 64)])
+def test_sparse_decode_of_few_tokens_gets_small_tiles(tokens, rows):
+    arguments = np.empty((tokens, 64, 512), "float16"), np.empty((9, 64, 512), "float16"), np.empty((tokens, 640), "i4")
+    (loop,) = loops(_checked(cuops.SparseAttention(0.1), arguments, {}).job.plans(samples.gpu(90, 132)))
+    assert rows_of(loop) == rows
 
 
 def test_latent_drafts_get_a_tile_of_their_mean_size():

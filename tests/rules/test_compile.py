@@ -17,8 +17,6 @@ from cuops._runtime import compiler, source
 
 # sm_86 has the instructions of sm_80, and the plans of sm_89, which are those of sm_120.
 ARCHS = (75, 80, 90, 120, *(pytest.param(arch, marks=pytest.mark.variant) for arch in (89, 100)))
-CLUSTERED = r"(__cluster_dims__|IN_CLUSTERS_OF)\(CLUSTER"
-"""A launch does not ask for clusters, and the emulator makes them whatever the kernel says."""
 TINY = 'extern "C" __global__ void tiny(int* x) { *x = 1; }'
 
 compile_once = functools.cache(compiler.compile_cubin)  # samples share modules
@@ -56,7 +54,6 @@ def assert_compiles_cleanly(plans, arch):
         assert cubin.startswith(b"\x7fELF")
         assert all(f"function '{plan.kernel}'" in log for plan in plans if plan._module == module), log
         assert max(map(int, re.findall(r"(\d+) bytes spill", log))) <= allowed_spill(module), log
-        assert dict(module.constants)["CLUSTER"] == 1 or re.search(CLUSTERED, source.assemble(module))
         assert "warning" not in log.lower(), log
 
 

@@ -15,11 +15,11 @@ from cuops._ops.fp8.static_scale import static_scale_fields
 from cuops._runtime.fields import Fields
 from cuops._runtime.plan import Constants, Gpu
 
-_THIN = Costs(short_keys=256, least_keys=16, start_steps=3)
+_THIN = Costs(short_keys=256, least_keys=16, join_steps=5, saturating_percent=205, start_steps=3)
 """Without a cost for the start, a warp with many short work tiles would finish last."""
-_WIDE = Costs(short_keys=1024, least_keys=256, partial_steps=3)
+_WIDE = Costs(short_keys=1024, least_keys=256, join_steps=3, partial_steps=3)
 """A partial of 128 rows is as large as 128 keys and their values, and is written and read again."""
-_MIDDLE = Costs(short_keys=512, least_keys=128, partial_steps=2)
+_MIDDLE = Costs(short_keys=512, least_keys=128, join_steps=2, saturating_percent=50, partial_steps=2)
 _PREFETCHED = 2
 """Steps, for each thin worker. Memory delivers about that many while the previous kernel ends."""
 _CACHED_BYTES = 20 * 2**20

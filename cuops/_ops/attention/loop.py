@@ -18,6 +18,10 @@ class Costs(NamedTuple):
     """Work tiles with no more gain less from a cut than the kernel that joins them costs."""
     least_keys: int
     """Of a KV split."""
+    join_steps: int
+    """What a team saves by joining its partials on the chip."""
+    saturating_percent: int = 200
+    """The workers that keep memory busy, in percent of the multiprocessors."""
     start_steps: int = 0
     partial_steps: int = 0
     partial_rate: int = 0

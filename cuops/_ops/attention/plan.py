@@ -12,8 +12,9 @@ from cuops._ops.attention.key_value import key_value_loop, key_value_sizes
 from cuops._ops.attention.latent.loops import latent_loop, latent_sizes
 from cuops._ops.attention.loop import Loop
 from cuops._ops.attention.problem import LIMIT, Problem, check_gpu_dtype
-from cuops._ops.attention.schedule import OnePass, Thin, by_work_lists, in_one_pass, most_cuts
+from cuops._ops.attention.schedule import OnePass, Thin, by_work_lists, in_one_pass, in_teams, most_cuts
 from cuops._ops.attention.shapes import Shape, shapes_for
+from cuops._ops.attention.teams import team_blocks
 from cuops._runtime.plan import Gpu, Plan, ceil_div
 
 ONE_PASS_SEQUENCES = 512
@@ -28,6 +29,8 @@ TINY_QUERIES = 48
 """If sequences have more on average, too few of them are tiny."""
 THIN_FILL = 8
 """Thin work tiles for each multiprocessor. Fewer do not pay for a loop of their own."""
+FEW_LISTED_STEPS = 6
+"""For each multiprocessor. With more, it pays to read each key once for 64 heads and not for every 16."""
 
 
 @dataclasses.dataclass
@@ -54,6 +57,13 @@ class _Planner:
         rows = self.problem.group * queries
         return next(shape for most, shape in self.shapes.items() if most == LIMIT or rows <= most)
 
+    def shape_for_lists(self) -> Shape:
+        """For a few queries, small work tiles spread further over the GPU, and have less to join."""
+        small, batch = self.shapes[16], self.batch
+        tiles = batch.entries * batch.queries * ceil_div(self.problem.group, small.rows)
+        is_few = tiles * ceil_div(batch.most_keys, small.keys) <= FEW_LISTED_STEPS * self.gpu.multiprocessors
+        return small if is_few and not self.invariant else self.shape_for(1)
+
     def room(self, loop: Loop, blocks: int = 0) -> int:
         """The workers that run at once."""
         return self.gpu.multiprocessors * (blocks or loop.shape.blocks) * loop.shape.workers
@@ -73,9 +83,9 @@ class _Planner:
         return not (self.invariant or self.problem.max_logits or self.is_short(loop))
 
     def plans(self, most_queries: int) -> list[Plan]:
-        batch, loop = self.batch, self.loop(self.shape_for(most_queries))
         if self.sizes.listed:  # its lists are mostly full, so there is nothing to even out
-            return self.one_pass(loop, are_alike=True)
+            return self.one_pass(self.loop(self.shape_for_lists()), are_alike=True)
+        batch, loop = self.batch, self.loop(self.shape_for(most_queries))
         is_few = loop.tiles * loop.head_slices <= ONE_PASS_WAVES * self.room(loop, 1 if loop.shape.is_thin else 0)
         if thin := self.thin_beside(loop, most_queries, is_few):
             wide, loop = loop, self.loop(self.thinnest())
@@ -122,6 +132,8 @@ class _Planner:
         is_even = are_alike and (tiles >= 4 * sharing or 8 * tiles >= 7 * sharing * ceil_div(tiles, sharing))
         if shares < 2 or is_even or not self.may_cut(loop):
             return in_one_pass(self.gpu, loop, min(tiles, room), OnePass())
+        if blocks := team_blocks(self.gpu, loop, self.longest, are_alike, sharing):
+            return in_teams(self.gpu, loop, blocks)
         least, short = ceil_div(loop.costs.least_keys, shape.keys), loop.costs.short_keys // shape.keys
         return in_one_pass(self.gpu, loop, sharing, OnePass(shares, least, short * is_few))
 
@@ -151,4 +163,6 @@ def plan_every_shape(gpu: Gpu, problem: Problem, invariant: bool, portable: bool
     counts = [1] if planner.sizes.one_query else [max(most // problem.group, 1) for most in planner.shapes]
     may_mix = problem.batch.query_offsets is not None and not invariant
     shapes = dict.fromkeys([*map(planner.shape_for, counts), *[planner.thinnest()] * may_mix])
+    if planner.sizes.listed and not invariant:
+        shapes[planner.shapes[16]] = None
     return [plan for shape in shapes for plan in by_work_lists(gpu, [(planner.loop(shape), 1, 1)], Thin())]

@@ -8,6 +8,7 @@ from typing import NamedTuple
 from cuops._arrays import Layout
 from cuops._ops.attention.loop import Loop
 from cuops._ops.attention.problem import LIMIT, Problem
+from cuops._ops.attention.teams import clusters_at_once, most_team_blocks
 from cuops._runtime.fields import Fields, Int, ints
 from cuops._runtime.plan import Constants, Gpu, Plan, ceil_div, plan_launch
 
@@ -32,6 +33,7 @@ class OnePass(NamedTuple):
     shares: int = 0
     least_share: int = 0
     short_steps: int = 0
+    members: int = 0
 
 
 def most_cuts(loop: Loop) -> int:
@@ -41,6 +43,12 @@ def most_cuts(loop: Loop) -> int:
 
 def in_one_pass(gpu: Gpu, loop: Loop, workers: int, one_pass: OnePass) -> list[Plan]:
     return [*_depths(gpu, loop.problem), *loop.before, *_main(gpu, loop, _NO_LIST, workers, one_pass.shares, one_pass)]
+
+
+def in_teams(gpu: Gpu, loop: Loop, blocks: int) -> list[Plan]:
+    """A team of so many blocks for each work tile."""
+    members = blocks * loop.shape.workers
+    return in_one_pass(gpu, loop, loop.tiles * loop.head_slices * members, OnePass(members=members))
 
 
 def by_work_lists(gpu: Gpu, loops: Sequence[tuple[Loop, int, int]], thin: Thin) -> list[Plan]:
@@ -94,6 +102,7 @@ def _main(gpu: Gpu, loop: Loop, work_list: Fields, workers: int, cuts: int, one_
         "PARTIAL_STEPS": costs.partial_steps,
         "PARTIAL_RATE": costs.partial_rate,
         "CACHED_KEYS": costs.cached_keys,
+        "TEAM_BLOCKS": most_team_blocks(gpu, loop),
     }
     numbers = {"workers": blocks * shape.workers, **one_pass._asdict()}
     fields: Fields = {
@@ -112,12 +121,14 @@ def _main(gpu: Gpu, loop: Loop, work_list: Fields, workers: int, cuts: int, one_
         "HIDES_KEYS": problem.hides_keys,
         "WARP_ROWS": shape.warp_rows,
         "ROW_WARPS": shape.row_warps,
+        "WORKERS": shape.workers,
         "STAGES": shape.stages,
         "BLOCKS": shape.blocks,
         "SHARED_BYTES": loop.shared_bytes,
     }
     # Blocks that start early would crowd onto some multiprocessors, unless each has room for just its part.
-    each = 1 if blocks <= gpu.multiprocessors else shape.blocks
+    cluster = max(one_pass.members // shape.workers, 1)
+    each = 1 if blocks <= cluster * clusters_at_once(gpu, cluster) else shape.blocks
     attend = plan_launch(
         gpu,
         f"attention/{shape.file}",
@@ -126,6 +137,7 @@ def _main(gpu: Gpu, loop: Loop, work_list: Fields, workers: int, cuts: int, one_
         {**fields, "scoring": problem.scoring_fields(), **loop.fields},
         thread_blocks=blocks,
         threads=shape.threads,
+        cluster=cluster,
         shared_bytes=max(loop.shared_bytes, (gpu.shared_bytes + 1024) // (each + 1)),
         scratch=(partials,) if cuts else (),
         hopper_only=shape.on_wgmma,

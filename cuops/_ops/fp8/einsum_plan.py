@@ -113,6 +113,7 @@ def _plan_hopper(gpu: Gpu, operands: Operands, out: Layout, tiling: Tiling, scra
         "TILE_N": width,
         "SPLIT": split,
         "PAIRED": paired,
+        "CLUSTER": cluster,
         "PREFETCH": prefetch,
         "STAGES": stages,
         "SHARED_BYTES": shared_bytes,

@@ -153,6 +153,7 @@ def _plan(gpu: Gpu, selection: Selection, team: Team) -> Plan:
         "SEQUENCES": sequences is not None,
         "WINDOW": window,
         "LONGEST_ALONE": MAX_K,
+        "CLUSTER": team.blocks,
         "SHARED_BYTES": shared_bytes,
         "PREFETCH": team.prefetch,
     }

@@ -127,6 +127,7 @@ def _launch(gpu: Gpu, tokens: Layout, logits: Layout, seeds: Layout, positions: 
         "Logit": logits.dtype,
         "VOCABULARY": vocabulary,
         "WIDTH": math.gcd(vocabulary, logits.width, 4),
+        "CLUSTER": cluster,
         "SHARED_BYTES": shared_bytes,
     }
     fields: Fields = {

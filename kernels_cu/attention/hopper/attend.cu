@@ -60,4 +60,5 @@ extern "C" __global__ void __launch_bounds__(THREADS, 1) attend(const __grid_con
     else if (warp == ROW_WARPS + 3) schedule_tasks(p, shared);
     p.schedule.batch.check();
   }
+  if (p.schedule.has_teams()) join_team(p.schedule, p.results, shared.tasks[0].tile);
 }

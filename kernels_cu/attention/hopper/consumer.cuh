@@ -127,6 +127,7 @@ struct Consumer {
     wait_for_values(n - 1, previous_flags);
     start_output(n - 1, previous_flags);
     wait_for_output(n - 1);
+    if (p.schedule.has_teams()) meet_at(WARPGROUP_MEETS, 128);  // the partial goes over the tiles
     store_and_clear(previous_flags);
   }
 };

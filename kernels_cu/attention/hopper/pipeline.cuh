@@ -69,3 +69,4 @@ struct Shared {
   __device__ Task& task_of(u32 flags) { return tasks[flags / TASK % 8]; }
 };
 static_assert(STAGES + 4 <= 8 && sizeof(Shared) <= SHARED_BYTES);
+static_assert(TEAM_BYTES <= OFFSET_OF(Shared, task_ring) && (TEAM_BLOCKS == 0 || CONSUMERS == 1));

@@ -25,7 +25,7 @@ struct Shared {
   uint4 half_scores[ROW_WARPS][2][TILE_KEYS / 8][32];  // [slab, half of the queries, 8 keys, lane]
   Presence presence[STAGES];
 };
-static_assert(sizeof(Shared) <= SHARED_BYTES);
+static_assert(sizeof(Shared) <= SHARED_BYTES && TEAM_BYTES <= SHARED_BYTES);
 
 // A dot product does not care about the order of its terms. So of each panel, a lane takes one whole chunk, from a
 // query and from a key alike, and makes two mma of it. Even chunks are one half of a query, and odd ones the other.
@@ -134,8 +134,10 @@ __device__ __forceinline__ u32 attend_to(const Params& p, const WorkTile& tile, 
     });
   }
   const u32 ticket = p.schedule.draw(threadIdx.x == 0);
+  if (p.schedule.has_teams()) __syncthreads();  // all are done with the ring
   store_output(p, tile, masked.softmax, output, p.keys.gain(), quarter * COLUMNS);
   if (quarter == 0) masked.store_largest();
+  if (p.schedule.has_teams()) join_team(p.schedule, p.results, tile);
   return ticket;
 }
 

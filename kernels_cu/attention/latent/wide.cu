@@ -35,7 +35,7 @@ struct Shared {
   Ring<1> query_ring, probability_ring;
   Ring<STAGES> tile_ring;
 };
-static_assert(sizeof(Shared) <= SHARED_BYTES);
+static_assert(sizeof(Shared) <= SHARED_BYTES && TEAM_BYTES <= OFFSET_OF(Shared, work_tiles));
 
 // As the producer's first warp publishes them. One without rows ends the block's work.
 template <class Visit> __device__ __forceinline__ void for_each_work_tile(Shared& shared, Visit visit) {
@@ -121,6 +121,11 @@ __device__ __forceinline__ void add_values(Shared& shared, u32 n, const Probabil
   shared.tile_ring.release(n);
 }
 
+// A team's partial goes over the tiles, which the other warpgroup may still be reading.
+__device__ inline void wait_before_store(const Params& p) {
+  if (p.schedule.has_teams()) meet_at(1, 256);
+}
+
 __device__ __forceinline__ void score(const Params& p, Shared& shared) {
   u32 tiles = 0, work_tiles = 0;
   for_each_work_tile(shared, [&](const WorkTile& work) {
@@ -146,6 +151,7 @@ __device__ __forceinline__ void score(const Params& p, Shared& shared) {
       output.scale_rows(kept);
       add_values(shared, tiles, probabilities, 0, output);
     }
+    wait_before_store(p);
     store_output(p, work, masked.softmax, output, p.keys.gain());
     masked.store_largest();
   });
@@ -176,6 +182,7 @@ __device__ __forceinline__ void follow(const Params& p, Shared& shared) {
       output.scale_rows(kept);
       add_values(shared, tiles, probabilities, COLUMNS, output);
     }
+    wait_before_store(p);
     store_output(p, work, softmax, output, p.keys.gain(), COLUMNS);
   });
 }
@@ -206,4 +213,5 @@ extern "C" __global__ void __launch_bounds__(THREADS, 1) attend(const __grid_con
     produce(p, shared);
   }
   p.schedule.batch.check();
+  if (p.schedule.has_teams()) join_team(p.schedule, p.results, shared.work_tiles[0]);
 }

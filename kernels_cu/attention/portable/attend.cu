@@ -21,15 +21,15 @@ struct Params : KeyValueProblem {
   Pdl pdl;
 };
 
-constexpr int WORKERS = THREADS / ROW_THREADS, SLABS = Scores::SLABS;
-static_assert(TILE_ROWS == ROW_WARPS * WARP_ROWS && (WORKERS == 1 || ROW_WARPS == 1));
+constexpr int SLABS = Scores::SLABS;
+static_assert(TILE_ROWS == ROW_WARPS * WARP_ROWS && THREADS == WORKERS * ROW_THREADS && (WORKERS == 1 || ROW_WARPS == 1));
 
 struct Shared {
   Stage rings[WORKERS][STAGES];
 };
 using QueryWords = Words[SLABS][DEPTH / 16];
 constexpr int QUERY_BYTES = QUERIES_IN_SHARED ? THREADS * sizeof(QueryWords) : 0;
-static_assert(sizeof(Shared) + QUERY_BYTES <= SHARED_BYTES);
+static_assert(sizeof(Shared) + QUERY_BYTES <= SHARED_BYTES && TEAM_BYTES <= SHARED_BYTES);
 
 __device__ inline void sync_worker() { ROW_WARPS == 1 ? __syncwarp() : __syncthreads(); }
 
@@ -126,18 +126,20 @@ __device__ __forceinline__ u32 attend_to(const Params& p, const WorkTile& tile, 
                               [&](int top, int first) { return value_operands(ring[stage], top, first); });
   }
   const u32 ticket = p.schedule.draw(threadIdx.x % ROW_THREADS == 0);
+  if (p.schedule.has_teams()) __syncthreads();  // all are done with the rings
   if (has_rows) {
     const WorkTile tile = *parked;
     sort_columns(output);
     store_output(p, tile, softmax, output, p.value_scale(tile));
   }
+  if (p.schedule.has_teams()) join_team(p.schedule, p.results, *parked);
   return ticket;
 }
 
 extern "C" __global__ void __launch_bounds__(THREADS, BLOCKS) attend(const __grid_constant__ Params p) {
   const u32 warp = uniform_warp(), worker = blockIdx.x * WORKERS + warp / ROW_WARPS;
   prefetch_parameters(p);
-  if (PREFETCH > 0 && p.pdl.may_start_early() && p.schedule.shares)
+  if (PREFETCH > 0 && p.pdl.may_start_early() && (p.schedule.shares || p.schedule.has_teams()))
     prefetch_keys<PREFETCH>(p, worker, p.pdl.release == Pdl::BEFORE_WAIT);
   p.pdl.wait_and_release();  // only now, which combine.cu counts on
 

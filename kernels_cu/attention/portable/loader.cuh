@@ -20,8 +20,9 @@ template <int COUNT> __device__ void prefetch_keys(const KeyValueProblem& p, u32
   const Schedule<true>& schedule = p.schedule.early();
   // In a kernel that starts late, finding the job twice takes longer than it saves, unless memory is the limit. The
   // first sequence stands for all.
+  if (!has_time && schedule.has_teams()) return;
   if (!has_time && u64(schedule.steps_of(schedule.batch[0])) * schedule.batch.count < 6 * schedule.shares) return;
-  const Job job = schedule.find_job(worker / HEAD_SLICES, worker % HEAD_SLICES);
+  const Job job = schedule.unlisted_job(worker);
   if (job.steps == 0) return;
   const WorkTile tile = p.schedule.first_tile(job);
   const auto& table = reinterpret_cast<const PageTable<true>&>(p.table);

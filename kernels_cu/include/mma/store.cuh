@@ -1,4 +1,4 @@
-// From a warp's accumulators to rows in global memory.
+// From a warp's accumulators to rows in memory.
 #pragma once
 #include "include/mma/accumulators.cuh"
 
@@ -17,7 +17,7 @@ template <class Pair, int N> __device__ void transpose_among_lanes(Vec<Pair, N>&
 }
 
 // Stores the first `rows` rows and `columns` columns, each row times its factor, as T at row_at(row). A factor of 0
-// gives 0, even for NaN. `columns` is a multiple of 8.
+// gives 0, even for NaN. `columns` is a multiple of 8. Floats may go to shared memory too.
 template <class T, int ROWS, int COLUMNS, class RowAt>
 __device__ __forceinline__ void store_rows(Accumulators<ROWS, COLUMNS>& matrix, const PerRow<ROWS>& factors, int rows,
                                            int columns, RowAt row_at) {
@@ -49,8 +49,11 @@ __device__ __forceinline__ void store_rows(Accumulators<ROWS, COLUMNS>& matrix, 
       if (row_of_lane(r) >= rows) continue;
 #pragma unroll
       for (int column = first; column < lesser(first + AT_ONCE, COLUMNS); column += RUN)
-        if (column + RUN <= columns || column + own < columns)
-          store<4, true>(reinterpret_cast<Pair*>(starts[r] + column), runs[r][(column - first) / RUN]);
+        if (column + RUN <= columns || column + own < columns) {
+          Pair* const target = reinterpret_cast<Pair*>(starts[r] + column);
+          if constexpr (sizeof(T) == 4) *target = runs[r][(column - first) / RUN][0];
+          else store<4, true>(target, runs[r][(column - first) / RUN]);
+        }
     }
   }
 }

@@ -14,7 +14,7 @@ from cuops._ops.fp8.static_scale import static_scale_fields
 from cuops._runtime.fields import Fields
 from cuops._runtime.plan import Constants, Gpu, ceil_div
 
-_COSTS = Costs(short_keys=128, least_keys=16)
+_COSTS = Costs(short_keys=128, least_keys=16, join_steps=2)
 _PARTIAL_KEYS = 7
 """For each row of a partial: the keys that take about as long as writing and joining it."""
 
@@ -64,6 +64,7 @@ def latent_loop(gpu: Gpu, problem: Problem, sizes: Sizes, shape: Shape) -> Loop:
         "max_logits": (problem.max_logits or Layout.null("float32", 3)).elements(),
     }
     costs = _COSTS._replace(
+        join_steps=6 if shape.on_wgmma else _COSTS.join_steps,  # whose partials are four times as large
         partial_steps=_PARTIAL_KEYS * shape.rows // shape.keys,
         partial_rate=48 if cache.codes and not shape.on_wgmma else 24,  # a step on FP8 takes mma twice as long
     )
