@@ -81,6 +81,14 @@ class Case:
         rows = [sees(queries.stop - queries.start, count, i, **mask) for i in range(queries.stop - queries.start)]
         return np.array(rows, bool).reshape(len(rows), count)
 
+    def visible(self, entry, queries, keys):
+        """`[head, query, key]`, for one of the `sequences`."""
+        visible = np.tile(self.in_reach(queries, keys), (self.heads[0], 1, 1))
+        if self.flashmask is not None:
+            shown = shown_by(self.flashmask[entry % len(self.flashmask)], visible.shape[1], self.op.causal)
+            visible &= shown.repeat(self.heads[0] // len(shown), axis=0)
+        return visible
+
     def by_autograd(self, dtype):
         """The result, the LSE and the gradients, with each operation's result rounded to `dtype`."""
         given = {
@@ -93,10 +101,7 @@ class Case:
         out, lse = torch.zeros_like(given["d_out"]), torch.full_like(given["d_lse"], -torch.inf)
         loss, group = sum(leaf.sum() * 0 for leaf in leaves), self.heads[0] // self.heads[1]
         for number, (b, queries, keys) in enumerate(self.sequences):
-            visible = np.tile(self.in_reach(queries, keys), (self.heads[0], 1, 1))
-            if self.flashmask is not None:
-                shown = shown_by(self.flashmask[b % len(self.flashmask)], visible.shape[1], self.op.causal)
-                visible &= shown.repeat(self.heads[0] // len(shown), axis=0)
+            visible = self.visible(b, queries, keys)
             own_key, own_value = (array[b, keys].repeat_interleave(group, 1) for array in (key, value))
             scores = torch.einsum("qhd,khd->hqk", query[b, queries], own_key) * (self.op.scale or self.sizes[0] ** -0.5)
             scores = self.op.softcap * torch.tanh(scores / self.op.softcap) if self.op.softcap else scores

@@ -88,8 +88,10 @@ def side_by_side(monkeypatch):
         monkeypatch.setattr("emulator.EMULATOR.runs_ahead", True)
 
 
-def split_groups(monkeypatch, split):
-    monkeypatch.setattr(plan, "PARALLEL_TASKS", 10**6 if split else 1)
+def split_groups(monkeypatch, way):
+    """`way` is "whole", or how the splits of a group add up their sums: "in turn" or "apart"."""
+    monkeypatch.setattr(plan, "PARALLEL_TASKS", 1 if way == "whole" else 10**6)
+    monkeypatch.setattr(plan, "APART_BYTES", 2**30 if way == "apart" else 0)
     forget_calls()
 
 
@@ -126,11 +128,11 @@ def test_this_gpus_own_plans(gpu_backend, name):
 
 @pytest.mark.parametrize("backend", [*ON_KERNELS, "emulator_backwards"], indirect=True)
 @pytest.mark.parametrize("name", ["packed", "Hopper, packed"])
-@pytest.mark.parametrize("split", [False, True], ids=["whole groups", "split groups"])
-def test_bits_do_not_depend_on_which_blocks_run(backend, pretend, monkeypatch, request, name, split):
+@pytest.mark.parametrize("way", ["whole", "in turn", "apart"])
+def test_bits_do_not_depend_on_which_blocks_run(backend, pretend, monkeypatch, request, name, way):
     """One block alone must not wait for another. Under the emulator, the first of several is alone as well."""
     arch, case = like(name, [(130, 260), (3, 3)])
-    split_groups(monkeypatch, split)
+    split_groups(monkeypatch, way)
     pretend(backend, arch, 1 if backend.on_device and not isinstance(backend, Emulator) else 2)
     alone = case.run(backend)
     case.assert_close(alone)
@@ -166,8 +168,8 @@ def test_batch_invariant_bits(backend, pretend, monkeypatch):
     arch, case = like("packed", [(140, 140), (9, 9)], settings={"batch_invariant": True})
     pretend(backend, arch)
     results = []
-    for split in (False, True):  # as beside many other sequences, and beside none
-        split_groups(monkeypatch, split)
+    for way in ("whole", "apart"):  # as beside many other sequences, and beside none
+        split_groups(monkeypatch, way)
         results.append(case.run(backend))
     for actual, expected in zip(*results, strict=True):
         assert_same_bits(actual, expected)
@@ -194,7 +196,7 @@ def test_order_of_steps_under_a_sliding_window(
         "FlashMask of a window": like("Hopper, documents", [(520, 520)], flashmask=np.c_[key + 70, key][None, None]),
         "documents": like("Hopper, documents", [(520, 520)], flashmask=documents(520, 300)),
     }[kind]
-    split_groups(monkeypatch, False)
+    split_groups(monkeypatch, "whole")
     pretend(emulator_backend, arch)
     plant("const bool by_head =", f"if (task.is_head_by_head != {int(slides)}) __builtin_trap(); const bool by_head =")
     case.check(emulator_backend)
@@ -207,7 +209,7 @@ def wait(name, old, new="", always=False):
 TURN = "if (value / 2 == own || !(ORDERED || is_first || is_last)) return;"
 WAITS = [
     wait("packed", TURN, "return;", always=True),
-    wait("Hopper, packed", "< task.heads_before() * WARPS", "< 0"),
+    wait("Hopper, packed", "< task.split * WARPS", "< 0"),
     wait("packed", "commit_copies(), wait_for_copies<0>();", "commit_copies(), wait_for_copies<1>();"),
     wait("packed", "__syncthreads();  // the step's tiles", "//"),
     wait("packed", "__syncthreads();  // the weights", "//"),
@@ -237,7 +239,7 @@ WAITS = [
 @pytest.mark.parametrize(("name", "old", "new"), WAITS)
 def test_emulator_notices_a_missing_wait(emulator_backend, pretend, plant, side_by_side, monkeypatch, name, old, new):
     arch, case = ALL[name]
-    split_groups(monkeypatch, True)
+    split_groups(monkeypatch, "in turn")
     pretend(emulator_backend, arch, 3)
     plant(old, new)
     with pytest.raises(AssertionError, match=r"rows are wrong|differentiate on"):

@@ -190,7 +190,8 @@ def test_main_kernel_compiles_at_the_sizes_of_models(arch, size):
     """With a few registers more, ptxas would have each wgmma wait for the one before."""
     query, key = (np.empty((1024, heads, size), np.float16) for heads in (32, 8))
     arguments = query, query, key, key, query, np.empty((1024, 32), np.float32), [0, 1024]
-    plan = _checked(AttentionBackward(), arguments, {}).job.plans(samples.gpu(arch))[-1]
+    plan = _checked(AttentionBackward(), arguments, {}).job.plans(samples.gpu(arch))[1]
+    assert plan.kernel == "differentiate"
     _, log = compile_cubin(plan.source, "sm_90a" if arch == 90 else f"sm_{arch}", "--ptxas-options=-v")
     assert "serialized" not in log and "warning" not in log.lower(), log
     assert max(map(int, re.findall(r"(\d+) bytes spill", log))) <= 128, log

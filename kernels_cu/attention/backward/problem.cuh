@@ -10,6 +10,7 @@
 //
 //   prepare.cu           computes delta, and writes the list of tasks (tasks.cuh)
 //   portable.cu, hopper/ take tasks from the list (steps.cuh), and take turns to add up dQ (turns.cuh, sums.cuh)
+//   finish.cu            adds up what splits have stored apart, and repairs rows that a hidden NaN reached (redo.cuh)
 //   sinks.cu             adds up the gradient of the sinks
 //
 // Compiled in:
@@ -29,6 +30,7 @@ struct Task {
   Sequence sequence;
   int first_key;
   int first_head, end_head;  // of the queries: the whole group, or a *split* of it
+  int split, splits;         // which one of how many
   u32 is_head_by_head;       // the order of its steps: see steps.cuh
   u32 turn;                  // which of `key_turns` the splits share
   u32 weight;                // about its steps, and no less than those of a later tile of keys
@@ -37,12 +39,12 @@ struct Task {
   __device__ int key_tile() const { return u32(first_key) / TILE_KEYS; }
   __device__ int key_rows() const { return lesser(sequence.keys - first_key, TILE_KEYS); }
   __device__ int key_head() const { return u32(first_head) / GROUP; }
-  __device__ int heads_before() const { return u32(first_head) % GROUP; }
-  __device__ bool ends_group() const { return u32(end_head) % GROUP == 0; }
+  __device__ bool ends_group() const { return split + 1 == splits; }
 };
 
 struct TaskList {
   u32 count, drawn;
+  u32 is_spoiled;  // whether the main kernel has computed a NaN or an infinity
 
   __device__ Task& operator[](u32 index) { return reinterpret_cast<Task*>(this + 1)[index]; }
 };
@@ -63,9 +65,11 @@ struct Backward {
   // Scratch, in which tokens are counted through the whole batch:
   View<float, 2> statistics;  // [LSE to base 2 or -delta, head], with a row of tokens
   View<float, 1> query_sums;  // [head], with KEY_SUMS for each token
-  View<float, 1> key_sums;    // [key head], with KEY_SUMS + VALUE_SUMS for each token, if groups may be split
+  View<float, 2> key_sums;    // [split, key head], with KEY_SUMS + VALUE_SUMS for each token, if groups may be split
   u32 *query_turns, *key_turns;
   int* list;
+  // Whether each split has sums of its own. If not, there is room for one, to which they add one after another.
+  i64 splits_are_apart;
 
   __device__ TaskList& tasks() const { return *reinterpret_cast<TaskList*>(list); }
 
@@ -87,6 +91,14 @@ struct Backward {
 
   __device__ float* sums_of(const Sequence& sequence, int head, int query) const {
     return query_sums.row(head) + i64(token_of(sequence, query)) * KEY_SUMS;
+  }
+
+  __device__ bool stores_apart(const Task& task) const { return GROUP > 1 && splits_are_apart && task.splits > 1; }
+
+  // `row` counts from the task's first key.
+  __device__ float* key_sums_of(const Task& task, int split, int row) const {
+    const i64 origin = (KEY_OFFSETS ? 0 : i64(task.sequence.index) * batch.keys) + task.sequence.first_key;
+    return key_sums.row(split, task.key_head()) + (origin + task.first_key + row) * (KEY_SUMS + VALUE_SUMS);
   }
 
   // Those with any key to see, or any query to be seen by. The other rows may hold NaN, and are read as zeros.

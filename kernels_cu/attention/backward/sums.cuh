@@ -70,52 +70,69 @@ template <int WIDTH> struct Sums {
   }
 };
 
-// Rounds a warp's part of a gradient, times `factor`. The block's part has so many rows from `token` on.
-template <int SIZE, int WIDTH, int ROWS, int COLUMNS>
+// A NaN or an infinity in an operand spoils a whole row or column of the product, so a lane tests one of each.
+template <int ROWS, int COLUMNS>
+__device__ __forceinline__ void note_if_spoiled(const Backward& p, Accumulators<ROWS, COLUMNS>& matrix) {
+  float sums[4] = {};
+  matrix.for_each([&](float element, int r, int i) {
+    if (r == 0 || i == 0) sums[i % 4] += element;
+  });
+  if (!is_finite(sums[0] + sums[1] + (sums[2] + sums[3]))) p.tasks().is_spoiled = true;
+}
+
+// Stores a warp's part of a gradient, times `factor`. The block's part has so many rows, and row_at(row) finds each.
+template <class T, int SIZE, int WIDTH, int ROWS, int COLUMNS, class RowAt>
 __device__ __forceinline__ void store_gradient(Accumulators<ROWS, COLUMNS>& matrix, Corner corner, float factor,
-                                               const View<Data, 3>& array, int sequence, int token, int head,
-                                               int rows) {
+                                               int rows, RowAt row_at) {
   PerRow<ROWS> factors;
   for (int r = 0; r < ROWS / 8; ++r) factors[r] = factor;
-  store_rows<Data>(matrix, factors, rows - corner.top, columns_from<COLUMNS, WIDTH>(corner.left, SIZE),
-                   [&](int row) { return array.row(sequence, token + corner.top + row, head) + corner.left; });
+  store_rows<T>(matrix, factors, rows - corner.top, columns_from<COLUMNS, WIDTH>(corner.left, SIZE),
+                [&](int row) { return row_at(corner.top + row) + corner.left; });
 }
 
 template <int ROWS, int COLUMNS>
 __device__ __forceinline__ void store_d_query(const Backward& p, const Step& step, Accumulators<ROWS, COLUMNS>& d_query,
                                               Corner corner) {
-  const Sequence& sequence = step.task.sequence;
-  store_gradient<HEAD_SIZE, ceil_div(KEY_WIDTH, 64) * 64>(d_query, corner, p.scoring.scale, p.d_query, sequence.index,
-                                                          sequence.first_query + step.first_query, step.head,
-                                                          step.query_rows());
+  const int index = step.task.sequence.index, token = step.task.sequence.first_query + step.first_query;
+  const int head = step.head;
+  note_if_spoiled(p, d_query);
+  store_gradient<Data, HEAD_SIZE, ceil_div(KEY_WIDTH, 64) * 64>(
+      d_query, corner, p.scoring.scale, step.query_rows(), [&](int row) { return p.d_query.row(index, token + row, head); });
 }
 
-// The end of a task, for each of its WARPS. Between the splits of a group, the turn counts heads times warps.
+// The end of a task, for each of its WARPS. Between the splits of a group, the turn counts the warps that have added.
 template <int WARPS, class DKey, class DValue>
 __device__ __forceinline__ void finish_task(const Backward& p, const Task& task, DKey& d_key, Corner key_corner,
                                             DValue& d_value, Corner value_corner) {
-  const Sequence& sequence = task.sequence;
-  const int token = sequence.first_key + task.first_key, rows = task.key_rows(), head = task.key_head();
-  const bool adds = __shfl_sync(FULL_WARP, task.heads_before(), 0), ends = __shfl_sync(FULL_WARP, task.ends_group(), 0);
-  const i64 first = (KEY_OFFSETS ? 0 : i64(sequence.index) * p.batch.keys) + token;
-  float* sums = p.key_sums.row(head) + first * (KEY_SUMS + VALUE_SUMS);
-  const int own_rows = __shfl_sync(FULL_WARP, rows, 0);
-  const Sums<KEY_WIDTH> key_sums{sums, own_rows, KEY_SUMS};
-  const Sums<VALUE_WIDTH> value_sums{sums + rows * KEY_SUMS, own_rows, VALUE_SUMS};
-  if (GROUP > 1 && adds) {
-    while (load_and_acquire(p.key_turns + task.turn) < task.heads_before() * WARPS) sleep_briefly();
-    __syncwarp();
-    key_sums.add_into(d_key, key_corner), value_sums.add_into(d_value, value_corner);
-  }
-  if (GROUP > 1 && !ends) {
-    key_sums.store_from(d_key, key_corner), value_sums.store_from(d_value, value_corner);
-    __syncwarp();
-    if (fresh_thread() % 32 == 0) add_and_release(p.key_turns + task.turn, task.end_head - task.first_head);
+  const auto uniform = [](int value) { return __shfl_sync(FULL_WARP, value, 0); };
+  const int rows = uniform(task.key_rows());
+  const auto store_both = [&](auto type, auto key_row_at, auto value_row_at) {
+    using T = decltype(type);
+    store_gradient<T, HEAD_SIZE, KEY_WIDTH>(d_key, key_corner, p.scoring.scale, rows, key_row_at);
+    store_gradient<T, VALUE_SIZE, VALUE_WIDTH>(d_value, value_corner, p.scoring.dropout.scaled(1), rows, value_row_at);
+  };
+
+  note_if_spoiled(p, d_key), note_if_spoiled(p, d_value);
+  if (GROUP > 1 && uniform(p.stores_apart(task))) {
+    const auto row_at = [&](int row) { return p.key_sums_of(task, task.split, row); };
+    store_both(float(), row_at, [&](int row) { return row_at(row) + HEAD_SIZE; });
   } else {
-    const int index = sequence.index;
-    store_gradient<HEAD_SIZE, KEY_WIDTH>(d_key, key_corner, p.scoring.scale, p.d_key, index, token, head, rows);
-    const float gain = p.scoring.dropout.scaled(1);
-    store_gradient<VALUE_SIZE, VALUE_WIDTH>(d_value, value_corner, gain, p.d_value, index, token, head, rows);
+    const Sums<KEY_WIDTH> key_sums{p.key_sums_of(task, 0, 0), rows, KEY_SUMS};
+    const Sums<VALUE_WIDTH> value_sums{key_sums.tile + rows * KEY_SUMS, rows, VALUE_SUMS};
+    if (GROUP > 1 && uniform(task.split)) {
+      while (load_and_acquire(p.key_turns + task.turn) < task.split * WARPS) sleep_briefly();
+      __syncwarp();
+      key_sums.add_into(d_key, key_corner), value_sums.add_into(d_value, value_corner);
+    }
+    if (GROUP > 1 && !uniform(task.ends_group())) {
+      key_sums.store_from(d_key, key_corner), value_sums.store_from(d_value, value_corner);
+      __syncwarp();
+      if (fresh_thread() % 32 == 0) add_and_release(p.key_turns + task.turn, 1);
+    } else {
+      const int index = task.sequence.index, token = task.sequence.first_key + task.first_key, head = task.key_head();
+      store_both(Data(), [&](int row) { return p.d_key.row(index, token + row, head); },
+                 [&](int row) { return p.d_value.row(index, token + row, head); });
+    }
   }
   __syncwarp();
   d_key = {}, d_value = {};

@@ -73,10 +73,10 @@ struct Tasks {
     return {sequence, tiles, longest, ceil_div(sum, SAMPLES), 1, moves >= SAMPLES / 2};
   }
 
-  // So that no task has more than `limit` steps. The splits add up one after another, which takes about a step each.
-  __device__ Tasks& split(const Division& division, u32 limit) {
-    const u32 steps = longest * GROUP;
-    splits = greater<u32>(lesser<u32>(lesser<u32>(ceil_div(steps, limit), sqrtf(steps)), division.most_splits), 1);
+  // So that no task has more than `limit` steps. Splits that add up one after another take about a step each for that.
+  __device__ Tasks& split(const Backward& p, const Division& division, u32 limit) {
+    const u32 steps = longest * GROUP, useful = p.splits_are_apart ? steps : u32(sqrtf(steps));
+    splits = greater(lesser<u32>(lesser(ceil_div(steps, limit), useful), division.most_splits), 1u);
     return *this;
   }
 
@@ -92,7 +92,8 @@ struct Tasks {
     const int first_head = head * GROUP + GROUP * split / splits;
     const int end_head = head * GROUP + GROUP * (split + 1) / splits;
     const u32 turn = place + tile * KEY_HEADS + head;
-    return {sequence, int(tile * TILE_KEYS), first_head, end_head, HEAD_MASKS || slides, turn, weight};
+    return {sequence, int(tile * TILE_KEYS), first_head, end_head, int(split), int(splits),
+            HEAD_MASKS || slides, turn, weight};
   }
 };
 
@@ -141,7 +142,7 @@ __device__ inline void write_tasks(const Backward& p, const Division& division) 
   const u32 limit = greater<u32>(lesser<u64>(even, division.cached_steps), 1);
 
   for (int i = threadIdx.x; i < sequences; i += THREADS) {
-    const Tasks own = Tasks::of(p, i).split(division, limit);
+    const Tasks own = Tasks::of(p, i).split(p, division, limit);
     atomicAdd(&shared.bucket_sizes[own.bucket()], own.count());
   }
   __syncthreads();
@@ -149,14 +150,14 @@ __device__ inline void write_tasks(const Backward& p, const Division& division) 
   const u32 sorted = count <= 2 * division.sorted ? count : division.sorted, first_sorted = count - sorted;
   __syncthreads();
   if (threadIdx.x < 32) shared.bucket_sizes[lane] = end - size;
-  if (threadIdx.x == 0) list = {count, 0};
+  if (threadIdx.x == 0) list = {count, 0, false};
   __syncthreads();
 
   // Each lane finds the place of a sequence, and then the warp writes the tasks of one after another.
   constexpr int WARPS = THREADS / 32;
   for (int first = threadIdx.x / 32; first < sequences; first += THREADS) {
     const bool exists = first + lane * WARPS < sequences;
-    const Tasks own = Tasks::of(p, exists ? first + lane * WARPS : first).split(division, limit);
+    const Tasks own = Tasks::of(p, exists ? first + lane * WARPS : first).split(p, division, limit);
     const u32 own_place = exists ? atomicAdd(&shared.bucket_sizes[own.bucket()], own.count()) : 0;
     for (u32 left = __ballot_sync(FULL_WARP, exists); left; left &= left - 1) {
       const Tasks its = shuffle(own, __ffs(left) - 1);

@@ -19,10 +19,12 @@ PARALLEL_TASKS = 128
 CACHED_BYTES = 24 * 2**20
 """Of the queries, d_out and sums that one task goes through. With more, the next task misses the L2 cache."""
 MOST_SPLITS = 16
+APART_BYTES = 40 * 2**20
+"""If the splits' sums of dK and dV need no more, each has its own, and none waits for another."""
 SECTION_STEPS = 2
 """How far apart two tasks that take turns should start."""
-_MOST_SORTED, _TASK_INTS = 1024, 11
-_PREPARE_THREADS, _SINK_THREADS = 256, 1024
+_MOST_SORTED, _TASK_INTS = 1024, 13
+_PREPARE_THREADS, _FINISH_THREADS, _SINK_THREADS = 256, 512, 1024
 
 
 def _scratch(name: str, dtype: str, *shape: int) -> Layout:
@@ -74,11 +76,12 @@ def plan_backward(
         query_tiles, all_key_tiles = batch.queries // shape.queries + batch.entries, key_tiles + batch.sequences
     tasks = checks.within("the number of tiles of keys", all_key_tiles * key_heads * division["most_splits"], 0, LIMIT)
     key_sums, value_sums = (16 * ceil_div(size, 16) for size in (head_size, value_size))
-    split_keys = entries * batch.keys * (division["most_splits"] > 1)
+    splits, sums_of_head = division["most_splits"], entries * batch.keys * (key_sums + value_sums)
+    apart = bool(splits > 1 and not invariant and 4 * splits * key_heads * sums_of_head <= APART_BYTES)
     scratch = {
         "statistics": _scratch("statistics", "float32", 2, heads, tokens),
         "query_sums": _scratch("sums of dQ", "float32", heads, tokens * key_sums),
-        "key_sums": _scratch("sums of dK and dV", "float32", key_heads, split_keys * (key_sums + value_sums)),
+        "key_sums": _scratch("sums of dK and dV", "float32", splits if apart else 1, key_heads, sums_of_head * (splits > 1)),
         "query_turns": _scratch("turns at dQ", "int32", query_tiles * heads * shape.rounds),
         "key_turns": _scratch("turns at dK and dV", "int32", tasks),
         "list": _scratch("tasks", "int32", (tasks + 2 * division["sorted"]) * _TASK_INTS),
@@ -107,6 +110,7 @@ def plan_backward(
         **inputs,
         **{f"d_{name}": getattr(gradients, name) for name in ("query", "key", "value")},
         **scratch,
+        "splits_are_apart": int(apart),
     }
 
     key_blocks = entries * key_tiles * bool(batch.key_offsets or batch.lengths or batch.left_pads)
@@ -146,7 +150,19 @@ def plan_backward(
         shared_bytes=shape.shared_bytes,
         hopper_only=shape.on_wgmma,
     )
-    return [*summarize, prepare, differentiate, *_sinks(gpu, problem, gradients, scratch["statistics"], tokens)]
+    plans = [*summarize, prepare, differentiate]
+    if apart or problem.flashmask or min(problem.scoring.left, problem.scoring.right) < LIMIT:
+        finish = plan_launch(
+            gpu,
+            "attention/backward/finish.cu",
+            "finish",
+            {**constants, "MOST_SPLITS": splits},
+            {**fields, "given_d_out": gradients.out.elements(), "entries": entries},
+            thread_blocks=gpu.multiprocessors * has_work,
+            threads=_FINISH_THREADS,
+        )
+        plans.append(finish)
+    return [*plans, *_sinks(gpu, problem, gradients, scratch["statistics"], tokens)]
 
 
 def _sinks(gpu: Gpu, problem: Problem, gradients: Gradients, statistics: Layout, tokens: int) -> list[Plan]:
