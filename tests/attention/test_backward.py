@@ -67,6 +67,11 @@ FURTHER = {
     ),
     "Hopper, heads of 72": (90, Case(LONG, (3, 1), (72, 88), sinks=True, settings={"softcap": 2.0, "window": 150})),
     "Hopper, heads of 192": (90, Case(MIXED, (2, 1), (192, 128), "bfloat16", settings={"scale": -0.1})),
+    "Hopper, pairs, packed": (90, Case([(5, 3), (140, 400), (130, 70)], (2, 1), (192, 128), padding=5, sinks=True)),
+    "Hopper, pairs, documents": (
+        90,
+        Case([(300, 300)], (2, 1), (136, 256), form="batch", flashmask=documents(300, 9, 200), settings=ENCODER),
+    ),
     "Hopper, wide values": (90, Case([(70, 140)], (2, 1), (24, 136), settings=ENCODER)),
     "Hopper, sliding": (90, Case([(520, 520)], (4, 2), settings={"window": 70})),
     "Hopper, any order": (90, Case([(70, 520)], (1, 1), settings={"deterministic": False, **ENCODER})),
@@ -116,7 +121,7 @@ def test_wide_dtypes_on_the_host(dtype):
 @pytest.mark.parametrize("name", NAMES)
 def test_blocks_that_take_turns(backend, pretend, side_by_side, name):
     arch, case = ALL[name]
-    pretend(backend, arch, 3)
+    pretend(backend, arch, 4)
     case.check(backend)
 
 
@@ -232,7 +237,7 @@ WAITS = [
     wait("Hopper, heads of 256", "wait_for<2>(d_key),"),
     wait("Hopper, heads of 256", "wait_for<1>(d_value),"),
     wait("Hopper, heads of 256", "wait_for<1>(d_query[0]),"),
-    wait("Hopper, heads of 256", "wait_for<0>(d_query[ROUNDS - 1]);"),
+    wait("Hopper, heads of 256", "wait_for<0>(d_query[BLOCK_ROUNDS - 1]);"),
 ]
 
 

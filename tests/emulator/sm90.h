@@ -124,6 +124,16 @@ inline void load_bulk(void* to, const void* from, u32 bytes, Barrier& done) {
   commit_group(barrier_queue(&done));
 }
 
+inline void send_bulk(void* to, const void* from, u32 bytes, Barrier& done, u32 rank) {
+  // The source has to stay as it is until the copy has landed.
+  void* given = memcpy(__builtin_malloc(bytes), from, bytes);
+  Barrier& there = *address_in_block(&done, rank);
+  there.arrive_and_expect(bytes);
+  load_bulk(address_in_block(static_cast<u8*>(to), rank), from, bytes, there);
+  defer(barrier_queue(&there), [=] { memcmp(given, from, bytes) ? __builtin_trap() : __builtin_free(given); });
+  commit_group(barrier_queue(&there));
+}
+
 // It is read at one wait, and written at the other.
 inline void write_bulk(float* to, const float* from, u32 bytes, bool adds) {
   expect_bulk(to, from, bytes), touch(to), touch(to + bytes / 4 - 1);

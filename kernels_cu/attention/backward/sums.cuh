@@ -114,7 +114,8 @@ __device__ __forceinline__ void finish_task(const Backward& p, const Task& task,
 
   note_if_spoiled(p, d_key), note_if_spoiled(p, d_value);
   if (GROUP > 1 && uniform(p.stores_apart(task))) {
-    const auto row_at = [&](int row) { return p.key_sums_of(task, task.split, row); };
+    float* const first = p.key_sums_of(task, task.split, 0);
+    const auto row_at = [&](int row) { return first + row * (KEY_SUMS + VALUE_SUMS); };
     store_both(float(), row_at, [&](int row) { return row_at(row) + HEAD_SIZE; });
   } else {
     const Sums<KEY_WIDTH> key_sums{p.key_sums_of(task, 0, 0), rows, KEY_SUMS};

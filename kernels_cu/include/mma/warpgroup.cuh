@@ -54,13 +54,13 @@ __device__ void start_product(Accumulators<16, COLUMNS>& d, const Panels<COUNT, 
   wgmma_commit();
 }
 
-// Starts d = a^T b, for the 64 columns of `a` from `top` on, and those of `b` from `left` on.
-template <class T, int COLUMNS, int DEPTH, int A_ELEMENTS, int ELEMENTS>
+// Starts d = a^T b, or with ADD d += that, for the 64 columns of `a` from `top` on, and those of `b` from `left` on.
+template <class T, bool ADD = false, int COLUMNS, int DEPTH, int A_ELEMENTS, int ELEMENTS>
 __device__ void start_product_of_columns(Accumulators<16, COLUMNS>& d, const Panels<DEPTH, A_ELEMENTS>& a, u32 top,
                                          const Panels<DEPTH, ELEMENTS>& b, u32 left) {
   auto& sums = registers_of<COLUMNS>(d);
   wgmma_fence();
-  wgmma_transposed<T, false, true>(sums, describe(a, 0, top), describe(b, 0, left));
+  wgmma_transposed<T, ADD, true>(sums, describe(a, 0, top), describe(b, 0, left));
 #pragma unroll
   for (int k = 16; k < DEPTH; k += 16)
     wgmma_transposed<T, true, true>(sums, describe(a, k, top), describe(b, k, left));

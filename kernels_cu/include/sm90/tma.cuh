@@ -57,6 +57,15 @@ __device__ inline void load_bulk(void* to, const void* from, u32 bytes, Barrier&
                ::"r"(shared_address(to)), "l"(from), "r"(bytes), "r"(shared_address(&done)) : "memory");
 }
 
+// Starts a copy to the shared memory of another block of the cluster, which also counts as one arrival there. `to` and
+// `done` are given as this block's own. What threads have written to `from` needs a fence_for_wgmma first.
+__device__ inline void send_bulk(void* to, const void* from, u32 bytes, Barrier& done, u32 rank) {
+  asm volatile("mbarrier.arrive.expect_tx.shared::cluster.b64 _, [%3], %2;\n"
+               "cp.async.bulk.shared::cluster.shared::cta.mbarrier::complete_tx::bytes [%0], [%1], %2, [%3];"
+               ::"r"(address_in_block(to, rank)), "r"(shared_address(from)), "r"(bytes),
+               "r"(address_in_block(&done, rank)) : "memory");
+}
+
 // Starts a copy out of shared memory.
 __device__ inline void store_bulk(float* to, const float* from, u32 bytes) {
   asm volatile("cp.async.bulk.global.shared::cta.bulk_group [%0], [%1], %2;"

@@ -21,6 +21,8 @@ CACHED_BYTES = 24 * 2**20
 MOST_SPLITS = 16
 APART_BYTES = 40 * 2**20
 """If the splits' sums of dK and dV need no more, each has its own, and none waits for another."""
+LONG_KEYS = 128
+"""From this mean length on, pairs of blocks share the tasks of wide heads. Below it, one of the two is often idle."""
 SECTION_STEPS = 2
 """How far apart two tasks that take turns should start."""
 _MOST_SORTED, _TASK_INTS = 1024, 13
@@ -50,7 +52,7 @@ def _division(problem: Problem, shape: Shape, workers: int, invariant: bool) -> 
     (key_heads, head_size), value_size = problem.key.shape[2:], problem.value.shape[3]
     may_split = problem.key_heads == key_heads  # which it is not if each head has a mask of its own
     return {
-        "parallel": 0 if invariant else PARALLEL_TASKS,
+        "parallel": 0 if invariant else ceil_div(PARALLEL_TASKS, shape.cluster),
         "cached_steps": CACHED_BYTES // (shape.queries * (6 * head_size + 2 * value_size)),
         "most_splits": min(problem.group, MOST_SPLITS) if may_split else 1,
         "section_steps": SECTION_STEPS * workers,
@@ -66,8 +68,11 @@ def plan_backward(
     heads, head_size, key_heads, value_size = map(operator.index, (*problem.query.shape[2:], *problem.value.shape[2:]))
     inputs = {"query": problem.query, "key": problem.key, "value": problem.value, "d_out": d_out}
     mapped = {name: own for name, array in inputs.items() if (own := mappable(array))}
-    shape = shape_for(gpu, head_size, value_size, gpu.arch == 90 and not portable and len(mapped) == len(inputs))
-    division = _division(problem, shape, gpu.multiprocessors, invariant)
+    wgmma = gpu.arch == 90 and not portable and len(mapped) == len(inputs)
+    long = head_size > 128 and (invariant or batch.keys >= LONG_KEYS * (batch.sequences if batch.key_offsets else 1))
+    shape = shape_for(gpu, head_size, value_size, wgmma, bool(long))
+    workers = max(gpu.multiprocessors // shape.cluster, 1)
+    division = _division(problem, shape, workers, invariant)
 
     entries, key_tiles = problem.query.shape[0], ceil_div(batch.keys, shape.keys)
     tokens, query_tiles = entries * batch.queries, entries * ceil_div(batch.queries, shape.queries)
@@ -135,7 +140,7 @@ def plan_backward(
         scratch=(*scratch.values(), *[d_out] * (d_out.name not in (gradients.out.name, gradients.query.name))),
     )
     maps = {
-        f"{name}_map": TensorMap(array, (1, shape.keys if name in ("key", "value") else shape.queries, 1, 64))
+        f"{name}_map": TensorMap(array, (1, shape.block_keys if name in ("key", "value") else shape.queries, 1, 64))
         for name, array in mapped.items()
     }
     tiles = {"KEY_WIDTH": shape.key_width, "VALUE_WIDTH": shape.value_width, "STAGES": shape.stages}
@@ -145,8 +150,9 @@ def plan_backward(
         "differentiate",
         {**constants, **tiles, "VALUES_IN_SHARED": shape.values_in_shared, "SHARED_BYTES": shape.shared_bytes},
         {**fields, **maps} if shape.on_wgmma else fields,
-        thread_blocks=min(tasks, gpu.multiprocessors) * has_work,
+        thread_blocks=min(tasks, workers) * shape.cluster * has_work,
         threads=shape.threads,
+        cluster=shape.cluster,
         shared_bytes=shape.shared_bytes,
         hopper_only=shape.on_wgmma,
     )

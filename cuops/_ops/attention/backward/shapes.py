@@ -22,6 +22,12 @@ class Shape(NamedTuple):
     """The head size as the products see it."""
     value_width: int
     values_in_shared: bool = True
+    cluster: int = 1
+    """The blocks that share a task, each with a part of its keys."""
+
+    @property
+    def block_keys(self) -> int:
+        return self.keys // self.cluster
 
     @property
     def file(self) -> str:
@@ -38,11 +44,11 @@ class Shape(NamedTuple):
     @property
     def shared_bytes(self) -> int:
         key, value = (128 * ceil_div(width, 64) for width in (self.key_width, self.value_width))
-        keys = self.keys * key + (self.keys * value if self.values_in_shared else 1024)
+        keys = self.block_keys * key + (self.block_keys * value if self.values_in_shared else 1024)
         queries = self.stages * self.queries * (key + value + 8)
-        weights = self.keys * max(4 * self.queries, 128)
+        weights = self.block_keys * max(4 * self.queries, 128)
         if self.on_wgmma:
-            weights = weights * (2 if self.keys == 64 else 1) + 2 * 4 * _ROUND
+            weights = weights * (2 if self.block_keys == 64 else 1) * self.cluster + 2 * 4 * _ROUND // self.cluster
         return 1024 * ceil_div(keys + queries + weights, 1024) + _BOOKKEEPING
 
 
@@ -50,13 +56,14 @@ def _widths(choices: tuple[int, ...], head_size: int, value_size: int) -> tuple[
     return min(n for n in choices if n >= head_size), min(n for n in choices if n >= value_size)
 
 
-def _on_hopper(head_size: int, value_size: int) -> Shape:
+def _on_hopper(head_size: int, value_size: int, long: bool) -> Shape:
     widest = max(head_size, value_size)
     if widest <= 64:
         return Shape(True, 128, 128, 2, 64, 64)
     if widest <= 128:  # each consumer takes a panel of the keys for dQ, so there have to be two
         return Shape(True, 128, 64, 2, *_widths((80, 96, 128), head_size, value_size))
-    return Shape(True, 64, 64, 1, *_widths((128, 256), head_size, value_size))
+    cluster = 2 if long and head_size > 128 else 1
+    return Shape(True, 64 * cluster, 64, 1, *_widths((128, 256), head_size, value_size), cluster=cluster)
 
 
 _PORTABLE = (
@@ -73,9 +80,10 @@ def _suits_registers(shape: Shape) -> bool:
 
 
 @functools.cache
-def shape_for(gpu: Gpu, head_size: int, value_size: int, wgmma: bool) -> Shape:
+def shape_for(gpu: Gpu, head_size: int, value_size: int, wgmma: bool, long: bool) -> Shape:
+    """`long` is whether the sequences fill tiles of 128 keys."""
     if wgmma and max(head_size, value_size) <= 256:
-        return _on_hopper(head_size, value_size)
+        return _on_hopper(head_size, value_size, long)
     widths = _widths((32, 64, 128, 256, 512), head_size, value_size)
     shapes = [Shape(False, *tiles, *widths) for tiles in _PORTABLE]
     fitting = (shape for shape in shapes if _suits_registers(shape) and shape.shared_bytes <= gpu.shared_bytes)

@@ -23,6 +23,9 @@ template <bool IS_WIDE = WIDE> struct Consumer {
     return WIDE ? Corner{int(16 * warp), int(group * columns / 2)} : Corner{int(64 * group + 16 * warp), 0};
   }
 
+  // The same place among all of the task's keys.
+  __device__ static Corner in_task(Corner corner) { return {corner.top + int(place_in_pair()) * BLOCK_KEYS, corner.left}; }
+
   __device__ Corner corner_in_round() const {
     return STRIPS == 2 ? Corner{int(64 * group + 16 * warp), 0} : Corner{int(16 * warp), int(64 * group)};
   }
@@ -60,7 +63,10 @@ template <bool IS_WIDE = WIDE> struct Consumer {
     }
     if (flags & RAGGED_KEYS) {
       const Range seen = p.seen_keys(step.task.sequence);
-      clear_others(shared->keys, step.task.first_key, seen), clear_others(shared->values, step.task.first_key, seen);
+      const int top = step.task.first_key, own = place_in_pair();
+      clear_others(shared->keys, top + own * BLOCK_KEYS, seen);
+      clear_others(shared->values, top + own * BLOCK_KEYS, seen);
+      if (PAIRED) clear_others(shared->partners_keys(), top + !own * BLOCK_KEYS, seen);
     }
     meet();
   }
@@ -79,9 +85,9 @@ template <bool IS_WIDE = WIDE> struct Consumer {
     if (strip == 0) shared->d_out_ring.wait_until_filled(n);
     start_product_of_rows<Data, !DROPOUT>(d_probabilities, shared->values, top, shared->d_outs[stage], corner.left);
 
-    const StepOptions options(p.scoring, shared->steps[n], corner);
+    const StepOptions options(p.scoring, shared->steps[n], in_task(corner));
     HiddenQueries<16, STRIP> hidden;
-    if (flags & MASKED) hidden.find(p, shared->steps[n], flags, corner);
+    if (flags & MASKED) hidden.find(p, shared->steps[n], flags, in_task(corner));
     wait_for<1>(scores);
     if (flags & MASKED) find_probabilities(p.scoring, options, scores, lse, hidden, probabilities);
     else find_probabilities(p.scoring, options, scores, lse, NoneHidden(), probabilities);
@@ -102,11 +108,12 @@ template <bool IS_WIDE = WIDE> struct Consumer {
 
   // To the round's writer, or if no other task is left to add to it, to the result.
   __device__ __forceinline__ void hand_over(DQuery& d_query, u32 n, u32 flags, int round) {
-    const u32 number = n * ROUNDS + round, writer = number % WRITERS;
+    const u32 number = n * BLOCK_ROUNDS + round % BLOCK_ROUNDS, writer = number % WRITERS;
     const Corner corner = corner_in_round();
     const int rows = flags & RAGGED ? __shfl_sync(FULL_WARP, shared->steps[n].query_rows(), 0) : TILE_QUERIES;
-    const Sums<ROUND_COLUMNS> sums{shared->rounds[writer], rows, columns_of(round)};
-    Barrier& filled = shared->round_ring.wait_until_empty(number);
+    const Sums<ROUND_COLUMNS> sums{shared->rounds[writer % Shared::BUFFERS], rows, columns_of(round)};
+    Barrier& filled = shared->round_ring.filled[writer];
+    shared->wait_for_buffer(number);
     if (!(flags & COMPLETES)) {
       sums.store_from(d_query, corner);
       filled.arrive();
@@ -143,21 +150,29 @@ template <bool IS_WIDE = WIDE> struct Consumer {
     // Its 80 descriptors would otherwise be computed before the loop, and be spilled.
     shared = &locate_once(*shared), group = __shfl_sync(FULL_WARP, group, 0);
     Weights probabilities, d_scores;
-    DQuery d_query[ROUNDS];
+    DQuery d_query[BLOCK_ROUNDS];
+    const int first_round = place_in_pair();
     find_weights(n, flags, 0, probabilities, d_scores);
     meet();
+    if (PAIRED && fresh_thread() == 0)
+      send_bulk(&shared->partners_d_scores(n), &shared->d_scores(n), sizeof(shared->weights[0]), shared->received[n % 2],
+                partner());
     start_product<Data>(d_key, shared->d_scores(n), shared->queries[0], corner_in(KEY_WIDTH).left);
     start_product<Data>(d_value, shared->probabilities(n), shared->d_outs[0], corner_in(VALUE_WIDTH).left);
-    start_d_query(d_query[0], n, 0);
+    start_d_query(d_query[0], n, first_round);
     wait_for<2>(d_key), shared->query_ring.release(n);
     wait_for<1>(d_value), shared->d_out_ring.release(n);
-    if constexpr (ROUNDS == 2) {
+    if constexpr (IS_WIDE && PAIRED) {
+      shared->received[n % 2].wait(n / 2 % 2);
+      start_product_of_columns<Data, true>(d_query[0], shared->partners_d_scores(n), 0, shared->partners_keys(),
+                                           corner_in_round().left);
+    } else if constexpr (ROUNDS == 2) {
       start_d_query(d_query[1], n, 1);
       wait_for<1>(d_query[0]), hand_over(d_query[0], n, flags, 0);
     }
-    wait_for<0>(d_query[ROUNDS - 1]);
+    wait_for<0>(d_query[BLOCK_ROUNDS - 1]);
     if (flags & CLOSES) shared->key_ring.release(task);
-    hand_over(d_query[ROUNDS - 1], n, flags, ROUNDS - 1);
+    hand_over(d_query[BLOCK_ROUNDS - 1], n, flags, first_round + BLOCK_ROUNDS - 1);
   }
 
   __device__ __forceinline__ void run() {
@@ -170,8 +185,8 @@ template <bool IS_WIDE = WIDE> struct Consumer {
       if constexpr (IS_WIDE) take_wide_step(n, flags, task);
       else next = take_step(n, flags, task);
       if (flags & CLOSES) {
-        finish_task<CONSUMER_THREADS / 32>(p, Task(shared->steps[n].task), d_key, corner_in(KEY_WIDTH), d_value,
-                                           corner_in(VALUE_WIDTH));
+        finish_task<CLUSTER * CONSUMER_THREADS / 32>(p, shared->steps[n].task, d_key, in_task(corner_in(KEY_WIDTH)),
+                                                     d_value, in_task(corner_in(VALUE_WIDTH)));
         ++task;
       }
       if (WIDE || flags & CLOSES) next = wait_for_step(n + 1);

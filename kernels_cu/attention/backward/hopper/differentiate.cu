@@ -21,30 +21,40 @@
 static_assert(THREADS == CONSUMER_THREADS + 128);
 enum Job { SCHEDULER = CONSUMER_THREADS / 32, LOADER, FIRST_WRITER };
 
-extern "C" __global__ void __launch_bounds__(THREADS, 1) differentiate(const __grid_constant__ Params p) {
+// Neither block of a pair may end while the other still reaches into its shared memory.
+__device__ inline void leave_together() {
+  if (PAIRED) __syncwarp(), cluster_meet();
+}
+
+extern "C" __global__ void __launch_bounds__(THREADS, 1) __cluster_dims__(CLUSTER, 1, 1)
+    differentiate(const __grid_constant__ Params p) {
   Shared& shared = dynamic_shared<Shared>();
   if (threadIdx.x == 0) {
-    shared.step_ring.initialize(32, 32 + WRITERS);
+    shared.step_ring.initialize(place_in_pair() ? 1 : 32, PAIRED ? 2 * (1 + WRITERS) : 32 + WRITERS);
     shared.key_ring.initialize(1, CONSUMER_THREADS);
     shared.query_ring.initialize(1 + 32, CONSUMER_THREADS);  // the TMA's, and each lane's statistics
     shared.d_out_ring.initialize(1, CONSUMER_THREADS);
     shared.round_ring.initialize(CONSUMER_THREADS, 1);
     for (Barrier& fetched : shared.fetched) fetched.initialize(1);
+    for (Barrier& received : shared.received) received.initialize(1);
     publish_barriers();
     p.query_map.prefetch_map(), p.key_map.prefetch_map(), p.value_map.prefetch_map(), p.d_out_map.prefetch_map();
   }
   prefetch_parameters(static_cast<const Backward&>(p));
   __syncthreads();
+  if (PAIRED) cluster_meet();
   const u32 warp = uniform_warp();
   p.pdl.wait_and_release();
 
   if (warp < SCHEDULER) {
     grow_registers<240>();
     Consumer<>{p, &shared, warp / 4, warp % 4}.run();
+    leave_together();
   } else {
     shrink_registers<24>();
-    if (warp == SCHEDULER) schedule_steps(p, shared);
+    if (warp == SCHEDULER && place_in_pair() == 0) schedule_steps(p, shared);
     else if (warp == LOADER) load_tiles(p, shared);
-    else if (threadIdx.x % 32 == 0) write_sums(p, shared, warp - FIRST_WRITER);
+    else if (warp >= FIRST_WRITER && threadIdx.x % 32 == 0) write_sums(p, shared, warp - FIRST_WRITER);
+    leave_together();
   }
 }
