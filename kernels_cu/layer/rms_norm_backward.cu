@@ -14,7 +14,7 @@
 //   SUMS             whether d_weight is wanted
 //   AXES             the axes before the last
 //   WEIGHT_VEC       elements per access
-//   BLOCKS           that fit a multiprocessor
+//   BLOCKS           how many blocks have to fit a multiprocessor
 #include "include/axes.cuh"
 #include "include/numbers.cuh"
 #include "layer/row_team.cuh"
@@ -35,7 +35,17 @@ using Sums = Vec<float, VEC>[HELD];
 // The most floats of one access to `partials`, whose rows are as aligned as WIDTH is.
 constexpr int SUM_VEC = lesser(VEC, 4);
 
-// One row. Its share of d_weight goes to `sums`, or if that does not fit the registers, to the block's `partial`.
+// A block that walks many rows has no loads in flight while it sums up. So it fetches its next row into the L2 cache.
+__device__ inline void prefetch_row(const Params& p, i64 row) {
+  if (row >= p.rows || threadIdx.x % TEAM * VEC * sizeof(Data) % 128) return;
+  const Vec<u32, AXES> index = p.axes.index_of(row);
+  for_each_held(0, [&](int, int column) {
+    prefetch(row_at(p.d_out, index) + column), prefetch(row_at(p.x, index) + column);
+    if (ADDS) prefetch(row_at(p.d_sum, index) + column);
+  });
+}
+
+// Computes one row of d_x. Its share of d_weight goes to `sums`, or if that does not fit the registers, to `partial`.
 __device__ inline void differentiate(const Params& p, i64 row, float (&of_warp)[2][THREADS / 32], Sums& sums,
                                      float* partial) {
   const bool live = row < p.rows;  // spare threads stay for the shuffles, and touch no memory
@@ -65,6 +75,7 @@ __device__ inline void differentiate(const Params& p, i64 row, float (&of_warp)[
       for (int j = 0; j < VEC; ++j) totals[0] += value[j] * value[j], totals[1] += product[j] * value[j];
     });
   }
+  if (SUMS && FITS) prefetch_row(p, row + p.blocks * TEAMS);
   totals = sum_over_threads<TEAM>(totals, of_warp);
   const float scale = rsqrtf(totals[0] * (1.0f / WIDTH) + p.eps), along_x = totals[1] * (1.0f / WIDTH) * scale;
 

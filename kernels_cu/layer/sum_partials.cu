@@ -2,7 +2,7 @@
 //
 // Compiled in:
 //   Out, WIDTH   the type and the length of the sum
-//   COLUMNS      of a block, at most 32. Its threads share the rows
+//   COLUMNS      the columns of one block, at most 32. Its threads share the rows
 #include "include/numbers.cuh"
 
 struct Params {

@@ -13,10 +13,10 @@ from cuops._ops.layer.rows import as_rows, as_weight, row_fields, rows_like
 from cuops._runtime.fields import Fields
 from cuops._runtime.plan import Constants, Gpu, Plan, ceil_div, plan_launch
 
-_RESIDENT_THREADS = 768
-"""Of a multiprocessor, at least. Their loads fill the bandwidth of an H100, and further blocks only add partials."""
-_SUM_THREADS, _SUM_COLUMNS = 256, 8
-"""Eight floats are one sector of memory, and few columns to a block leave many threads to share the rows."""
+_RESIDENT_THREADS = 512
+"""The least threads for each multiprocessor. They fill the bandwidth of an H100, and more only add partial sums."""
+_SUM_THREADS, _SUM_COLUMNS = 1024, 32
+"""A warp reads one line of memory, and the warps of a block share the rows."""
 
 
 @dataclass(frozen=True, kw_only=True)
