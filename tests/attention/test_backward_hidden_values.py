@@ -69,7 +69,9 @@ def test_neighbours_in_a_packed_batch_without_a_mask(backend, pretend, monkeypat
 
 
 @pytest.mark.parametrize("name", ["key", "d_out"])
-@pytest.mark.parametrize("variant", ["Hopper, ALiBi, dropout", pytest.param("ALiBi, dropout", marks=pytest.mark.variant)])
+@pytest.mark.parametrize(
+    "variant", ["Hopper, ALiBi, dropout", pytest.param("ALiBi, dropout", marks=pytest.mark.variant)]
+)
 def test_repaired_row_keeps_its_bias_its_dropout_and_its_softcap(backend, pretend, variant, name):
     settings = ALL[variant][1].settings | DROPOUT | {"causal": True, "window": 12}
     arch, case = like(variant, [(2, 2), (40, 50)], sinks=False, settings=settings)

@@ -21,7 +21,7 @@ __device__ inline bool has_parts(const Params& p, const Task& task) {
   return p.stores_apart(task) && find_visible(p, task, {task.first_head, NEVER}).exists();
 }
 
-// Writes these rows of a task's dK and dV. So many threads share the work.
+// Writes these rows of a task's dK and dV. COUNT threads share the work.
 template <int COUNT> __device__ void add_parts(const Params& p, const Task& task, Range rows) {
   constexpr int VECTORS = (HEAD_SIZE + VALUE_SIZE) / 4;
   const Sequence& sequence = task.sequence;
@@ -40,7 +40,7 @@ template <int COUNT> __device__ void add_parts(const Params& p, const Task& task
   }
 }
 
-// Each of a group's splits stands for a share of the rows.
+// A block takes one split's task from the list, and adds up an equal share of the tile's rows.
 __device__ inline void add_all_parts(const Params& p, u32 tasks) {
   for (u32 i = blockIdx.x; i < tasks; i += gridDim.x) {
     const Task task = p.tasks()[i];

@@ -4,7 +4,7 @@
 //                   dV += P^T dO;  dK += dS^T Q;  dQ = its sums so far + dS K
 //
 // Both operands of each product come from shared memory. So the warps can divide each result in the way that takes the
-// fewest reads, and one loop serves every head size. The turn at dQ is the block's alone, which so needs no atomics.
+// fewest reads, and one loop serves every head size. A block has dQ to itself during its turn, and needs no atomics.
 //
 // Compiled in, beside the constants of the headers:
 //   STAGES             2 if the next queries are fetched during a whole step, or 1 if only during its last product
@@ -23,7 +23,7 @@ constexpr int WARPS = THREADS / 32;
 enum Duty { SCHEDULES, PASSES_TURN, TAKES_TURN };
 static_assert(ORDERED && ROUNDS == 1);
 
-// A warp's part of a matrix whose sizes are powers of two: about square. Of a small one, some warps have none.
+// A warp's part of a matrix whose sizes are powers of two. It is about square. A small matrix leaves warps idle.
 template <int ALL_ROWS, int ALL_COLUMNS> struct Part {
   static constexpr int AREA = greater(ALL_ROWS * ALL_COLUMNS / WARPS, 256);
   static constexpr int ROWS = greater(lesser(AREA >= 1024 ? 32 : 16, ALL_ROWS), AREA / ALL_COLUMNS);
@@ -32,7 +32,7 @@ template <int ALL_ROWS, int ALL_COLUMNS> struct Part {
 
   __device__ static bool exists(u32 warp) { return COUNT == WARPS || warp < COUNT; }
 
-  // For a warp without a part, it lies below the matrix.
+  // The corner of an idle warp lies below the matrix.
   __device__ static Corner corner(u32 warp) {
     return exists(warp) ? Corner{int(warp % DOWN * ROWS), int(warp / DOWN * COLUMNS)} : Corner{ALL_ROWS, 0};
   }
@@ -50,7 +50,7 @@ struct Shared {
   Panels<TILE_KEYS, 2 * TILE_QUERIES> weights;  // P^T, and beside it dS^T
   Statistics statistics[STAGES];
   Steps<4> steps;
-  bool is_first[2];  // at the step's dQ
+  bool is_first[2];  // whether the block is the first to add to a step's dQ
 };
 static_assert(sizeof(Shared) <= SHARED_BYTES);
 
@@ -97,7 +97,7 @@ struct Worker {
     shared.statistics[n % STAGES].fetch<THREADS>(p, step);
   }
 
-  // As `blocks_of` gives them, from global memory.
+  // Reads blocks of the values from global memory, in the form that `blocks_of` gives.
   __device__ auto distant_values(const Task& task, int first) const {
     return [&, first](int top, int depth) {
       Words words;

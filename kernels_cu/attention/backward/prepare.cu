@@ -1,8 +1,8 @@
-// All that comes before the main kernel of a backward pass. Its blocks have three jobs:
+// The kernel before the main one of a backward pass. Its blocks have three jobs:
 //
 //   The first            writes the list of tasks.
 //   Then `key_blocks`    zero the gradients of keys that belong to no sequence.
-//   The others           each take a tile of queries of one head: its statistics, and its first turn.
+//   The others           each take a tile of queries of one head, write its statistics, and set its first turn.
 //
 // Compiled in, beside the constants of the headers:
 //   COPIES_D_OUT   whether the main kernel cannot read d_out as it was given, and so reads a copy
@@ -12,7 +12,7 @@
 struct Params : Backward {
   View<const Data, 4> given_d_out;  // [sequence, token, head, element]
   View<const Data, 3> out;
-  View<const float, 3> lse, d_lse;  // the latter may be null
+  View<const float, 3> lse, d_lse;  // d_lse may be null
   View<float, 3> delta;             // for a caller who wants it, or null
   Division division;
   int key_blocks, query_tiles;
@@ -39,7 +39,7 @@ __device__ inline Vec<Data, 8> d_out_at(const Params& p, int sequence, int token
   return chunk;
 }
 
-// Of out and d_out, for so many rows from `token` on.
+// Computes the dot product of out and d_out for each of the `rows` rows from `token` on.
 __device__ inline void find_dot_products(const Params& p, int sequence, int token, int head, int rows, float* dots) {
   constexpr int LANES = VALUE_SIZE > 128 ? 32 : VALUE_SIZE > 64 ? 16 : 8, AT_ONCE = THREADS / LANES;
   constexpr int PASSES = ceil_div(TILE_QUERIES, AT_ONCE);

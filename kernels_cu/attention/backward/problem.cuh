@@ -16,24 +16,24 @@
 // Compiled in:
 //   Data, KEY_HEADS, GROUP, HEAD_SIZE, VALUE_SIZE, TILE_QUERIES, TILE_KEYS
 //   HEAD_MASKS   whether the heads of a group have FlashMasks of their own
-//   ROUNDS       the parts of a tile's dQ that have turns of their own
+//   ROUNDS       the number of parts of a tile's dQ, each of which has its own turn
 #pragma once
 #include "attention/flashmask.cuh"
 #include "attention/mask.cuh"
 #include "attention/softmax.cuh"
 
 constexpr int HEADS = KEY_HEADS * GROUP;
-// Of a row of float32 sums.
+// The lengths of the rows of float32 sums.
 constexpr int KEY_SUMS = ceil_div(HEAD_SIZE, 16) * 16, VALUE_SUMS = ceil_div(VALUE_SIZE, 16) * 16;
 
 struct Task {
   Sequence sequence;
   int first_key;
-  int first_head, end_head;  // of the queries: the whole group, or a *split* of it
-  int split, splits;         // which one of how many
-  u32 is_head_by_head;       // the order of its steps: see steps.cuh
+  int first_head, end_head;  // the query heads: a whole group, or a *split* of it
+  int split, splits;         // the number of this split, and how many the group has
+  u32 is_head_by_head;       // the order of its steps, which steps.cuh explains
   u32 turn;                  // which of `key_turns` the splits share
-  u32 weight;                // about its steps, and no less than those of a later tile of keys
+  u32 weight;                // an estimate of its steps, never below that of a later tile of keys
 
   __device__ Range keys() const { return {first_key, first_key + TILE_KEYS}; }
   __device__ int key_tile() const { return u32(first_key) / TILE_KEYS; }
@@ -101,7 +101,7 @@ struct Backward {
     return key_sums.row(split, task.key_head()) + (origin + task.first_key + row) * (KEY_SUMS + VALUE_SUMS);
   }
 
-  // Those with any key to see, or any query to be seen by. The other rows may hold NaN, and are read as zeros.
+  // The queries that see any key, and the keys that any query sees. Other rows may hold NaN, and are read as zeros.
   __device__ Range seeing_queries(const Sequence& sequence) const { return mask.queries_of(sequence, {0, NEVER}); }
   __device__ Range seen_keys(const Sequence& sequence) const { return mask.keys_of(sequence); }
 
@@ -116,7 +116,7 @@ struct Backward {
     return tiles.start(keys).more() ? tiles.first_key() / TILE_KEYS : -1;
   }
 
-  // Zeroes dK and dV for these tokens, which count from the start of the arrays. So many threads share the work.
+  // Zeroes dK and dV for these tokens, which count from the start of the arrays. COUNT threads share the work.
   template <int COUNT> __device__ void clear_keys(int sequence, Range tokens, int head) const {
     clear_rows<COUNT, HEAD_SIZE>(d_key, sequence, tokens, head);
     clear_rows<COUNT, VALUE_SIZE>(d_value, sequence, tokens, head);

@@ -82,7 +82,8 @@ template <Gradient KIND> struct GradientRow {
     const Data* value = p.value.row(sequence.index, sequence.first_key + pair.key, pair.head / GROUP);
     float score = 0, d_probability = 0;
     for (int i = lane(); i < HEAD_SIZE; i += 32) score += widen(query[i]) * widen(key[i]);
-    for (int i = lane(); KIND != D_VALUE && i < VALUE_SIZE; i += 32) d_probability += d_out_of(pair, i) * widen(value[i]);
+    if (KIND != D_VALUE)
+      for (int i = lane(); i < VALUE_SIZE; i += 32) d_probability += d_out_of(pair, i) * widen(value[i]);
     const auto add = [](float a, float b) { return a + b; };
     score = reduce_lanes<32>(score, add), d_probability = reduce_lanes<32>(d_probability, add);
 
@@ -101,7 +102,8 @@ template <Gradient KIND> struct GradientRow {
 
   __device__ __forceinline__ void redo_if_spoiled() const {
     const View<Data, 3>& gradient = KIND == D_QUERY ? p.d_query : KIND == D_KEY ? p.d_key : p.d_value;
-    Data* row = gradient.row(sequence.index, (KIND == D_QUERY ? sequence.first_query : sequence.first_key) + token, head);
+    const int origin = KIND == D_QUERY ? sequence.first_query : sequence.first_key;
+    Data* row = gradient.row(sequence.index, origin + token, head);
     bool is_spoiled = false;
     for (int i = lane(); i < SIZE; i += 32) is_spoiled |= !is_finite(widen(row[i]));
     if (!__ballot_sync(FULL_WARP, is_spoiled)) return;

@@ -1,13 +1,13 @@
-// From a warp's scores to P and dS. All are transposed: a row is a key, and a column a query. So P and dS are the left
-// operands of dV and dK just where they are, and a lane's rows stay the same keys for a whole task.
+// Turns a warp's scores into P and dS. All are transposed: a row is a key, and a column a query. So P and dS are the
+// left operands of dV and dK as they lie, and a lane's rows stay the same keys for a whole task.
 #pragma once
 #include "attention/backward/sums.cuh"
 
-// Of a tile of queries, in shared memory.
+// The LSE and delta of a tile of queries, in shared memory.
 struct alignas(16) Statistics {
   float lse[TILE_QUERIES], minus_delta[TILE_QUERIES];
 
-  // By asynchronous copies of so many threads. A row that is read as zeros has a P of 1, and adds nothing all the same.
+  // COUNT threads start asynchronous copies. A row that is read as zeros gets a P of 1, but still adds nothing.
   template <int COUNT> __device__ void fetch(const Backward& p, const Step& step) {
     const Range seeing = p.seeing_queries(step.task.sequence);
     const u32 token = p.token_of(step.task.sequence, step.first_query);
@@ -23,7 +23,7 @@ struct alignas(16) Statistics {
 
 // A number for each of a lane's columns.
 template <int COLUMNS> struct PerColumn : Vec<float, COLUMNS / 4> {
-  // `first` is that of the warp's first column.
+  // `first` points to the number for the warp's first column.
   __device__ __forceinline__ void read(const float* first) {
 #pragma unroll
     for (int i = 0; i < COLUMNS / 4; i += 2) {
@@ -32,7 +32,7 @@ template <int COLUMNS> struct PerColumn : Vec<float, COLUMNS / 4> {
     }
   }
 
-  // Without dropout, the product for dP starts from -delta, which so costs no subtraction.
+  // Without dropout, the product for dP starts from -delta, which saves the subtraction.
   template <int ROWS> __device__ __forceinline__ void fill(Accumulators<ROWS, COLUMNS>& matrix) const {
     matrix.for_each([&](float& own, int, int i) { own = this->element[i]; });
   }
@@ -77,8 +77,8 @@ struct StepOptions {
   }
 };
 
-// Gives what dropout keeps of P. It leaves in `scores` what dS is a multiple of: P times the slope of the softcap, with
-// the sign set where it is dropped.
+// Writes P, after dropout, to `probabilities`. It leaves in `scores` the factor that dS needs: P times the slope of the
+// softcap, with the sign bit set where dropout drops it.
 template <int ROWS, int COLUMNS, class IsHidden>
 __device__ __forceinline__ void find_probabilities(const Scoring& scoring, const StepOptions& options,
                                                    Accumulators<ROWS, COLUMNS>& scores, const PerColumn<COLUMNS>& lse,
@@ -104,7 +104,7 @@ __device__ __forceinline__ void find_probabilities(const Scoring& scoring, const
   }
 }
 
-// dP has -delta in it. With dropout it has not, and `minus_deltas` is that of the warp's first column.
+// Without dropout, dP includes -delta. With it, `minus_deltas` points to that of the warp's first column.
 template <int ROWS, int COLUMNS>
 __device__ __forceinline__ void find_d_scores(const Dropout& dropout, Accumulators<ROWS, COLUMNS>& scores,
                                               Accumulators<ROWS, COLUMNS>& d_probabilities, const float* minus_deltas,

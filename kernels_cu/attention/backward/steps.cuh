@@ -1,22 +1,22 @@
-// A block's way through its tasks, as one stream of steps.
+// Turns the tasks that a block draws into one stream of steps.
 //
 // A task takes its tiles of queries from the last to the first, and each for one head after another. Under the causal
-// rule, all tiles of keys so start at the same queries, and one that follows another never catches up with it.
+// rule, all tiles of keys then start at the same queries, and one that follows another never catches up with it.
 //
-// Under a sliding window, each starts a little later than the one before, and would come to the same queries a few
+// Under a sliding window, each tile starts a little later than the one before, and would reach the same queries a few
 // steps later for each head. By then they would have left the L2 cache. So there, and where heads have masks of their
 // own, a task goes *head by head* through all of its tiles.
 #pragma once
 #include "attention/backward/problem.cuh"
 
 enum StepFlag : u32 {
-  OPENS = 1,           // it is the first of its task
-  CLOSES = 2,          // or the last
-  FINISHED = 4,        // it is no step: the block has nothing left to do
+  OPENS = 1,           // the first step of its task
+  CLOSES = 2,          // the last step of its task
+  FINISHED = 4,        // not a step: the block has nothing left to do
   MASKED = 8,          // some query does not see some key
-  PARTLY_HIDDEN = 16,  // and that may be by the FlashMask
+  PARTLY_HIDDEN = 16,  // the FlashMask may hide some of those pairs
   RAGGED = 32,         // the tile of queries has rows that are to be read as zeros
-  RAGGED_KEYS = 64,    // so has that of keys, which this step opens
+  RAGGED_KEYS = 64,    // so has the tile of keys. Only set together with OPENS
   COMPLETES = 128,     // no later tile of keys adds to its dQ
 };
 
@@ -50,7 +50,7 @@ struct alignas(16) Step : Place {
   u32 flags;
   u32 distance;  // to the next tile of keys that adds to its dQ
   Task task;
-  Place next;  // in the task
+  Place next;  // the task's next step
 
   __device__ int query_rows() const { return query_tile(task.sequence, first_query).end - first_query; }
 };
@@ -82,7 +82,7 @@ template <u32 SIZE> struct Steps {
     __syncwarp();
   }
 
-  // Draws until a task has a step, and returns that. Those that have none are done here.
+  // Draws tasks until one has a step, and returns that step. It zeroes the gradients of the tasks that have none.
   __device__ __forceinline__ static Place draw(const Backward& p, Task& task) {
     TaskList& list = p.tasks();
     while (true) {

@@ -1,4 +1,4 @@
-// From a warp's part of a gradient to its float32 sums, or to the result.
+// Moves a warp's part of a gradient between its registers and the float32 sums, or stores it as the result.
 //
 // Compiled in:
 //   KEY_WIDTH, VALUE_WIDTH   the head sizes as the products see them, padded with zeros
@@ -11,7 +11,7 @@ struct Corner {
   int top, left;
 };
 
-// Of the COLUMNS from `left` on, those that a row of SIZE has. Mostly the compiler can tell.
+// How many of the COLUMNS from `left` on lie within a row of `size`. Without padding, that is known at compile time.
 template <int COLUMNS, int WIDTH> __device__ int columns_from(int left, int size) {
   return size >= WIDTH ? COLUMNS : size - left;
 }
@@ -80,7 +80,7 @@ __device__ __forceinline__ void note_if_spoiled(const Backward& p, Accumulators<
   if (!is_finite(sums[0] + sums[1] + (sums[2] + sums[3]))) p.tasks().is_spoiled = true;
 }
 
-// Stores a warp's part of a gradient, times `factor`. The block's part has so many rows, and row_at(row) finds each.
+// Stores a warp's part of a gradient, times `factor`. The whole tile has `rows` rows, and row_at(row) finds each.
 template <class T, int SIZE, int WIDTH, int ROWS, int COLUMNS, class RowAt>
 __device__ __forceinline__ void store_gradient(Accumulators<ROWS, COLUMNS>& matrix, Corner corner, float factor,
                                                int rows, RowAt row_at) {
@@ -96,11 +96,15 @@ __device__ __forceinline__ void store_d_query(const Backward& p, const Step& ste
   const int index = step.task.sequence.index, token = step.task.sequence.first_query + step.first_query;
   const int head = step.head;
   note_if_spoiled(p, d_query);
-  store_gradient<Data, HEAD_SIZE, ceil_div(KEY_WIDTH, 64) * 64>(
-      d_query, corner, p.scoring.scale, step.query_rows(), [&](int row) { return p.d_query.row(index, token + row, head); });
+  const auto row_at = [&](int row) { return p.d_query.row(index, token + row, head); };
+  constexpr int WIDTH = ceil_div(KEY_WIDTH, 64) * 64;
+  store_gradient<Data, HEAD_SIZE, WIDTH>(d_query, corner, p.scoring.scale, step.query_rows(), row_at);
 }
 
-// The end of a task, for each of its WARPS. Between the splits of a group, the turn counts the warps that have added.
+// Stores a task's dK and dV, and zeroes the registers. Each of the task's WARPS calls it.
+//
+// The splits of a group either store their parts apart, for finish.cu to add up, or add them one after another. In that
+// case their turn counts the warps that are done, and the last split writes the result.
 template <int WARPS, class DKey, class DValue>
 __device__ __forceinline__ void finish_task(const Backward& p, const Task& task, DKey& d_key, Corner key_corner,
                                             DValue& d_value, Corner value_corner) {

@@ -17,10 +17,10 @@
 
 struct Division {
   int parallel;      // the tasks that should be able to run side by side, or 0
-  int cached_steps;  // those whose queries and sums stay in the L2 cache
+  int cached_steps;  // the most steps whose queries and sums stay in the L2 cache
   int most_splits;
-  int section_steps;  // a section has about so many for each tile of keys
-  int sorted;         // the tasks at the end of the list. If there are at most twice as many, all are
+  int section_steps;  // about how many steps a section has for each tile of keys
+  int sorted;         // how many tasks at the end of the list are sorted. Up to twice as many are all sorted
 };
 
 __device__ inline int length_of(Range range) { return range.is_empty() ? 0 : range.end - range.first; }
@@ -47,18 +47,18 @@ __device__ inline Reach reach_of(const Backward& p, const Sequence& sequence, u3
 struct Tasks {
   Sequence sequence;
   u32 tiles;           // of keys
-  u32 longest, usual;  // the steps of a tile for one head
+  u32 longest, usual;  // the most steps of a tile for one head, and their mean
   u32 splits;
   u32 slides;  // whether later keys are mostly seen by later queries, as under a window
 
-  // Never fewer than for a later tile.
+  // Estimates a tile's steps for one head. A later tile never gets more, so sorting keeps the tiles in their order.
   __device__ static u32 weight_of(const Mask& mask, const Sequence& sequence, u32 tile) {
     const int first_key = tile * TILE_KEYS, first_query = mask.queries_of(sequence, {first_key, NEVER}).first;
     const u32 window = u32(mask.left) + u32(mask.right) + TILE_KEYS;
     return ceil_div<u32>(lesser<u32>(greater(sequence.queries - first_query, 0), window), TILE_QUERIES);
   }
 
-  // From a few tiles, the first and the last among them.
+  // Estimates them from a few tiles, which include the first and the last.
   __device__ static Tasks of(const Backward& p, int index) {
     constexpr u32 SAMPLES = 4;
     if (index >= p.batch.sequences) return {};
@@ -74,10 +74,11 @@ struct Tasks {
     return {sequence, tiles, longest, ceil_div(sum, SAMPLES), 1, moves >= SAMPLES / 2};
   }
 
-  // So that no task has more than `limit` steps. Splits that add up one after another take about a step each for that.
+  // Splits the groups so that no task has more than `limit` steps. Adding up in turn costs about a step for each split.
   __device__ Tasks& split(const Backward& p, const Division& division, u32 limit) {
     const u32 steps = longest * GROUP, useful = p.splits_are_apart ? steps : u32(sqrtf(steps));
-    splits = greater(lesser<u32>(lesser(ceil_div(steps, limit), useful), division.most_splits), 1u);
+    const u32 heads = greater(limit / greater(longest, 1u), 1u);
+    splits = greater(lesser<u32>(lesser(ceil_div<u32>(GROUP, heads), useful), division.most_splits), 1u);
     return *this;
   }
 
@@ -116,7 +117,7 @@ __device__ inline bool decreases_at(const Batch<>& batch, int i) {
          (KEY_OFFSETS && batch.key_offsets[i + 1] < batch.key_offsets[i]);
 }
 
-// Moves the `count` tasks that lie after their places into those, the heaviest first, and else in their order.
+// Moves `count` tasks from `first + count` on to `first` on, the heaviest first. Equal ones keep their order.
 __device__ inline void sort_tasks(TaskList& list, u32 first, u32 count, const u32* weights) {
   for (u32 i = threadIdx.x; i < count; i += THREADS) {
     const Task task = list[first + count + i];

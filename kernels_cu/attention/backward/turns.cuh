@@ -21,7 +21,7 @@ struct Turn {
       : counter(p.turns_of(step.task.sequence, step.head, step.first_query) + round),
         own(step.task.key_tile()), distance(step.distance), is_last(step.flags & COMPLETES) {}
 
-  // For one thread.
+  // Waits until this task may add. One thread calls it.
   __device__ void take() {
     for (;; sleep_briefly()) {
       const u32 value = load_and_acquire(counter);

@@ -16,13 +16,16 @@ from cuops._ops.attention.problem import Batch, Gradients, Problem, check_rows
 
 
 def backward_arguments(*indices: Argument) -> tuple[Argument, ...]:
-    """Those of a backward op whose forward op has these between its values and its sinks."""
+    """The arguments of a backward op. `indices` are those that its forward op has between the values and the sinks."""
     arrays = [read(name) for name in ("d_out", "query", "key", "value", "out", "lse")]
     return (*arrays, *indices, read("sinks", optional=True), read("d_lse", optional=True))
 
 
 def example_arrays(inputs: Inputs) -> tuple[dict[str, Any], tuple[str, ...]]:
-    """Up to the LSE, and the names of those that have to be aligned. The result is as if of a longer run of keys."""
+    """Returns example arguments up to the LSE, and the names of those that have to be aligned.
+
+    `out` and `lse` are random, as if they came from a longer run of keys.
+    """
     counts = {"d_out": 2, "query": 2, "key": 1, "value": 1, "out": 2}
     arrays = {name: inputs.normal(inputs.tokens, count, 64, dtype="float16") for name, count in counts.items()}
     return {**arrays, "lse": 3 + abs(inputs.normal(inputs.tokens, 2, dtype="float32"))}, tuple(counts)[1:]
@@ -30,7 +33,7 @@ def example_arrays(inputs: Inputs) -> tuple[dict[str, Any], tuple[str, ...]]:
 
 @dataclass(frozen=True, kw_only=True)
 class Differentiable(AttentionBase):
-    """Of the ops that have a backward pass, and of those passes, which take the same settings."""
+    """The base of the ops that have a backward pass, and of those passes. Both take the same settings."""
 
     deterministic: bool = True
 
@@ -45,7 +48,7 @@ class AttentionBackwardBase(Differentiable):
         *("scale", "causal", "window", "softcap", "batch_invariant", "portable", "deterministic"),
         *("_flash_version", "_own_results"),
     )
-    """Those that it takes over from its forward op."""
+    """The settings that it takes over from its forward op."""
 
     def _backward_job(
         self,

@@ -11,9 +11,9 @@ from cuops._ops.attention.backward.base import AttentionBackwardBase, Differenti
 
 
 class WithGradient(Differentiable):
-    """Of an op whose arguments are a query, keys and values, indices and sinks, and later `return_lse`.
+    """The base of an op whose arguments are a query, keys, values, indices and sinks, and later `return_lse`.
 
-    Its backward op takes those after that one too.
+    The arguments after `return_lse` are passed on to the backward op.
     """
 
     _GRADIENT = Gradient(("query", "key", "value", "sinks"))

@@ -15,29 +15,29 @@ from cuops._runtime.fields import Fields, Int, TensorMap, ints
 from cuops._runtime.plan import Constants, Gpu, Plan, ceil_div, plan_launch
 
 PARALLEL_TASKS = 128
-"""Groups are split so that no task has more than this part of all steps. It decides bits, so it is no GPU's own."""
+"""Groups are split so that this many tasks can share the steps. It affects the bits, so it is the same on every GPU."""
 CACHED_BYTES = 24 * 2**20
-"""Of the queries, d_out and sums that one task goes through. With more, the next task misses the L2 cache."""
+"""The most queries, d_out and sums that one task should go through. With more, the next task misses the L2 cache."""
 MOST_SPLITS = 16
 APART_BYTES = 40 * 2**20
 """If the splits' sums of dK and dV need no more, each has its own, and none waits for another."""
 LONG_KEYS = 128
 """From this mean length on, pairs of blocks share the tasks of wide heads. Below it, one of the two is often idle."""
 SECTION_STEPS = 2
-"""How far apart two tasks that take turns should start."""
+"""How many steps apart two tasks that take turns should start."""
 _MOST_SORTED, _TASK_INTS = 1024, 13
 _PREPARE_THREADS, _FINISH_THREADS, _SINK_THREADS = 256, 512, 1024
 
 
 def _scratch(name: str, dtype: str, *shape: int) -> Layout:
-    """Never empty, so that it has an address."""
+    """A scratch array that is never empty, so that it has an address."""
     return Layout.new(name, dtype, (*shape[:-1], shape[-1] + 16))
 
 
 def _readable_d_out(gradients: Gradients) -> Layout:
-    """d_out itself, if its rows suit the TMA. Or else the place for a copy, which if it fits is that of dQ.
+    """Returns d_out itself if its rows suit the TMA, and else the place for a copy.
 
-    A tile of dQ is written only after the last step that reads its d_out.
+    The copy lies in dQ if it fits there. A tile of dQ is written only after the last step that reads its d_out.
     """
     d_out: Layout = gradients.out
     if d_out.strides[-1] == 1 and (own := mappable(d_out)) and own.width == 8:
@@ -50,7 +50,7 @@ def _readable_d_out(gradients: Gradients) -> Layout:
 
 def _division(problem: Problem, shape: Shape, workers: int, invariant: bool) -> dict[str, int]:
     (key_heads, head_size), value_size = problem.key.shape[2:], problem.value.shape[3]
-    may_split = problem.key_heads == key_heads  # which it is not if each head has a mask of its own
+    may_split = problem.key_heads == key_heads  # they differ if each head has a mask of its own
     return {
         "parallel": 0 if invariant else ceil_div(PARALLEL_TASKS, shape.cluster),
         "cached_steps": CACHED_BYTES // (shape.queries * (6 * head_size + 2 * value_size)),
@@ -86,7 +86,9 @@ def plan_backward(
     scratch = {
         "statistics": _scratch("statistics", "float32", 2, heads, tokens),
         "query_sums": _scratch("sums of dQ", "float32", heads, tokens * key_sums),
-        "key_sums": _scratch("sums of dK and dV", "float32", splits if apart else 1, key_heads, sums_of_head * (splits > 1)),
+        "key_sums": _scratch(
+            "sums of dK and dV", "float32", splits if apart else 1, key_heads, sums_of_head * (splits > 1)
+        ),
         "query_turns": _scratch("turns at dQ", "int32", query_tiles * heads * shape.rounds),
         "key_turns": _scratch("turns at dK and dV", "int32", tasks),
         "list": _scratch("tasks", "int32", (tasks + 2 * division["sorted"]) * _TASK_INTS),

@@ -39,7 +39,7 @@ def attention_backward(problem: Problem, gradients: Gradients) -> None:
 
 
 def _add_gradients(problem: Problem, sums: Gradients, sequence: Extent, top: int, bottom: int) -> None:
-    """Of the queries [top, bottom) of a sequence. Arrays are `[key head, head of its group, token, ...]` here."""
+    """Adds the terms of a sequence's queries [top, bottom). Arrays are `[key head, head in group, token, ...]` here."""
     real, key_heads, softcap = sums.key.dtype.type, problem.key.shape[2], problem.scoring.softcap
     rows, scale = (
         (sequence.entry, slice(sequence.first_query + top, sequence.first_query + bottom)),

@@ -70,11 +70,11 @@ _PORTABLE = (
     *[(keys, queries, stages) for keys, queries in ((128, 128), (128, 64), (64, 64), (64, 32)) for stages in (2, 1)],
     *((32, 32, 2), (32, 32, 1), (32, 16, 1), (16, 16, 1)),
 )
-"""Keys, queries and stages, the fastest first."""
+"""The portable kernel's choices of keys, queries and stages, the fastest first."""
 
 
 def _suits_registers(shape: Shape) -> bool:
-    """A thread holds its part of dK and dV, and either of the scores and dP, or of dQ."""
+    """A thread holds its part of dK and dV throughout. Beside that it holds either the scores and dP, or dQ."""
     lasting = shape.keys * (shape.key_width + shape.value_width)
     return lasting + shape.queries * max(2 * shape.keys, shape.key_width) <= 192 * shape.threads and lasting <= 2**15
 

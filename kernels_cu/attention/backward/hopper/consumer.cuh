@@ -4,27 +4,27 @@
 
 // It is a template so that the products of the other kind of shape are not compiled.
 template <bool IS_WIDE = WIDE> struct Consumer {
-  // The scores come in *strips* of so many queries, which is what the registers hold.
+  // The scores come in *strips* of as many queries as the registers hold.
   static constexpr int STRIP = WIDE ? 32 : 64, STRIPS = WIDE ? 1 : TILE_QUERIES / STRIP;
   using Weights = LeftOperand<16, STRIP>;
   using DQuery = Accumulators<16, 64>;
 
   const Params& p;
   Shared* shared;
-  u32 group, warp;  // the latter within the former
+  u32 group, warp;  // the warpgroup, and the warp within it
 
   Accumulators<16, KEY_WIDTH / (WIDE ? 2 : 1)> d_key;
   Accumulators<16, VALUE_WIDTH / (WIDE ? 2 : 1)> d_value;
   // While products run, other reads of shared memory take hundreds of cycles. So these are read between products.
   PerColumn<STRIP> lse, minus_delta;
 
-  // Of this warp's part of a matrix with a row for each key.
+  // The corner of this warp's part of a matrix that has a row for each of the block's keys.
   __device__ Corner corner_in(int columns) const {
     return WIDE ? Corner{int(16 * warp), int(group * columns / 2)} : Corner{int(64 * group + 16 * warp), 0};
   }
 
   // The same place among all of the task's keys.
-  __device__ static Corner in_task(Corner corner) { return {corner.top + int(place_in_pair()) * BLOCK_KEYS, corner.left}; }
+  __device__ static Corner in_task(Corner own) { return {own.top + int(place_in_pair()) * BLOCK_KEYS, own.left}; }
 
   __device__ Corner corner_in_round() const {
     return STRIPS == 2 ? Corner{int(64 * group + 16 * warp), 0} : Corner{int(16 * warp), int(64 * group)};
@@ -38,7 +38,7 @@ template <bool IS_WIDE = WIDE> struct Consumer {
     minus_delta.read(statistics.minus_delta + left), lse.read(statistics.lse + left);
   }
 
-  // Returns its flags.
+  // Returns the step's flags.
   __device__ __forceinline__ u32 wait_for_step(u32 n) {
     shared->query_ring.wait_until_filled(n);
     return __shfl_sync(FULL_WARP, shared->steps[n].flags, 0);
@@ -71,7 +71,7 @@ template <bool IS_WIDE = WIDE> struct Consumer {
     meet();
   }
 
-  // Leaves a strip of dS^T in shared memory too. If WIDE it does the same with P^T, and else it starts dV from that.
+  // Computes a strip of P^T and dS^T, and stores dS^T in shared memory. It stores P^T too if WIDE, and else starts dV.
   __device__ __forceinline__ void find_weights(u32 n, u32 flags, int strip, Weights& probabilities, Weights& d_scores) {
     const u32 stage = n % STAGES, top = WIDE ? 0 : 64 * group;
     const Corner corner{corner_in(TILE_QUERIES).top, corner_in(TILE_QUERIES).left + strip * STRIP};
@@ -106,7 +106,7 @@ template <bool IS_WIDE = WIDE> struct Consumer {
                                    round * ROUND_COLUMNS + corner_in_round().left);
   }
 
-  // To the round's writer, or if no other task is left to add to it, to the result.
+  // Gives a round of dQ to its writer. If no other task is left to add to it, this stores the result instead.
   __device__ __forceinline__ void hand_over(DQuery& d_query, u32 n, u32 flags, int round) {
     const u32 number = n * BLOCK_ROUNDS + round % BLOCK_ROUNDS, writer = number % WRITERS;
     const Corner corner = corner_in_round();
@@ -126,7 +126,7 @@ template <bool IS_WIDE = WIDE> struct Consumer {
     __syncwarp();
   }
 
-  // Returns the flags of the task's next step, if there is one. It has time to wait for those under its last products.
+  // Returns the flags of the task's next step, if there is one. It waits for them while its last products run.
   __device__ __forceinline__ u32 take_step(u32 n, u32 flags, u32 task) {
     const auto& queries = shared->queries[n % STAGES];
     Weights probabilities[STRIPS], d_scores[STRIPS];
@@ -145,7 +145,7 @@ template <bool IS_WIDE = WIDE> struct Consumer {
     return next;
   }
 
-  // It has one stage, so dQ comes last, and the next queries and d_out arrive meanwhile.
+  // A WIDE shape has one stage, so dQ comes last, and the next queries and d_out arrive meanwhile.
   __device__ __forceinline__ void take_wide_step(u32 n, u32 flags, u32 task) {
     // Its 80 descriptors would otherwise be computed before the loop, and be spilled.
     shared = &locate_once(*shared), group = __shfl_sync(FULL_WARP, group, 0);
@@ -155,8 +155,8 @@ template <bool IS_WIDE = WIDE> struct Consumer {
     find_weights(n, flags, 0, probabilities, d_scores);
     meet();
     if (PAIRED && fresh_thread() == 0)
-      send_bulk(&shared->partners_d_scores(n), &shared->d_scores(n), sizeof(shared->weights[0]), shared->received[n % 2],
-                partner());
+      send_bulk(&shared->partners_d_scores(n), &shared->d_scores(n), sizeof(shared->d_scores(n)),
+                shared->received[n % 2], partner());
     start_product<Data>(d_key, shared->d_scores(n), shared->queries[0], corner_in(KEY_WIDTH).left);
     start_product<Data>(d_value, shared->probabilities(n), shared->d_outs[0], corner_in(VALUE_WIDTH).left);
     start_d_query(d_query[0], n, first_round);

@@ -9,7 +9,10 @@
 // P and dS feed dV and dK from the registers where they are made. dQ sums over the keys of both warpgroups, so dS goes
 // through shared memory as well, and the two meet once in a step.
 //
-// With heads of more than 128, P goes through shared memory too, and dQ comes last. See WIDE in pipeline.cuh.
+// With heads of more than 128, P goes through shared memory too, and dQ comes last. See WIDE in pipeline.cuh. A block
+// then has only 64 keys, and would send twice as many bytes of dQ through the L2 cache for the same arithmetic. So
+// unless the sequences are short, a *pair* of blocks shares a task of 128 keys. The two send each other their dS, and
+// each computes half of dQ's columns from the keys of both.
 //
 // The third warpgroup has a job for each of its warps. The *scheduler* finds the steps, and the *loader* has the TMA
 // fetch their tiles. Two *writers* take the consumers' dQ in turn, wait until it is this task's turn at the sums, and

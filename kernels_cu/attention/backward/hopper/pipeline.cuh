@@ -1,8 +1,8 @@
 // What passes between the warps of a block through shared memory. differentiate.cu explains the pipeline.
 //
 // Compiled in:
-//   STAGES   the tiles of queries, and as many of d_out, that are held at once
-//   CLUSTER  2 if a pair of blocks shares each task, or else 1
+//   STAGES    the tiles of queries, and as many of d_out, that are held at once
+//   CLUSTER   2 if a pair of blocks shares each task, or else 1
 //   SHARED_BYTES
 #pragma once
 #include "attention/backward/scores.cuh"
@@ -35,7 +35,7 @@ __device__ inline u32 partner() { return cluster_rank() ^ 1; }
 constexpr int ROUND_COLUMNS = 2 * 64 * 64 / TILE_QUERIES;
 static_assert(ROUNDS == ceil_div(KEY_WIDTH, ROUND_COLUMNS) && ROUNDS <= WRITERS);
 
-// Those of a round that a head has. In global memory, a tile's sums lie round after round.
+// How many of a round's columns lie within the head. In global memory, a tile's sums lie round after round.
 __device__ constexpr int columns_of(int round) { return lesser(KEY_SUMS - round * ROUND_COLUMNS, ROUND_COLUMNS); }
 
 struct Shared {
@@ -45,8 +45,8 @@ struct Shared {
   Panels<BLOCK_KEYS, VALUE_WIDTH> values;
   Panels<TILE_QUERIES, KEY_WIDTH> queries[STAGES];
   Panels<TILE_QUERIES, VALUE_WIDTH> d_outs[STAGES];
-  // A warpgroup may be a step ahead of the other, so there are two of dS^T. If WIDE, two of P^T follow. If PAIRED, so do
-  // two of the partner's dS^T, and the columns of its keys that this block's round needs.
+  // A warpgroup may be a step ahead of the other, so there are two of dS^T. If WIDE, two of P^T follow. If PAIRED, so
+  // do two of the partner's dS^T, and the columns of its keys that this block's round needs.
   Panels<BLOCK_KEYS, TILE_QUERIES> weights[PAIRED ? 8 : WIDE ? 4 : 2];
   float rounds[BUFFERS][TILE_QUERIES * ROUND_COLUMNS];
   Statistics statistics[STAGES];  // they arrive with the queries
@@ -56,7 +56,7 @@ struct Shared {
   Ring<1> key_ring;
   Ring<STAGES> query_ring, d_out_ring;
   Ring<WRITERS> round_ring;  // from the consumers to the writers
-  // For a round that completes its sums: that the writer has put those into its buffer, or that there are none.
+  // For a round that completes its sums: says that the writer has fetched them into its buffer, or that there are none.
   Barrier fetched[WRITERS];
   bool has_sums[WRITERS];
   Barrier received[2];  // the partner's dS^T

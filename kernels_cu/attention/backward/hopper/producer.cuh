@@ -14,7 +14,8 @@ __device__ __forceinline__ void for_each_box(const Tile&, const Sequence& sequen
 template <class Tile>
 __device__ __forceinline__ void fetch(Tile& tile, const TensorMap<4>& map, Barrier& filled, const Sequence& sequence,
                                       int token, int head, int left = 0) {
-  for_each_box(tile, sequence, token, head, left, [&](int panel, auto at) { map.copy(tile.chunks[panel], filled, at); });
+  const auto copy = [&](int panel, auto at) { map.copy(tile.chunks[panel], filled, at); };
+  for_each_box(tile, sequence, token, head, left, copy);
 }
 
 template <class Tile>
@@ -75,8 +76,8 @@ __device__ __forceinline__ void load_tiles(const Params& p, Shared& shared) {
         keys.arrive_and_expect(sizeof(shared.keys) + sizeof(shared.values) + PAIRED * sizeof(shared.partners_keys()));
         fetch(shared.keys, p.key_map, keys, sequence, first + own * BLOCK_KEYS, head);
         fetch(shared.values, p.value_map, keys, sequence, first + own * BLOCK_KEYS, head);
-        if (PAIRED)
-          fetch(shared.partners_keys(), p.key_map, keys, sequence, first + !own * BLOCK_KEYS, head, own * ROUND_COLUMNS);
+        const int partners_first = first + (1 - own) * BLOCK_KEYS;
+        if (PAIRED) fetch(shared.partners_keys(), p.key_map, keys, sequence, partners_first, head, own * ROUND_COLUMNS);
       }
     }
     __syncwarp();
@@ -84,7 +85,7 @@ __device__ __forceinline__ void load_tiles(const Params& p, Shared& shared) {
   }
 }
 
-// One thread, which has every other round. Most of its time goes to waiting: for the turn, and for its additions.
+// A writer is one thread, and takes every other round. It mostly waits: for the turn, and for its additions.
 __device__ __forceinline__ void write_sums(const Params& p, Shared& shared, u32 writer) {
   float* buffer = shared.rounds[writer % Shared::BUFFERS];
   Barrier& fetched = shared.fetched[writer];
@@ -127,6 +128,6 @@ __device__ __forceinline__ void write_sums(const Params& p, Shared& shared, u32 
     if (turn.is_last) continue;
     wait_for_bulk_writes();
     fence_for_bulk();
-    turn.pass();  // whose release is needed even now: other blocks may not yet see what this thread does
+    turn.pass();  // with a release even now, since other blocks may not yet see the writes that this thread sees
   }
 }
