@@ -85,6 +85,12 @@ NAMES = [*VARIANTS, *[pytest.param(name, marks=pytest.mark.variant) for name in 
 ON_KERNELS = ["emulator", pytest.param("cupy", marks=pytest.mark.gpu)]
 
 
+@pytest.fixture(autouse=True)
+def without_repair(monkeypatch):
+    """A missing wait shows as NaN, and the last kernel would compute those rows again."""
+    monkeypatch.setattr(plan, "_hides_pairs", lambda problem: False)
+
+
 @pytest.fixture
 def side_by_side(monkeypatch):
     """Under the emulator, the main kernel's blocks run at once, and so have to wait for each other. Warps drift."""
@@ -236,7 +242,9 @@ WAITS = [
     wait("Hopper, packed", "wait_for<0>(d_key), wait_for<0>(d_value),"),
     wait("Hopper, heads of 256", "wait_for<2>(d_key),"),
     wait("Hopper, heads of 256", "wait_for<1>(d_value),"),
-    wait("Hopper, heads of 256", "wait_for<1>(d_query[0]),"),
+    wait("Hopper, heads of 192", "wait_for<1>(d_query[0]),"),
+    wait("Hopper, pairs, packed", "shared->received[n % 2].wait(n / 2 % 2);"),
+    wait("Hopper, pairs, packed", "number + WRITERS - BUFFERS", "number"),
     wait("Hopper, heads of 256", "wait_for<0>(d_query[BLOCK_ROUNDS - 1]);"),
 ]
 
@@ -245,7 +253,7 @@ WAITS = [
 def test_emulator_notices_a_missing_wait(emulator_backend, pretend, plant, side_by_side, monkeypatch, name, old, new):
     arch, case = ALL[name]
     split_groups(monkeypatch, "in turn")
-    pretend(emulator_backend, arch, 3)
+    pretend(emulator_backend, arch, 4 if "pairs" in name else 3)
     plant(old, new)
     with pytest.raises(AssertionError, match=r"rows are wrong|differentiate on"):
         for emulator_backend.backwards in (False, True):

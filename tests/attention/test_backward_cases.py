@@ -8,7 +8,7 @@ import pytest
 import samples
 from backends import assert_same_bits
 from gradient_oracle import Case
-from test_backward import ALL, ON_KERNELS, like
+from test_backward import ALL, ON_KERNELS, like, without_repair  # noqa: F401 (a fixture)
 
 import cuops
 from cuops._core.plannable import _checked

@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 from test_backward import ALL, DROPOUT, ON_KERNELS, documents, like, split_groups
 
-pytestmark = pytest.mark.parametrize("backend", ["numpy", *ON_KERNELS], indirect=True)
+on_each_path = pytest.mark.parametrize("backend", ["numpy", *ON_KERNELS], indirect=True)
 each_input = pytest.mark.parametrize("name", ["query", "key", "value", "d_out"])
 
 
@@ -42,6 +42,7 @@ def check(backend, case, name, token, bad):
     case.assert_close(gradients)
 
 
+@on_each_path
 @each_input
 @pytest.mark.parametrize("arch", [80, 90])
 def test_one_document_does_not_spoil_another(backend, pretend, arch, name):
@@ -50,6 +51,7 @@ def test_one_document_does_not_spoil_another(backend, pretend, arch, name):
     check(backend, case, name, 20, np.nan)
 
 
+@on_each_path
 @each_input
 @pytest.mark.parametrize(("variant", "way"), [("packed", "in turn"), ("Hopper, packed", "apart")])
 def test_causal_window(backend, pretend, monkeypatch, variant, way, name):
@@ -59,6 +61,7 @@ def test_causal_window(backend, pretend, monkeypatch, variant, way, name):
     check(backend, case, name, 25, np.inf)
 
 
+@on_each_path
 @each_input
 @pytest.mark.parametrize("variant", ["packed", "Hopper, packed"])
 def test_neighbours_in_a_packed_batch_without_a_mask(backend, pretend, monkeypatch, variant, name):
@@ -68,6 +71,7 @@ def test_neighbours_in_a_packed_batch_without_a_mask(backend, pretend, monkeypat
     check(backend, case, name, 5, np.nan)
 
 
+@on_each_path
 @pytest.mark.parametrize("name", ["key", "d_out"])
 @pytest.mark.parametrize(
     "variant", ["Hopper, ALiBi, dropout", pytest.param("ALiBi, dropout", marks=pytest.mark.variant)]
@@ -79,6 +83,7 @@ def test_repaired_row_keeps_its_bias_its_dropout_and_its_softcap(backend, preten
     check(backend, case, name, 25, np.nan)
 
 
+@on_each_path
 @each_input
 def test_heads_with_masks_of_their_own(backend, pretend, name):
     masks = np.concatenate([documents(40, 9, 30), documents(40, 15, 22)], axis=1)
@@ -87,6 +92,7 @@ def test_heads_with_masks_of_their_own(backend, pretend, name):
     check(backend, case, name, 20, np.nan)
 
 
+@on_each_path
 def test_key_that_the_flashmask_hides_from_all(backend, pretend):
     mask = documents(40, 9)
     mask[..., 20, 0] = 0
@@ -95,6 +101,7 @@ def test_key_that_the_flashmask_hides_from_all(backend, pretend):
     check(backend, case, "key", 20, np.nan)
 
 
+@on_each_path
 def test_d_out_whose_copy_d_query_overwrites(backend, pretend):
     arch, case = like("Hopper, packed", [(40, 50)], padding=0, settings={"window": 9})
     pretend(backend, arch)
@@ -106,3 +113,11 @@ def test_d_out_whose_copy_d_query_overwrites(backend, pretend):
 
     backend.put = lambda array: put_with_gaps(array) if np.isinf(array).any() and array.itemsize == 2 else put(array)
     check(backend, case, "d_out", 25, np.inf)
+
+
+@pytest.mark.parametrize("variant", ["packed", "Hopper, packed"])
+def test_nan_in_unused_rows_does_not_start_the_slow_repair(emulator_backend, pretend, plant, variant):
+    arch, case = like(variant, [(5, 3), (9, 70)], settings={"window": 9})
+    pretend(emulator_backend, arch)
+    plant("repair_all_rows(p, list.count);", "__builtin_trap();")
+    case.check(emulator_backend)

@@ -4,6 +4,7 @@
 //   - If some gradient is not finite, it repairs the rows that see no cause for that (redo.cuh).
 //
 // Compiled in, beside the constants of the headers:
+//   REPAIRS   false without a mask, where a row sees all that can reach it
 //   THREADS, MOST_SPLITS
 #include "attention/backward/redo.cuh"
 #include "attention/backward/steps.cuh"
@@ -75,6 +76,6 @@ extern "C" __global__ void __launch_bounds__(THREADS, ONE_BLOCK) finish(const __
   prefetch_parameters(p);
   begin_kernel(p.pdl);
   const TaskList list = p.tasks();
-  if (list.is_spoiled) repair_all_rows(p, list.count);
+  if (REPAIRS && list.is_spoiled) repair_all_rows(p, list.count);
   else if (GROUP > 1 && p.splits_are_apart) add_all_parts(p, list.count);
 }

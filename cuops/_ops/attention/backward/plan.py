@@ -60,6 +60,11 @@ def _division(problem: Problem, shape: Shape, workers: int, invariant: bool) -> 
     }
 
 
+def _hides_pairs(problem: Problem) -> bool:
+    """Whether some query of a sequence may not see some of its keys."""
+    return bool(problem.flashmask) or min(problem.scoring.left, problem.scoring.right) < LIMIT
+
+
 def plan_backward(
     gpu: Gpu, problem: Problem, gradients: Gradients, deterministic: bool, invariant: bool, portable: bool
 ) -> list[Plan]:
@@ -159,12 +164,12 @@ def plan_backward(
         hopper_only=shape.on_wgmma,
     )
     plans = [*summarize, prepare, differentiate]
-    if apart or problem.flashmask or min(problem.scoring.left, problem.scoring.right) < LIMIT:
+    if (repairs := _hides_pairs(problem)) or apart:
         finish = plan_launch(
             gpu,
             "attention/backward/finish.cu",
             "finish",
-            {**constants, "MOST_SPLITS": splits},
+            {**constants, "MOST_SPLITS": splits, "REPAIRS": repairs},
             {**fields, "given_d_out": gradients.out.elements(), "entries": entries},
             thread_blocks=gpu.multiprocessors * has_work,
             threads=_FINISH_THREADS,
