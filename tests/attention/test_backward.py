@@ -103,6 +103,7 @@ def split_groups(monkeypatch, way):
     """`way` is "whole", or how the splits of a group add up their sums: "in turn" or "apart"."""
     monkeypatch.setattr(plan, "PARALLEL_TASKS", 1 if way == "whole" else 10**6)
     monkeypatch.setattr(plan, "APART_BYTES", 2**30 if way == "apart" else 0)
+    monkeypatch.setattr(plan, "LEAST_APART", 2 if way == "apart" else plan.LEAST_APART)
     forget_calls()
 
 

@@ -14,7 +14,7 @@ from cuops._runtime.fields import Fields
 from cuops._runtime.plan import Constants, Gpu, Plan, ceil_div, plan_launch
 
 _RESIDENT_THREADS = 512
-"""The least threads for each multiprocessor. They fill the bandwidth of an H100, and more only add partial sums."""
+"""About this many threads on each multiprocessor fill the bandwidth of an H100. More are slower."""
 _SUM_THREADS, _SUM_COLUMNS = 1024, 32
 """A warp reads one line of memory, and the warps of a block share the rows."""
 
@@ -66,7 +66,7 @@ class RmsNormBackward(Op):
         d_sum: Layout | None,
     ) -> list[Plan]:
         team = RowTeam.of(x, d_x, d_out, d_sum or x)
-        resident = ceil_div(_RESIDENT_THREADS, team.block) if team.held <= 2 else 1
+        resident = round(_RESIDENT_THREADS / team.block) if team.held <= 2 else 1
         blocks, partials = team.blocks(x), Layout.null("float32")
         if d_weight:
             blocks = min(blocks, resident * gpu.multiprocessors)

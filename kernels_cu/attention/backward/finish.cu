@@ -4,7 +4,6 @@
 //   - If some gradient is not finite, it repairs the rows that see no cause for that (redo.cuh).
 //
 // Compiled in, beside the constants of the headers:
-//   REPAIRS   false without a mask, where a row sees all that can reach it
 //   THREADS, MOST_SPLITS
 #include "attention/backward/redo.cuh"
 #include "attention/backward/steps.cuh"
@@ -19,7 +18,7 @@ constexpr int WARPS = THREADS / 32;
 
 // A task that no query sees has stored nothing, and its gradients are zeros already.
 __device__ inline bool has_parts(const Params& p, const Task& task) {
-  return p.stores_apart(task) && find_visible(p, task, {task.first_head, NEVER}).exists();
+  return p.stores_apart(task.splits) && find_visible(p, task, {task.first_head, NEVER}).exists();
 }
 
 // Writes these rows of a task's dK and dV. COUNT threads share the work.
@@ -77,5 +76,5 @@ extern "C" __global__ void __launch_bounds__(THREADS, ONE_BLOCK) finish(const __
   begin_kernel(p.pdl);
   const TaskList list = p.tasks();
   if (REPAIRS && list.is_spoiled) repair_all_rows(p, list.count);
-  else if (GROUP > 1 && p.splits_are_apart) add_all_parts(p, list.count);
+  else if (p.stores_apart(MOST_SPLITS)) add_all_parts(p, list.count);
 }

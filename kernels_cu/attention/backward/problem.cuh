@@ -16,6 +16,8 @@
 // Compiled in:
 //   Data, KEY_HEADS, GROUP, HEAD_SIZE, VALUE_SIZE, TILE_QUERIES, TILE_KEYS
 //   HEAD_MASKS   whether the heads of a group have FlashMasks of their own
+//   LEAST_APART  the fewest splits of a group that store their sums apart
+//   REPAIRS      whether hidden NaN has to be looked for. Without a mask, a row sees all that can reach it
 //   ROUNDS       the number of parts of a tile's dQ, each of which has its own turn
 #pragma once
 #include "attention/flashmask.cuh"
@@ -68,8 +70,7 @@ struct Backward {
   View<float, 2> key_sums;    // [split, key head], with KEY_SUMS + VALUE_SUMS for each token, if groups may be split
   u32 *query_turns, *key_turns;
   int* list;
-  // Whether each split has sums of its own. If not, there is room for one, to which they add one after another.
-  i64 splits_are_apart;
+  i64 has_room_apart;  // whether `key_sums` has a part for each split, and not just one that they share
 
   __device__ TaskList& tasks() const { return *reinterpret_cast<TaskList*>(list); }
 
@@ -93,7 +94,7 @@ struct Backward {
     return query_sums.row(head) + i64(token_of(sequence, query)) * KEY_SUMS;
   }
 
-  __device__ bool stores_apart(const Task& task) const { return GROUP > 1 && splits_are_apart && task.splits > 1; }
+  __device__ bool stores_apart(u32 splits) const { return lesser<u32>(splits, GROUP) >= LEAST_APART && has_room_apart; }
 
   // `row` counts from the task's first key.
   __device__ float* key_sums_of(const Task& task, int split, int row) const {

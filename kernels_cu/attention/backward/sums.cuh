@@ -77,7 +77,7 @@ __device__ __forceinline__ void note_if_spoiled(const Backward& p, Accumulators<
   matrix.for_each([&](float element, int r, int i) {
     if (r == 0 || i == 0) sums[i % 4] += element;
   });
-  if (!is_finite(sums[0] + sums[1] + (sums[2] + sums[3]))) p.tasks().is_spoiled = true;
+  if (REPAIRS && !is_finite(sums[0] + sums[1] + (sums[2] + sums[3]))) p.tasks().is_spoiled = true;
 }
 
 // Stores a warp's part of a gradient, times `factor`. The whole tile has `rows` rows, and row_at(row) finds each.
@@ -117,7 +117,7 @@ __device__ __forceinline__ void finish_task(const Backward& p, const Task& task,
   };
 
   note_if_spoiled(p, d_key), note_if_spoiled(p, d_value);
-  if (GROUP > 1 && uniform(p.stores_apart(task))) {
+  if (p.stores_apart(uniform(task.splits))) {
     float* const first = p.key_sums_of(task, task.split, 0);
     const auto row_at = [&](int row) { return first + row * (KEY_SUMS + VALUE_SUMS); };
     store_both(float(), row_at, [&](int row) { return row_at(row) + HEAD_SIZE; });

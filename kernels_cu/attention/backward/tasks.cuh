@@ -76,9 +76,9 @@ struct Tasks {
 
   // Splits the groups so that no task has more than `limit` steps. Adding up in turn costs about a step for each split.
   __device__ Tasks& split(const Backward& p, const Division& division, u32 limit) {
-    const u32 steps = longest * GROUP, useful = p.splits_are_apart ? steps : u32(sqrtf(steps));
     const u32 heads = greater(limit / greater(longest, 1u), 1u);
-    splits = greater(lesser<u32>(lesser(ceil_div<u32>(GROUP, heads), useful), division.most_splits), 1u);
+    splits = lesser<u32>(ceil_div<u32>(GROUP, heads), division.most_splits);
+    if (!p.stores_apart(splits)) splits = greater(lesser<u32>(splits, sqrtf(longest * GROUP)), 1u);
     return *this;
   }
 

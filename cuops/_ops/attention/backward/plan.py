@@ -19,8 +19,10 @@ PARALLEL_TASKS = 128
 CACHED_BYTES = 24 * 2**20
 """The most queries, d_out and sums that one task should go through. With more, the next task misses the L2 cache."""
 MOST_SPLITS = 16
-APART_BYTES = 40 * 2**20
+APART_BYTES = 48 * 2**20
 """If the splits' sums of dK and dV need no more, each has its own, and none waits for another."""
+LEAST_APART = 4
+"""Fewer splits are faster if they add up one after another."""
 LONG_KEYS = 128
 """From this mean length on, pairs of blocks share the tasks of wide heads. Below it, one of the two is often idle."""
 SECTION_STEPS = 2
@@ -87,7 +89,7 @@ def plan_backward(
     tasks = checks.within("the number of tiles of keys", all_key_tiles * key_heads * division["most_splits"], 0, LIMIT)
     key_sums, value_sums = (16 * ceil_div(size, 16) for size in (head_size, value_size))
     splits, sums_of_head = division["most_splits"], entries * batch.keys * (key_sums + value_sums)
-    apart = bool(splits > 1 and not invariant and 4 * splits * key_heads * sums_of_head <= APART_BYTES)
+    apart = bool(splits >= LEAST_APART and not invariant and 4 * splits * key_heads * sums_of_head <= APART_BYTES)
     scratch = {
         "statistics": _scratch("statistics", "float32", 2, heads, tokens),
         "query_sums": _scratch("sums of dQ", "float32", heads, tokens * key_sums),
@@ -106,10 +108,12 @@ def plan_backward(
         "Data": problem.query.dtype,
         "KEY_HEADS": key_heads,
         "GROUP": heads // key_heads,
+        "LEAST_APART": LEAST_APART,
         "HEAD_SIZE": head_size,
         "VALUE_SIZE": value_size,
         "TILE_QUERIES": shape.queries,
         "HEAD_MASKS": problem.key_heads != key_heads,
+        "REPAIRS": _hides_pairs(problem),
         "ROUNDS": shape.rounds,
         "ORDERED": deterministic or not shape.on_wgmma,
         **problem.scoring_constants(),
@@ -122,7 +126,7 @@ def plan_backward(
         **inputs,
         **{f"d_{name}": getattr(gradients, name) for name in ("query", "key", "value")},
         **scratch,
-        "splits_are_apart": int(apart),
+        "has_room_apart": int(apart),
     }
 
     key_blocks = entries * key_tiles * bool(batch.key_offsets or batch.lengths or batch.left_pads)
@@ -164,12 +168,12 @@ def plan_backward(
         hopper_only=shape.on_wgmma,
     )
     plans = [*summarize, prepare, differentiate]
-    if (repairs := _hides_pairs(problem)) or apart:
+    if constants["REPAIRS"] or apart:
         finish = plan_launch(
             gpu,
             "attention/backward/finish.cu",
             "finish",
-            {**constants, "MOST_SPLITS": splits, "REPAIRS": repairs},
+            {**constants, "MOST_SPLITS": splits},
             {**fields, "given_d_out": gradients.out.elements(), "entries": entries},
             thread_blocks=gpu.multiprocessors * has_work,
             threads=_FINISH_THREADS,
