@@ -1,10 +1,11 @@
-// Joins the KV splits of a team on the chip. scheduler.cuh explains the terms.
+// Joins the KV splits of a team through shared memory. scheduler.cuh explains the terms.
 //
-// Each member leaves its partial in its block's shared memory, over the buffers of its loop. Then the team's warps
-// share out the rows, and read them through the cluster. That saves the launch of combine.cu, and two passes through the L2 cache.
+// Each member stores its partial in its block's shared memory, where it overwrites the buffers of the main loop. The
+// team's warps then divide the rows among them, and read the partials through distributed shared memory. That saves the
+// launch of combine.cu, and two passes through the L2 cache.
 //
 // Compiled in:
-//   WORKERS   those of a block
+//   WORKERS   the number of workers in a block
 #pragma once
 #include "attention/results.cuh"
 #include "include/team.cuh"
@@ -17,7 +18,7 @@ struct alignas(16) SharedPartial {
   __device__ static SharedPartial& of(u32 member) { return dynamic_shared<SharedPartial[WORKERS]>()[member % WORKERS]; }
 };
 
-// The shared memory, from its start, that a loop has to leave free before its members store their partials.
+// The partials take this many bytes at the start of shared memory. A loop has to be done with those before it stores.
 constexpr int TEAM_BYTES = TEAM_BLOCKS ? WORKERS * sizeof(SharedPartial) : 0;
 
 // Where a worker's own partial goes.
@@ -29,7 +30,7 @@ using AnyTeam = Team<THREADS, TEAM_BLOCKS>;
 constexpr int MOST_MEMBERS = TEAM_BLOCKS * WORKERS;
 static_assert(MOST_MEMBERS <= 32);
 
-// One warp joins one row. Lane i weighs member i, and has four of every 128 columns.
+// One warp joins one row. Lane i computes the weight of member i, and sums four of every 128 columns.
 __device__ __forceinline__ void join_row(const Results& results, const WorkTile& tile, u32 row, u32 members) {
   constexpr u32 RUNS = ceil_div(SLICE, 128), IN_FLIGHT = RUNS > 2 ? 4 : 16 / RUNS;
   const u32 lane = fresh_thread() % 32;
@@ -52,7 +53,7 @@ __device__ __forceinline__ void join_row(const Results& results, const WorkTile&
     for (u32 i = 0; i < IN_FLIGHT * RUNS; ++i)
       if (const u32 n = i / RUNS, run = i % RUNS; first + n < members && (SLICE % 128 == 0 || column(run) < SLICE))
         values[n][run] = load<4>(values_of(first + n) + 128 * run);
-    if (first == 0) {  // while those are on their way
+    if (first == 0) {  // this overlaps with the loads above
       row_max = reduce_lanes<32>(lse, [](float a, float b) { return fmaxf(a, b); });
       weight = lse == -infinity() ? 0 : fast_exp2(lse - row_max);
     }
@@ -82,5 +83,5 @@ __device__ __forceinline__ void join_team(const Schedule<>& schedule, const Resu
 #pragma unroll 1
   for (u32 row = own_row; row < shuffle(same.rows, 0); row += THREADS / 32 * blocks)
     join_row(results, same, row, schedule.members);
-  AnyTeam::assemble();  // a block's shared memory ends with it
+  AnyTeam::assemble();  // no block may exit while others still read its shared memory
 }

@@ -1,4 +1,4 @@
-"""The two loops over separate keys and values. The counterpart of key_value.cuh."""
+"""Describes the two main loops over separate keys and values. It is the host's side of key_value.cuh."""
 
 from __future__ import annotations
 
@@ -16,14 +16,14 @@ from cuops._runtime.fields import Fields
 from cuops._runtime.plan import Constants, Gpu
 
 _THIN = Costs(short_keys=256, least_keys=16, join_steps=5, saturating_percent=205, start_steps=3)
-"""Without a cost for the start, a warp with many short work tiles would finish last."""
+"""Starting a work tile has a cost, or else a warp with many short work tiles would finish last."""
 _WIDE = Costs(short_keys=1024, least_keys=256, join_steps=3, partial_steps=3)
 """A partial of 128 rows is as large as 128 keys and their values, and is written and read again."""
 _MIDDLE = Costs(short_keys=512, least_keys=128, join_steps=2, saturating_percent=50, partial_steps=2)
 _PREFETCHED = 2
-"""Steps, for each thin worker. Memory delivers about that many while the previous kernel ends."""
+"""The steps that each thin worker prefetches. Memory delivers about that many while the previous kernel ends."""
 _CACHED_BYTES = 20 * 2**20
-"""The keys and values that stay in the L2 cache, of which each half of an H100 has 25 MB."""
+"""The bytes of keys and values that stay in the L2 cache. Each half of an H100's L2 cache has 25 MB."""
 
 
 def key_value_sizes(problem: Problem, wgmma: bool) -> Sizes:

@@ -1,7 +1,7 @@
 """Chooses a call's tile shape, and how its work is handed out. kernels_cu/attention/scheduler.cuh explains the terms.
 
-The host knows only the sizes of arrays. From those it takes the shape that suits the longest sequence expected, and
-whether the call is small. Every choice is right for any lengths, and how they are divided is left to the device.
+The host knows only the sizes of the arrays. From those it picks the shape that suits the longest expected sequence, and
+decides whether the call is small. Every choice gives the right result for any lengths, since the GPU divides the work.
 """
 
 from __future__ import annotations
@@ -18,19 +18,22 @@ from cuops._ops.attention.teams import team_blocks
 from cuops._runtime.plan import Gpu, Plan, ceil_div
 
 ONE_PASS_SEQUENCES = 512
-"""With more, each warp would take longer to add up their lengths than the kernel that writes a work list does."""
+"""With more sequences, each warp would take longer to add up their lengths than a kernel takes to write a work list."""
 ONE_PASS_WAVES = 2
-"""With more work tiles for each worker, whole ones even out, and neighbours then share their keys in the L2 cache."""
+"""With more work tiles per worker, whole tiles balance the load, and neighbours share their keys in the L2 cache."""
 CUTS_PER_WORKER = 2
-"""In a work list. So no KV split is longer than half of what a worker has to do."""
+"""The cuts that a work list may have per worker. With two, no KV split is longer than half of a worker's load."""
 TINY_ROWS, TINY_KEYS = 64, 128
-"""A sequence within both leaves most of a wide work tile's products idle."""
+"""A sequence within both limits is tiny: it would leave most of a wide work tile's matrix products unused."""
 TINY_QUERIES = 48
-"""If sequences have more on average, too few of them are tiny."""
+"""If sequences have more queries than this on average, too few of them are tiny to need a loop of their own."""
 THIN_FILL = 8
-"""Thin work tiles for each multiprocessor. Fewer do not pay for a loop of their own."""
+"""The fewest thin work tiles per multiprocessor that pay for a loop of their own."""
 FEW_LISTED_STEPS = 6
-"""For each multiprocessor. With more, it pays to read each key once for 64 heads and not for every 16."""
+"""The most steps per multiprocessor for which sparse attention takes tiles of 16 heads.
+
+With more, it pays to read each key once for 64 heads.
+"""
 
 
 @dataclasses.dataclass
@@ -51,21 +54,25 @@ class _Planner:
         return (latent_loop if self.sizes.latent else key_value_loop)(self.gpu, self.problem, self.sizes, shape)
 
     def shape_for(self, queries: int) -> Shape:
-        # A sequence's bits depend on the shape. With lists of keys, a work tile is one query anyway.
+        # The bits of a result depend on the shape, so a batch-invariant call always takes the same one. In sparse
+        # attention, a work tile holds only one query anyway.
         if self.invariant or self.sizes.listed:
             queries = 1 if self.sizes.latent else LIMIT
         rows = self.problem.group * queries
         return next(shape for most, shape in self.shapes.items() if most == LIMIT or rows <= most)
 
     def shape_for_lists(self) -> Shape:
-        """For a few queries, small work tiles spread further over the GPU, and have less to join."""
+        """The shape for sparse attention.
+
+        For a few queries, small work tiles spread over more of the GPU, and leave smaller partials to join.
+        """
         small, batch = self.shapes[16], self.batch
         tiles = batch.entries * batch.queries * ceil_div(self.problem.group, small.rows)
         is_few = tiles * ceil_div(batch.most_keys, small.keys) <= FEW_LISTED_STEPS * self.gpu.multiprocessors
         return small if is_few and not self.invariant else self.shape_for(1)
 
     def room(self, loop: Loop, blocks: int = 0) -> int:
-        """The workers that run at once."""
+        """The number of workers that the GPU runs at once."""
         return self.gpu.multiprocessors * (blocks or loop.shape.blocks) * loop.shape.workers
 
     @property
@@ -75,7 +82,10 @@ class _Planner:
         return min(self.batch.most_keys, scoring.left + scoring.right + self.batch.queries)
 
     def is_short(self, loop: Loop) -> bool:
-        """Whether no work tile is worth cutting. Where thin ones are too few to fill the GPU, any is."""
+        """Whether all work tiles are too short to be worth cutting.
+
+        If thin work tiles are too few to fill the GPU, cutting pays at any length.
+        """
         is_crowded = not loop.shape.is_thin or self.batch.sequences * loop.head_slices >= 2 * self.gpu.multiprocessors
         return self.longest <= loop.costs.short_keys and is_crowded
 
@@ -83,7 +93,7 @@ class _Planner:
         return not (self.invariant or self.problem.max_logits or self.is_short(loop))
 
     def plans(self, most_queries: int) -> list[Plan]:
-        if self.sizes.listed:  # its lists are mostly full, so there is nothing to even out
+        if self.sizes.listed:  # key lists are mostly full, so the load is already balanced
             return self.one_pass(self.loop(self.shape_for_lists()), are_alike=True)
         batch, loop = self.batch, self.loop(self.shape_for(most_queries))
         is_few = loop.tiles * loop.head_slices <= ONE_PASS_WAVES * self.room(loop, 1 if loop.shape.is_thin else 0)
@@ -92,7 +102,8 @@ class _Planner:
             if most_queries > thin.most_queries:
                 return by_work_lists(self.gpu, [self.for_work_list(loop), self.for_work_list(wide)], thin)
 
-        # With one work tile to a sequence no two read the same keys, so equal shares are as good as any order.
+        # With one work tile per sequence, no two tiles read the same keys, so their order does not matter to the L2
+        # cache and equal shares are as good as a work list.
         one_tile_each = most_queries * loop.problem.group <= loop.rows
         most_steps = loop.tiles * (batch.most_keys // loop.shape.keys + 1 + loop.costs.start_steps)
         is_countable = batch.entries <= ONE_PASS_SEQUENCES and most_steps < 2**31  # one pass adds them up in 32 bits
@@ -108,7 +119,7 @@ class _Planner:
         return next(shape for most, shape in reversed(shapes.items()) if most <= 32)
 
     def thin_beside(self, loop: Loop, most_queries: int, is_few: bool) -> Thin | None:
-        """The sequences that get a loop of their own, if that is worth its launches."""
+        """Says which sequences get a thin loop of their own, or returns None if that is not worth its launches."""
         batch, group, rows = self.batch, self.problem.group, self.thinnest().rows
         if self.invariant or not batch.query_offsets or batch.sequences == 1 or loop.shape.rows <= rows or group > rows:
             return None
@@ -125,10 +136,10 @@ class _Planner:
     def one_pass(self, loop: Loop, are_alike: bool, is_few: bool = False) -> list[Plan]:
         heads, room, tiles, shape = loop.head_slices, self.room(loop), loop.tiles * loop.head_slices, loop.shape
         steps, workers = tiles * ceil_div(self.longest, shape.keys), self.gpu.multiprocessors * shape.workers
-        # More thin workers than keep memory busy, or more blocks than there are steps for, would only make partials.
+        # Extra workers would only make more partials, if thin ones already saturate memory or if the steps are few.
         sharing = self.room(loop, 1) if steps <= 4 * workers or (shape.is_thin and shape.stages > 2) else room
         shares = min(sharing // heads, most_cuts(loop))
-        # Whole work tiles are as good as shares if they make four waves, or fill seven eighths of those that they make.
+        # Whole work tiles are as good as shares if they make at least four waves, or fill 7/8 of their waves.
         is_even = are_alike and (tiles >= 4 * sharing or 8 * tiles >= 7 * sharing * ceil_div(tiles, sharing))
         if shares < 2 or is_even or not self.may_cut(loop):
             return in_one_pass(self.gpu, loop, min(tiles, room), OnePass())
@@ -138,7 +149,7 @@ class _Planner:
         return in_one_pass(self.gpu, loop, sharing, OnePass(shares, least, short * is_few))
 
     def for_work_list(self, loop: Loop) -> tuple[Loop, int, int]:
-        """With its workers and its cuts."""
+        """Returns the loop, the number of its workers, and the most cuts per head."""
         batch, room = self.batch, self.room(loop)
         may_be_uneven = batch.sequences > 1 and batch.may_have_long_past and self.may_cut(loop)
         cuts = min(CUTS_PER_WORKER * room // loop.head_slices, most_cuts(loop)) if may_be_uneven else 0
@@ -146,19 +157,20 @@ class _Planner:
 
 
 def plan_attention(gpu: Gpu, problem: Problem, most_queries: int | None, invariant: bool, portable: bool) -> list[Plan]:
-    """`most_queries` is what the longest sequence is expected to have."""
+    """Returns a call's launches. `most_queries` is the expected number of queries in the longest sequence."""
     planner, batch = _Planner(gpu, problem, invariant, portable), problem.batch
     if problem.out.size == 0:
         return in_one_pass(gpu, planner.loop(planner.shape_for(1)), 0, OnePass())[-1:]
     if not batch.query_offsets:
         most_queries = batch.queries
-    elif most_queries is None:  # any sequence may be empty, so one may have all. DeepSeek's mostly come as drafts
+    elif most_queries is None:
+        # One sequence may have all the queries. Latent attention mostly gets draft tokens, so it assumes the mean.
         most_queries = ceil_div(batch.queries, max(batch.sequences, 1)) if planner.sizes.latent else batch.queries
     return planner.plans(max(min(most_queries, batch.queries), 1))
 
 
 def plan_every_shape(gpu: Gpu, problem: Problem, invariant: bool, portable: bool) -> list[Plan]:
-    """Each kernel that this kind of call could need at another token count."""
+    """Returns a plan for each kernel that this kind of call could need at any token count, for `warm_up`."""
     planner = _Planner(gpu, problem, invariant, portable)
     counts = [1] if planner.sizes.one_query else [max(most // problem.group, 1) for most in planner.shapes]
     may_mix = problem.batch.query_offsets is not None and not invariant

@@ -1,4 +1,4 @@
-"""Whether a call's work tiles go to teams, and of what size. kernels_cu/attention/scheduler.cuh explains the terms."""
+"""Decides whether a call uses teams, and of what size. kernels_cu/attention/scheduler.cuh explains the terms."""
 
 from __future__ import annotations
 
@@ -6,14 +6,20 @@ from cuops._ops.attention.loop import Loop
 from cuops._runtime.plan import Gpu, ceil_div
 
 SIZES = (1, 2, 3, 4, 5, 8)
-"""The blocks of a team, up to the largest portable cluster. Each size that a token count picks costs a trace."""
+"""The sizes of a team in blocks, up to the largest portable cluster.
+
+There are few, since each size that a token count picks makes the call be traced again.
+"""
 _BARRIER_BYTES = 2048
-"""At the end of a block's shared memory, which its partials must leave alone."""
+"""The bytes at the end of a block's shared memory that hold its barriers, and that partials must not overwrite."""
 
 
 def most_team_blocks(gpu: Gpu, loop: Loop) -> int:
-    """0 if the loop has no teams. The shapes for long prefills have none, since those fill the GPU anyway."""
-    shape, partial_bytes = loop.shape, 16 * ceil_div(loop.rows * (loop.slice + 9), 4)  # a SharedPartial
+    """The most blocks in a team, or 0 if the loop has no teams.
+
+    The shapes for long prefills have none, since such calls fill the GPU anyway.
+    """
+    shape, partial_bytes = loop.shape, 16 * ceil_div(loop.rows * (loop.slice + 9), 4)  # sizeof(SharedPartial)
     is_small = shape.is_thin if shape.file == "portable/attend.cu" else shape.rows <= 64
     if not is_small or shape.workers * partial_bytes > loop.shared_bytes - _BARRIER_BYTES:
         return 0
@@ -21,9 +27,10 @@ def most_team_blocks(gpu: Gpu, loop: Loop) -> int:
 
 
 def clusters_at_once(gpu: Gpu, size: int) -> int:
-    """With one block to a multiprocessor.
+    """Estimates how many clusters of `size` blocks run at once, with one block per multiprocessor.
 
-    A cluster of more than two has to lie within a GPC of about 16 multiprocessors, and an H100 has 12 outside those.
+    A cluster of more than two blocks has to lie within one GPC (graphics processing cluster) of about 16
+    multiprocessors. 12 of an H100's multiprocessors lie outside such groups.
     """
     if size <= 2:
         return gpu.multiprocessors // size
@@ -31,7 +38,10 @@ def clusters_at_once(gpu: Gpu, size: int) -> int:
 
 
 def team_blocks(gpu: Gpu, loop: Loop, longest: int, are_alike: bool, sharing: int) -> int:
-    """The blocks of a team, or 0 if shares among `sharing` workers are faster for some lengths up to `longest`."""
+    """The size of a team in blocks, or 0 for no teams.
+
+    There are no teams if equal shares among `sharing` workers would be faster for some lengths up to `longest`.
+    """
     shape, tiles, steps = loop.shape, loop.tiles * loop.head_slices, ceil_div(longest, loop.shape.keys)
     # Teams do worst if one sequence has all the keys, which shares would spread over the whole GPU.
     long_tiles = tiles if are_alike and not loop.problem.batch.query_offsets else loop.head_slices

@@ -1,4 +1,4 @@
-"""The two loops over a latent cache. The counterpart of latent/problem.cuh."""
+"""Describes the two main loops over a latent cache. It is the host's side of latent/problem.cuh."""
 
 from __future__ import annotations
 
@@ -16,7 +16,7 @@ from cuops._runtime.plan import Constants, Gpu, ceil_div
 
 _COSTS = Costs(short_keys=128, least_keys=16, join_steps=2)
 _PARTIAL_KEYS = 7
-"""For each row of a partial: the keys that take about as long as writing and joining it."""
+"""Writing and joining one row of a partial takes about as long as attending to this many keys."""
 
 
 def latent_sizes(problem: Problem, wgmma: bool) -> Sizes:
@@ -30,7 +30,7 @@ def _with_head_groups(problem: Problem, rows: int) -> Problem:
     heads = operator.index(problem.query.shape[2])
     fewest = ceil_div(heads, rows)
     groups = next(count for count in range(fewest, heads + 1) if heads % count == 0)
-    # Without lists, heads that do not divide well can just as well be several work tiles.
+    # In dense attention, heads that do not divide evenly into groups can stay one group of several work tiles.
     return problem._replace(head_groups=groups if problem.listed or groups == fewest else 1)
 
 
@@ -49,7 +49,8 @@ def latent_loop(gpu: Gpu, problem: Problem, sizes: Sizes, shape: Shape) -> Loop:
         "MAX_LOGITS": problem.max_logits is not None,
         "LOADERS": 128 if shape.on_wgmma else shape.threads,
         "CODE_WIDTH": min(each.first.width for each in caches) if cache.codes else 16,
-        # Keys that are read again are those of several work tiles, and of a prefill's lists, whose cache is plain.
+        # Keys are read more than once if there are several work tiles, or in a sparse prefill, whose cache is not
+        # quantised.
         "READ_ONCE": problem.key_heads == 1 and not shape.on_wgmma and not (problem.listed and cache.codes == 0),
         "FUSES_SCALE": False,
     }
@@ -64,16 +65,16 @@ def latent_loop(gpu: Gpu, problem: Problem, sizes: Sizes, shape: Shape) -> Loop:
         "max_logits": (problem.max_logits or Layout.null("float32", 3)).elements(),
     }
     costs = _COSTS._replace(
-        join_steps=6 if shape.on_wgmma else _COSTS.join_steps,  # whose partials are four times as large
+        join_steps=6 if shape.on_wgmma else _COSTS.join_steps,  # wgmma's partials are four times as large
         partial_steps=_PARTIAL_KEYS * shape.rows // shape.keys,
         partial_rate=48 if cache.codes and not shape.on_wgmma else 24,  # a step on FP8 takes mma twice as long
     )
-    rows = problem.group if problem.listed else shape.rows  # with lists, a work tile is one query
+    rows = problem.group if problem.listed else shape.rows  # a sparse work tile holds one query
     return Loop(problem, shape, rows, sizes.value_size, shape.shared_bytes(sizes), costs, constants, fields)
 
 
 def _source(listed: KeyList, limit: int) -> Fields:
-    """A `KeySource`."""
+    """The fields of the `KeySource` struct."""
     return {
         **listed.cache.fields(),
         "indices": listed.slots.elements(),
