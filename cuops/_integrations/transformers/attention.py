@@ -14,7 +14,7 @@ from cuops._integrations.transformers.functions import globals_of
 from cuops._integrations.transformers.masks import Contents
 from cuops._integrations.transformers.tensors import MIXED_DTYPES, OTHER_LAYOUT, attempt, products_take, refusal
 from cuops._integrations.transformers.visibility import Visibility
-from cuops._ops.attention.problem import MAX_HEAD_SIZE
+from cuops._ops.attention.arguments import MAX_HEAD_SIZE
 from cuops._ops.layer.head_major import HeadMajorAttention
 
 OTHER_DROPOUT = "its dropout is not one that cuops can apply"

@@ -9,8 +9,9 @@ from typing import Any, ClassVar
 from cuops._arrays import Layout
 from cuops._core import Job, Op, number, on_host, read, written
 from cuops._ops import checks
+from cuops._ops.attention.arguments import check_rows
 from cuops._ops.attention.plan import plan_attention, plan_every_shape
-from cuops._ops.attention.problem import LIMIT, Batch, Problem, Scoring, check_rows
+from cuops._ops.attention.problem import LIMIT, Batch, Problem, Scoring
 from cuops._ops.attention.reference import attention
 
 RESULT_ARGUMENTS = (read("sinks", optional=True), written("out", optional=True), number("return_lse", bool))

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from cuops._arrays import Layout
 from cuops._ops import checks
-from cuops._ops.attention.problem import MAX_HEAD_SIZE, check_rows
+from cuops._ops.attention.arguments import MAX_HEAD_SIZE, check_rows
 from cuops._ops.fp8.formats import FP8
 
 

@@ -13,9 +13,10 @@ from numpy.typing import NDArray
 from cuops._arrays import Layout
 from cuops._core import Example, Inputs, Job, index, number, on_host, read, written
 from cuops._ops import checks
+from cuops._ops.attention.arguments import check_heads, check_rows, checked_slopes
 from cuops._ops.attention.base import RESULT_ARGUMENTS, SLOPES, AttentionBase
 from cuops._ops.attention.flash import refuse_unsupported
-from cuops._ops.attention.problem import LIMIT, Batch, check_heads, check_rows, checked_slopes
+from cuops._ops.attention.problem import LIMIT, Batch
 from cuops._ops.attention.reference import check_pages, extents_of
 from cuops._ops.pieces import pieces
 from cuops._ops.rotary.reference import RotarySettings, rotate

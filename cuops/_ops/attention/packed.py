@@ -11,21 +11,13 @@ import numpy as np
 from cuops._arrays import Array, Layout
 from cuops._core import Example, Inputs, Job, index, read, written
 from cuops._ops import checks
+from cuops._ops.attention.arguments import check_heads, check_rows, checked_slopes
 from cuops._ops.attention.backward.base import AttentionBackwardBase, Differentiable, backward_arguments, example_arrays
 from cuops._ops.attention.backward.declaration import WithGradient
 from cuops._ops.attention.base import RESULT_ARGUMENTS, SLOPES
 from cuops._ops.attention.dropout import SEED, checked_seed
 from cuops._ops.attention.flash import refuse_unsupported
-from cuops._ops.attention.problem import (
-    BAD_KEY_OFFSET,
-    BAD_SHARED_OFFSET,
-    LIMIT,
-    Batch,
-    Scoring,
-    check_heads,
-    check_rows,
-    checked_slopes,
-)
+from cuops._ops.attention.problem import BAD_KEY_OFFSET, BAD_SHARED_OFFSET, LIMIT, Batch, Scoring
 
 OFFSETS = index("cu_seqlens_q", optional=True), index("cu_seqlens_k", optional=True)
 

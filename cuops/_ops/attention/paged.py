@@ -11,9 +11,10 @@ import numpy as np
 from cuops._arrays import Array, Layout
 from cuops._core import Example, Inputs, Job, index, number, read
 from cuops._ops import checks
+from cuops._ops.attention.arguments import check_heads, check_rows, checked_slopes
 from cuops._ops.attention.base import RESULT_ARGUMENTS, SLOPES, AttentionBase
 from cuops._ops.attention.flash import refuse_unsupported, scale_from_descale
-from cuops._ops.attention.problem import LIMIT, Batch, check_heads, check_rows, checked_slopes
+from cuops._ops.attention.problem import LIMIT, Batch
 from cuops._ops.cache.caches import check_scale
 from cuops._ops.fp8.formats import FP8, FP8_DTYPES
 

@@ -8,10 +8,11 @@ from __future__ import annotations
 
 import dataclasses
 
+from cuops._ops.attention.arguments import check_gpu_dtype
 from cuops._ops.attention.key_value import key_value_loop, key_value_sizes
 from cuops._ops.attention.latent.loops import latent_loop, latent_sizes
 from cuops._ops.attention.loop import Loop
-from cuops._ops.attention.problem import LIMIT, Problem, check_gpu_dtype
+from cuops._ops.attention.problem import LIMIT, Problem
 from cuops._ops.attention.schedule import OnePass, Thin, by_work_lists, in_one_pass, in_teams, most_cuts
 from cuops._ops.attention.shapes import Shape, shapes_for
 from cuops._ops.attention.teams import team_blocks

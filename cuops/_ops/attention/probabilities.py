@@ -12,10 +12,11 @@ from numpy.typing import NDArray
 from cuops._arrays import Layout
 from cuops._core import Example, Inputs, Job, number, on_host, read
 from cuops._ops import checks
+from cuops._ops.attention.arguments import check_rows
 from cuops._ops.attention.base import SLOPES, by_sequence
 from cuops._ops.attention.dropout import SEED
 from cuops._ops.attention.packed import OFFSETS, Packed
-from cuops._ops.attention.problem import LIMIT, Problem, check_rows
+from cuops._ops.attention.problem import LIMIT, Problem
 from cuops._ops.attention.reference import extents_of, key_blocks, query_blocks, sequences_of
 from cuops._ops.attention.schedule import mask_constants, mask_fields
 from cuops._runtime.fields import Fields

@@ -9,7 +9,8 @@ from numpy.typing import NDArray
 
 from cuops._arrays import Layout
 from cuops._ops import checks
-from cuops._ops.attention.problem import LIMIT, aligned_rows
+from cuops._ops.attention.arguments import aligned_rows
+from cuops._ops.attention.problem import LIMIT
 from cuops._ops.fp8.formats import FP8_DTYPES
 from cuops._ops.fp8.quant_reference import decode_fp8
 

@@ -8,7 +8,8 @@ from dataclasses import dataclass
 from cuops._arrays import Layout
 from cuops._core import Job, Op, index, number, read
 from cuops._ops import checks
-from cuops._ops.attention.problem import LIMIT, Batch, aligned_rows
+from cuops._ops.attention.arguments import aligned_rows
+from cuops._ops.attention.problem import LIMIT, Batch
 from cuops._ops.fp8.formats import FP8_DTYPES
 from cuops._ops.indexer.cache import KEY_SIZE, IndexCache
 from cuops._ops.indexer.scores import scores_job

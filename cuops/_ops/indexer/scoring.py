@@ -10,7 +10,8 @@ from numpy.typing import NDArray
 
 from cuops._arrays import Layout
 from cuops._ops import checks
-from cuops._ops.attention.problem import LIMIT, Batch, aligned_rows
+from cuops._ops.attention.arguments import aligned_rows
+from cuops._ops.attention.problem import LIMIT, Batch
 from cuops._ops.attention.reference import check_pages, extents_of
 from cuops._ops.attention.slots import compressed_batch, query_positions
 from cuops._ops.fp8.formats import FP8_DTYPES

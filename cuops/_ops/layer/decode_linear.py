@@ -15,7 +15,7 @@ from numpy.typing import NDArray
 from cuops._arrays import Array, Layout
 from cuops._core import Example, Inputs, Job, Op, on_host, read, written
 from cuops._ops import checks
-from cuops._ops.attention.problem import check_gpu_dtype
+from cuops._ops.attention.arguments import check_gpu_dtype
 from cuops._ops.layer.gated_activation import GatedActivation
 from cuops._ops.layer.reference import gated_activation, rms_norm
 from cuops._ops.layer.rms_norm import RmsNorm

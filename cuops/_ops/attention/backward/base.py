@@ -9,10 +9,11 @@ from typing import Any, ClassVar
 from cuops._arrays import Layout
 from cuops._core import Argument, Inputs, Job, on_host, read
 from cuops._ops import checks
+from cuops._ops.attention.arguments import check_rows
 from cuops._ops.attention.backward.plan import plan_backward
 from cuops._ops.attention.backward.reference import attention_backward
 from cuops._ops.attention.base import AttentionBase, by_sequence
-from cuops._ops.attention.problem import Batch, Gradients, Problem, check_rows
+from cuops._ops.attention.problem import Batch, Gradients, Problem
 
 
 def backward_arguments(*indices: Argument) -> tuple[Argument, ...]:

@@ -6,10 +6,11 @@ import operator
 
 from cuops._arrays import Layout
 from cuops._ops import checks
+from cuops._ops.attention.arguments import aligned_rows, check_gpu_dtype
 from cuops._ops.attention.backward.shapes import Shape, shape_for
 from cuops._ops.attention.flashmask import flashmask_parts
 from cuops._ops.attention.hopper import mappable
-from cuops._ops.attention.problem import LIMIT, Gradients, Problem, aligned_rows, check_gpu_dtype
+from cuops._ops.attention.problem import LIMIT, Gradients, Problem
 from cuops._ops.attention.schedule import mask_constants, mask_fields
 from cuops._runtime.fields import Fields, Int, TensorMap, ints
 from cuops._runtime.plan import Constants, Gpu, Plan, ceil_div, plan_launch

@@ -8,10 +8,11 @@ from typing import Any
 from cuops._arrays import Layout
 from cuops._core import Job, on_host, read
 from cuops._ops import checks
+from cuops._ops.attention.arguments import aligned_rows, check_rows
 from cuops._ops.attention.base import AttentionOp
 from cuops._ops.attention.latent.cache import MAX_HEAD_SIZE, LatentCache, joined_size
 from cuops._ops.attention.plan import plan_attention, plan_every_shape
-from cuops._ops.attention.problem import LIMIT, Problem, Scoring, aligned_rows, check_rows
+from cuops._ops.attention.problem import LIMIT, Problem, Scoring
 from cuops._ops.attention.reference import attention
 
 QUERY_ARGUMENTS = (read("query"), read("query[1]", optional=True))

@@ -10,7 +10,8 @@ from numpy.typing import NDArray
 
 from cuops._arrays import Array, Layout
 from cuops._ops import checks
-from cuops._ops.attention.problem import LIMIT, aligned_rows
+from cuops._ops.attention.arguments import aligned_rows
+from cuops._ops.attention.problem import LIMIT
 from cuops._ops.cache.caches import check_scale
 from cuops._ops.fp8.formats import FP8_DTYPES
 from cuops._ops.fp8.quant_reference import block_quant, decode_fp8, decode_scales

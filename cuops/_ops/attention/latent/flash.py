@@ -8,11 +8,12 @@ from typing import Any
 from cuops._arrays import Layout
 from cuops._core import Job, index, number, read, written
 from cuops._ops import checks
+from cuops._ops.attention.arguments import aligned_rows
 from cuops._ops.attention.flash import refuse_unsupported
 from cuops._ops.attention.latent.cache import MAX_HEAD_SIZE, LatentCache
 from cuops._ops.attention.latent.dense import LatentAttention
 from cuops._ops.attention.latent.sparse import ListArguments, ListRules, SparseAttention
-from cuops._ops.attention.problem import BAD_LENGTH, LIMIT, Batch, aligned_rows
+from cuops._ops.attention.problem import BAD_LENGTH, LIMIT, Batch
 from cuops._runtime.faults import IndexRule
 
 _INFINITY = float("inf")
