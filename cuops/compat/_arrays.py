@@ -27,6 +27,16 @@ def after_zero(vector: Array) -> Array:
     return module_of(vector).concatenate([zeros(vector, (1,)), vector])
 
 
+def lengths_of(name: str, offsets: Any) -> Array:
+    if not hasattr(offsets, "shape"):
+        raise TypeError(f"{name} is a {type(offsets).__name__}, but with these options needs to be an array")
+    return offsets[1:] - offsets[:-1]
+
+
+def detached(array: Any) -> Any:
+    return array.detach() if getattr(array, "requires_grad", False) else array
+
+
 def count(like: Array, length: int, start: int = 0) -> Array:
     """So many consecutive integers, on the device of `like`."""
     place = {"device": like.device} if hasattr(like, "new_zeros") else {}

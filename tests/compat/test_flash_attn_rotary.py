@@ -175,6 +175,67 @@ def test_views_of_one_projection_with_tables_that_ask_for_a_gradient(torch, tens
     assert table[0].grad is None
 
 
+SPLITS = {
+    "tensors of their own": lambda qkv: [each.clone() for each in qkv.unbind(2)],
+    "slices": lambda qkv: [qkv[:, :, i] for i in range(3)],
+    "unbind": lambda qkv: qkv.unbind(2),
+}
+
+
+def loss_of(x, table, split, *, inplace=True, uses_results=True, saved=None):
+    """`saved` is the tensor whose old values an earlier step keeps for its gradient."""
+    q, k, v = SPLITS[split](x.exp() if saved == "projection" else x * 2)
+    earlier = (q * q).sum() if saved == "query" else 0
+    results = [rotary.apply_rotary_emb(each, *table, inplace=inplace) for each in (q, k)]
+    q, k = results if uses_results else (q, k)
+    return earlier + (q * k.sin() * v).sum()
+
+
+@pytest.fixture(params=["eager", pytest.param("compiled", marks=pytest.mark.variant)])
+def gradient(request, torch, tensor):
+    def of(split, **options):
+        torch.compiler.reset()
+        x, is_eager = tensor(normal(2, 4, 3, 2, 16), requires_grad=True), request.param == "eager"
+        function = torch.compile(loss_of, fullgraph=True, backend="aot_eager", disable=is_eager)
+        loss = function(x, halves(TABLE, tensor), split, **options)
+        if is_eager:  # a backward pass must leave the graph fit for another
+            torch.autograd.grad(loss, x, retain_graph=True)
+        return torch.autograd.grad(loss, x)[0]
+
+    return of
+
+
+@pytest.mark.filterwarnings("ignore:Error detected in")
+@pytest.mark.parametrize("split", SPLITS)
+def test_the_gradient_is_right_or_refused_if_the_result_is_ignored(torch, gradient, split):
+    expected = gradient(split, inplace=False)
+    torch.testing.assert_close(gradient(split), expected)
+    if split == "unbind":
+        with pytest.raises(RuntimeError, match="only the tensor that the rotation returned"):
+            gradient(split, uses_results=False)
+    else:
+        torch.testing.assert_close(gradient(split, uses_results=False), expected)
+
+
+@pytest.mark.filterwarnings("ignore:Error detected in")
+@pytest.mark.parametrize(
+    ("split", "saved"), [*((split, "query") for split in SPLITS), ("slices", "projection"), ("unbind", "projection")]
+)
+def test_a_step_that_saved_the_old_values_raises(gradient, split, saved):
+    with pytest.raises(RuntimeError, match="modified by an inplace operation"):
+        gradient(split, saved=saved)
+
+
+@pytest.mark.parametrize("records", [False, True])
+def test_a_step_that_saved_a_leaf_raises(torch, tensor, records):
+    x = tensor(normal(2, 4, 2, 16), requires_grad=True)
+    loss = (x * x).sum()
+    with torch.set_grad_enabled(records):
+        rotary.apply_rotary_emb(x, *halves(TABLE, tensor), inplace=True)
+    with pytest.raises(RuntimeError, match="modified by an inplace operation"):
+        loss.backward()
+
+
 def factors(length, scale_base=None, sign=1):
     """Of RotaryEmbedding(12, base=100), with xPos' gain for the queries or its inverse for the keys."""
     positions, pairs = np.arange(length)[:, None], np.arange(6) / 6

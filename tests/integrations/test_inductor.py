@@ -106,8 +106,17 @@ def offset_that_depends_on_data(buffer, positions, table):
     return new + 1
 
 
+def detached_slices(buffer, positions, table):
+    query, key = (buffer[0] * 2).split(4, -1)
+    ROTARY(query.detach(), None, positions, table)
+    ROTARY(key.data, None, positions, table)
+    return query * key
+
+
 @every_device
-@pytest.mark.parametrize("function", [view_of_a_dropped_clone_that_was_written_since, offset_that_depends_on_data])
+@pytest.mark.parametrize(
+    "function", [view_of_a_dropped_clone_that_was_written_since, offset_that_depends_on_data, detached_slices]
+)
 def test_offset_is_that_of_the_view_as_it_was_traced(function, device):
     assert_as_eager(function, device)
 

@@ -31,10 +31,7 @@ def may_move(base: Any) -> bool:
 
     It drops an operation that changes nothing, such as the clone of `x[1:].clone()`, without comparing the offsets.
     """
-    mode = get_proxy_mode()
-    if mode is None or (traced := get_proxy_slot(base.from_functional(), mode.tracer, None)) is None:
-        return False
-    pending, seen = [traced.proxy.node], set()
+    pending, seen = _nodes_of(base), set()
     while pending:
         if (node := _viewed(pending.pop())) in seen:
             continue
@@ -48,9 +45,34 @@ def may_move(base: Any) -> bool:
     return False
 
 
+def is_part_of_another(base: Any) -> bool:
+    """Whether this functional tensor passes for a base, but is a slice in the graph, as `x[1].detach()` is.
+
+    Inductor clones it by its strides and offset, from a buffer that may hold only the slice.
+    """
+    for node in _nodes_of(base):
+        while _is_view(node):
+            node = node.args[0]
+            whole = node.meta.get("val")
+            if isinstance(whole, torch.Tensor) and not statically_known_true(whole.numel() == base.numel()):
+                return True
+    return False
+
+
+def _nodes_of(tensor: Any) -> list[Any]:
+    """The node of a functional tensor, or none if no graph is being traced."""
+    mode = get_proxy_mode()
+    traced = mode and get_proxy_slot(tensor.from_functional(), mode.tracer, None)
+    return [traced.proxy.node] if traced else []
+
+
+def _is_view(node: Any) -> bool:
+    return node.target is operator.getitem or getattr(node.target, "is_view", False)
+
+
 def _viewed(node: Any) -> Any:
     """The node whose memory this one is a view of, or else itself."""
-    while node.target is operator.getitem or getattr(node.target, "is_view", False):
+    while _is_view(node):
         node = node.args[0]
     return node
 

@@ -53,6 +53,8 @@ def _would_be_misplaced(tensor: Any) -> bool:
     if free_unbacked_symbols(tensor.storage_offset()):  # it depends on data, so it does not follow from the sizes
         return True
     base = _base(tensor)
+    if graph.is_part_of_another(base):
+        return True
     if base.storage_offset() == 0:
         return False
     # An input that starts inside its buffer. Its offset is counted twice in a plain slice of it, or else in any view.

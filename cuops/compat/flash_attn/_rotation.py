@@ -8,11 +8,10 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from cuops._arrays import Array, is_tensor
-from cuops._core import is_traced
 from cuops._ops.attention.problem import LIMIT
 from cuops._ops.attention.slots import PagedSlots
 from cuops._ops.rotary.fused import FusedRotary
-from cuops.compat._arrays import after_zero, count, with_plain_rows
+from cuops.compat._arrays import after_zero, count, detached, lengths_of, with_plain_rows
 from cuops.compat._attention import _without_gradient
 from cuops.compat._shared import _op
 
@@ -20,7 +19,8 @@ from cuops.compat._shared import _op
 def positions_of(x: Array, seqlen_offsets: Any, cu_seqlens: Array | None = None) -> Array:
     """`[B, S]` or `[1, S]` for an `x` of `[B, S, ...]`, and with `cu_seqlens`, `[T]`."""
     starts = int(seqlen_offsets) if isinstance(seqlen_offsets, np.integer) else seqlen_offsets
-    batch = x.shape[0] if cu_seqlens is None else cu_seqlens.shape[0] - 1
+    lengths = None if cu_seqlens is None else lengths_of("cu_seqlens", cu_seqlens)
+    batch = x.shape[0] if lengths is None else lengths.shape[0]
     if not isinstance(starts, int):
         if not hasattr(starts, "shape"):
             raise TypeError(f"seqlen_offsets is a {type(starts).__name__}, but needs to be an int or an array")
@@ -30,7 +30,7 @@ def positions_of(x: Array, seqlen_offsets: Any, cu_seqlens: Array | None = None)
     if cu_seqlens is None:
         return count(x, x.shape[1], starts)[None] if isinstance(starts, int) else count(x, x.shape[1])[None] + starts
 
-    ends = cu_seqlens[1:] - cu_seqlens[:-1]
+    ends: Array = lengths
     # A negative offset becomes a length of -1, which is reported.
     if not isinstance(starts, int):
         ends = (ends + starts) | (starts >> 31)
@@ -40,11 +40,6 @@ def positions_of(x: Array, seqlen_offsets: Any, cu_seqlens: Array | None = None)
     # start at 0, so one more sequence takes the rows before them.
     pages, offsets = cu_seqlens[:, None], after_zero(cu_seqlens)
     return _op(PagedSlots)(pages, after_zero(ends), offsets, page_size=LIMIT, token_num=x.shape[0])[0]
-
-
-def _as_table(half: Array) -> Array:
-    """FlashAttention gives its tables no gradient."""
-    return with_plain_rows(half.detach() if is_tensor(half) and half.requires_grad else half)
 
 
 class Turn(NamedTuple):
@@ -72,16 +67,16 @@ class Turn(NamedTuple):
     def _run(self, heads: list[Array], inplace: bool) -> Array:
         query, key = (*heads, None)[:2]
         op = _op(FusedRotary, head_size=heads[0].shape[-1], is_neox=not self.interleaved, inverse=bool(self.conjugate))
-        table = _as_table(self.cos), _as_table(self.sin)
+        table = with_plain_rows(detached(self.cos)), with_plain_rows(detached(self.sin))  # they get no gradient
         return _without_gradient(op, query, key, self.positions, table, inplace=inplace)[0]
 
 
 def turn_in_place(array: Array, turns: Sequence[Turn]) -> Array:
     """Returns the array, or where it has a gradient, the tensor through which that flows."""
     if is_tensor(array) and array.requires_grad:
-        from cuops.compat.flash_attn import _rotation_gradient as recorded
+        from cuops.compat.flash_attn._rotation_gradient import turn_recorded
 
-        return recorded.in_a_graph(array, turns) if is_traced() else recorded.TurnInPlace.apply(array, turns)
+        return turn_recorded(array, turns)
     for turn in turns:
         turn.apply_to(array)
     return array
