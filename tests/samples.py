@@ -164,7 +164,7 @@ _OWNERS, _PROBES = {example.name: op for op, example in _LISTED}, {example.name:
 
 KERNEL_NAMES = tuple(_PROBES)
 """Calls that between them reach every .cu file."""
-_PRIVATE = ("flex_blocks", "kvcache_append", "attention_probabilities", "index_gather", "rotary_by_token")
+_PRIVATE = ("flex_blocks", "kvcache_append", "attention_probabilities", "index_gather", "rotary_by_token", "used_rows")
 NAMES = tuple(name for name in KERNEL_NAMES if name not in _PRIVATE)
 """The same without the private ops behind mask_to_flex, compat functions and patch, which follow other rules."""
 

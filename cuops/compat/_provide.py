@@ -13,6 +13,8 @@ from pathlib import Path
 from types import ModuleType
 from typing import Any
 
+from cuops.compat import flash_attn
+
 
 @dataclass(frozen=True)
 class Alias(metadata.Distribution):
@@ -72,6 +74,6 @@ class Alias(metadata.Distribution):
 
 
 ALIASES = {
-    "flash_attn": Alias("flash_attn", "cuops.compat.flash_attn", "flash-attn", "2.8.3"),
+    "flash_attn": Alias("flash_attn", "cuops.compat.flash_attn", "flash-attn", flash_attn.__version__),
     "flash_attn_interface": Alias("flash_attn_interface", "cuops.compat.flash_attn_3", "flash-attn-3", "3.0.0"),
 }

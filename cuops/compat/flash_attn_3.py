@@ -12,13 +12,12 @@ from typing import Any
 
 from cuops._arrays import Array
 from cuops._ops.attention.packed import Attention
-from cuops.compat._arrays import count
+from cuops.compat._arrays import count, lengths_of
 from cuops.compat._attention import _flash_op, _last_length, _rules
 from cuops.compat._shared import _refuse, _refuse_with
 from cuops.compat.flash_attn._calls import (
     _attend,
     _forward_only,
-    _lengths_of,
     _over_cache,
     _over_latent_pages,
     _over_pages,
@@ -83,7 +82,7 @@ def flash_attn_varlen_func(
     if seqused_q is not None or seqused_k is not None:
         if cu_seqlens_q is None or cu_seqlens_k is None:
             raise NotImplementedError("seqused_q or seqused_k is given, but cuops has them only with both offsets")
-        offsets = _with_gaps(*offsets, seqused_q, seqused_k, None)
+        offsets = _with_gaps(q, k, offsets, seqused_q, seqused_k, None)
     return _attention(q, k, v, offsets, rules, qv, attention_chunk, deterministic, return_attn_probs)
 
 
@@ -181,5 +180,5 @@ def _as_pages(cache: Array, table: Any, entries: Any, lengths: Any, offsets: Arr
         table = _rows_of(table, entries)
     if lengths is None or isinstance(lengths, numbers.Integral):
         each = table.shape[1] * cache.shape[1] if lengths is None else lengths
-        lengths = 0 * _lengths_of("cu_seqlens_q", offsets) + each
+        lengths = 0 * lengths_of("cu_seqlens_q", offsets) + each
     return table, lengths

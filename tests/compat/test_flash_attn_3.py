@@ -19,15 +19,21 @@ def test_batch_with_values_of_another_size():
     check(results, stacked(attend(*each, **rules) for each in zip(q, k, v, strict=True)), -np.inf)
 
 
-def test_sequences_that_use_a_part_of_their_rows():
+def test_sequences_that_use_a_part_of_their_rows(backend):
     (q, k, v), offsets = normal(3, 12, 2, 32), np.int32([0, 5, 12])
     q[3:5] = k[4:5] = v[4:5] = k[7:] = v[7:] = np.nan
-    used = np.int32([3, 7]), np.int32([4, 2])
-    results = fa3.flash_attn_varlen_func(q, k, v, offsets, offsets, 7, 7, *used, causal=True, return_attn_probs=True)
+    batch, used = map(backend.put, (q, k, v, offsets, offsets)), map(backend.put, np.int32([[3, 7], [4, 2]]))
+    results = backend.run(fa3.flash_attn_varlen_func, *batch, 7, 7, *used, causal=True, return_attn_probs=True)
     parts = attend(q[:3], k[:4], v[:4]), attend(q[3:5], k[:0], v[:0]), attend(q[5:], k[5:7], v[5:7])
-    check(results, joined(parts), -np.inf)
-    with pytest.raises(IndexError, match="cu_seqlens_k"):
-        fa3.flash_attn_varlen_func(q, k, v, offsets, offsets, 7, 7, None, np.int32([6, 2]))
+    check([backend.get(each) for each in results], joined(parts), -np.inf)
+
+
+@pytest.mark.filterwarnings("ignore:an earlier cuops call")  # the attention may notice the fault
+@pytest.mark.parametrize(("name", "length"), [("seqused_q", 8), ("seqused_k", 8), ("seqused_k", -1)])
+def test_a_used_length_outside_its_sequence_is_reported_by_name(backend, name, length):
+    *heads, offsets, used = map(backend.put, (*normal(3, 12, 2, 32), np.int32([0, 5, 12]), np.int64([5, length])))
+    with pytest.raises(IndexError, match=f"^{name} holds {length} at sequence 1,"):
+        backend.run(fa3.flash_attn_varlen_func, *heads, offsets, offsets, 7, 7, **{name: used})
 
 
 def test_unused_rows_get_no_gradient():

@@ -56,11 +56,27 @@ def test_odd_rows_in_graphs(form):
         torch.compile(Layer(), fullgraph=True, backend="aot_eager"),
     )
     assert torch.equal(exported.module()(qkv), Layer()(qkv))
-    if form == "unaligned":
-        with pytest.raises(NotImplementedError, match="aligned to 16 bytes"):
-            compiled(qkv)
-    else:
-        assert torch.equal(compiled(qkv), Layer()(qkv))
+    assert torch.equal(compiled(qkv), Layer()(qkv))
+
+
+def test_compiled_calls_train_on_unaligned_views_and_append_to_them(torch_device):
+    torch = pytest.importorskip("torch")
+
+    def train(qkv):
+        return fa.flash_attn_func(*FORMS["unaligned"](qkv))
+
+    def decode(qkv, caches):
+        q, k, v = FORMS["unaligned"](qkv)
+        return fa.flash_attn_with_kvcache(q, *FORMS["unaligned"](caches), k, v, cache_seqlens=3)
+
+    results = []
+    for is_eager in (False, True):
+        options = {"fullgraph": True, "backend": "aot_eager", "disable": is_eager}
+        qkv, caches = (torch.tensor(normal(count, 1, 4 * count, 2, 64), device=torch_device) for count in (3, 2))
+        decoded = torch.compile(decode, **options)(qkv[:, :, :2], caches)
+        out = torch.compile(train, **options)(qkv.requires_grad_())
+        results.append((decoded, caches, out, torch.autograd.grad(out.sum(), qkv)))
+    torch.testing.assert_close(*results)
 
 
 def test_padding_hides_no_wrong_head_size():
@@ -88,6 +104,8 @@ def test_only_odd_arrays_are_copied(monkeypatch):
     fa.flash_attn_func(q, k, v)
     fa.flash_attn_func(q, k, odd := v[..., ::-1])
     assert len(copied) == 1 and copied[0] is odd
+    fa.flash_attn_with_kvcache(q[:, :1], k.copy(), odd, k[:, :1], v[:, :1], cache_seqlens=2)
+    assert len(copied) == 2 and copied[1] is odd
 
 
 @pytest.mark.parametrize("form", ["heads of 36", "a stride on the last axis"])

@@ -137,3 +137,18 @@ def test_sequences_that_use_a_part_of_their_keys():
     results = interface._flash_attn_varlen_forward(q, k, v, offsets, offsets, 7, 7, 0.0, None, True, **options)
     parts = attend(q[:5], k[:4], v[:4], slopes=slopes[0]), attend(q[5:], k[7:], v[7:], slopes=slopes[1])
     check(results[:2], [np.concatenate(arrays) for arrays in zip(*parts, strict=True)])
+
+
+@pytest.mark.filterwarnings("ignore:an earlier cuops call")  # the attention may notice the fault
+def test_left_padding_has_to_lie_within_the_used_keys(backend):
+    (q, k, v), offsets = normal(3, 12, 2, 32), np.int32([0, 5, 12])
+
+    def run(pads):
+        arguments = *map(backend.put, (q, k, v, offsets, offsets)), 7, 7, 0.0, None, True
+        options = {"seqused_k": backend.put(np.int32([4, 7])), "leftpad_k": backend.put(np.int64(pads))}
+        return backend.run(interface._flash_attn_varlen_forward, *arguments, **options)[:2]
+
+    parts = attend(q[:5], k[:0], v[:0]), attend(q[5:], k[7:], v[7:])
+    check([backend.get(each) for each in run([4, 2])], [np.concatenate(each) for each in zip(*parts, strict=True)])
+    with pytest.raises(IndexError, match=r"^leftpad_k holds 5 at sequence 0,"):
+        run([5, 2])

@@ -15,6 +15,7 @@ from cuops._arrays import Array
 from cuops._arrays.layout import WIDEST_ACCESS
 from cuops._arrays.library import NoGradientError
 from cuops._core import Backward, Op
+from cuops._integrations.torch.refused_gradient import with_refused_gradient
 
 Formula: TypeAlias = Callable[..., Array]
 """An op's first result, or a list of all of them, in PyTorch's own operations, from the op and its values."""
@@ -33,8 +34,10 @@ def run(op: Op, values: tuple[Any, ...], formula: Formula | None = None) -> Sequ
     _refuse_without_gradient(op, values, recorded)
     needed = tuple([getattr(values[slot], "requires_grad", False) for slot in op._GRADIENT_SLOTS])
     values = op._for_autograd(values)
-    if is_dynamo_compiling():  # which takes no tensor twice
+    if is_dynamo_compiling():  # Dynamo refuses an autograd function that is given the same tensor twice
         values = tuple([_apart(value, values[:slot]) for slot, value in enumerate(values)])
+    elif not torch._C._are_functorch_transforms_active():
+        return _apply_directly(op, needed, formula, *values)  # type: ignore[no-any-return]
     return _Recorded.apply(op, needed, formula, *values)  # type: ignore[no-any-return]
 
 
@@ -133,6 +136,10 @@ class _Recorded(torch.autograd.Function):  # type: ignore[misc]
         return tuple(results)
 
 
+_apply_directly = super(torch.autograd.Function, _Recorded).apply
+"""`_Recorded.apply` without its Python wrapper, which only serves torch.func and takes several microseconds."""
+
+
 def _is_linear(op: Op) -> bool:
     return op._GRADIENT is not None and op._GRADIENT.linear
 
@@ -163,15 +170,5 @@ def _only_once(op: Op, given: Backward) -> Sequence[Array]:
     with torch.no_grad():
         gradients = op._backward(given)
     sources = [each for each in (*given.values, *given.new, *given.gradients) if isinstance(each, Tensor)]
-    return [None if each is None else _Final.apply(type(op).__name__, [each], *sources) for each in gradients]
-
-
-class _Final(torch.autograd.Function):  # type: ignore[misc]
-    @staticmethod
-    def forward(ctx: Any, name: str, held: list[Array], *sources: Array) -> Array:
-        ctx.op_name = name
-        return held[0].detach()
-
-    @staticmethod
-    def backward(ctx: Any, gradient: Array) -> None:
-        raise NotImplementedError(f"a second derivative is asked of {ctx.op_name}, but cuops has only its first")
+    message = f"a second derivative is asked of {type(op).__name__}, but cuops has only its first"
+    return [None if each is None else with_refused_gradient(each, sources, message) for each in gradients]

@@ -21,6 +21,7 @@ from torch._subclasses.functional_tensor import FunctionalTensorMode
 
 import cuops
 from cuops._arrays import Array
+from cuops._arrays.layout import WIDEST_ACCESS
 from cuops._arrays.torch_arrays import tensor_layout
 from cuops._core import OPS, Argument, Op
 from cuops._integrations.torch import views
@@ -84,9 +85,30 @@ def _unpack(name: str, settings: str, integers: Sequence[int], *tensors: Array) 
     return op, values
 
 
+def _run(op: Op, values: tuple[Any, ...]) -> Sequence[Array]:
+    """Runs the op, on aligned copies if it refuses a tensor that does not start on 16 bytes.
+
+    `cuops.compat` makes such copies itself in an eager call, but cannot see a tensor's address while it is traced.
+    """
+    try:
+        return op._run_eagerly(values, from_pytorch=True)
+    except NotImplementedError:
+        unaligned = [
+            slot for slot, each in enumerate(values) if torch.is_tensor(each) and each.data_ptr() % WIDEST_ACCESS
+        ]
+        if not unaligned:
+            raise
+    copies = tuple([value.clone() if slot in unaligned else value for slot, value in enumerate(values)])
+    new = op._run_eagerly(copies, from_pytorch=True)
+    for slot in op._written(values):
+        if slot in unaligned:
+            values[slot].copy_(copies[slot])
+    return new
+
+
 def _compute(name: str, *arguments: Any) -> list[Array]:
     op, values = _unpack(name, *arguments)
-    return list(op._run_eagerly(tuple(values), from_pytorch=True))
+    return list(_run(op, tuple(values)))
 
 
 def _only(kind: type[Op], new: Sequence[Array], arguments: Sequence[Any]) -> Array:
@@ -98,7 +120,7 @@ def _only(kind: type[Op], new: Sequence[Array], arguments: Sequence[Any]) -> Arr
 
 def _write(name: str, *arguments: Any) -> Array:
     op, values = _unpack(name, *arguments)
-    return _only(type(op), op._run_eagerly(views.with_reads_apart(op, values), from_pytorch=True), arguments)
+    return _only(type(op), _run(op, views.with_reads_apart(op, values)), arguments)
 
 
 def _empty_results(name: str, *arguments: Any) -> list[Array]:

@@ -14,10 +14,11 @@ from cuops._core import is_traced
 from cuops._ops.attention.kvcache import AppendToCache, AttentionOverCache
 from cuops._ops.attention.latent.flash import FlashLatent
 from cuops._ops.attention.paged import PagedAttention
-from cuops.compat._arrays import module_of
+from cuops._ops.attention.used_rows import UsedRows
+from cuops.compat._arrays import detached
 from cuops.compat._attention import Rules, _flash_op, _hint, _last_length, _latent_op
-from cuops.compat._shared import _refuse
-from cuops.compat.flash_attn._leniency import _detached, _leniently, _trimmed
+from cuops.compat._shared import _op, _refuse
+from cuops.compat.flash_attn._leniency import _leniently, _trimmed
 
 
 def _attend(op: Any, q: Array, k: Array, v: Array, *rest: Any) -> tuple[Array, Array | None]:
@@ -35,10 +36,11 @@ def _forward_only(attend: Callable[..., tuple[Array, Any]], *heads: Any) -> tupl
     sources = [array for array in heads if getattr(array, "requires_grad", False)]
     if not sources or is_traced() or not is_tensor(heads[0]):
         return attend(*heads)
-    from cuops.compat.flash_attn._no_gradient import NoGradient
+    from cuops._integrations.torch.refused_gradient import with_refused_gradient
 
-    out, lse = attend(*map(_detached, heads))
-    return NoGradient.apply([out], *sources), lse
+    out, lse = attend(*map(detached, heads))
+    message = "a gradient is asked of attention over a cache, but cuops has none, like FlashAttention"
+    return with_refused_gradient(out, sources, message), lse
 
 
 def _over_pages(
@@ -60,7 +62,7 @@ def _over_pages(
 ) -> tuple[Array, Array | None]:
     op = _flash_op(PagedAttention, *rules, batch_invariant=invariant)
     pages = table, lengths, offsets, *descales
-    return _attend(op, q, k, v, *pages, None, _hint(max_seqlen_q), sinks, out, with_lse, _detached(slopes))
+    return _attend(op, q, k, v, *pages, None, _hint(max_seqlen_q), sinks, out, with_lse, detached(slopes))
 
 
 def _over_latent_pages(
@@ -83,30 +85,10 @@ def _over_latent_pages(
     return _pair(op._attend(q_v, q, v, k, *pages, _hint(max_seqlen_q), out, with_lse))
 
 
-def _lengths_of(name: str, offsets: Any) -> Array:
-    if not hasattr(offsets, "shape"):
-        raise TypeError(f"{name} is a {type(offsets).__name__}, but with these options needs to be an array")
-    return offsets[1:] - offsets[:-1]
-
-
-def _with_gaps(offsets_q: Array, offsets_k: Array, used_q: Any, used_k: Any, pads: Any) -> tuple[Array, Array]:
-    """Offsets for sequences that use only a part of their rows.
-
-    Each becomes four: its left padding, itself, its unused queries and its unused keys. All but the second lack either
-    queries or keys, and so give zeros.
-    """
-    module, bounds = module_of(offsets_q), []
-    lengths_q, lengths_k = _lengths_of("cu_seqlens_q", offsets_q), _lengths_of("cu_seqlens_k", offsets_k)
-    for name, array in (("seqused_q", used_q), ("seqused_k", used_k), ("leftpad_k", pads)):
-        if array is not None and tuple(getattr(array, "shape", ())) != tuple(lengths_q.shape):
-            raise ValueError(f"{name} needs to be an array {list(lengths_q.shape)}, with an entry for each sequence")
-    used_q, used_k = lengths_q if used_q is None else used_q, lengths_k if used_k is None else used_k
-    zero = 0 * lengths_q
-    parts = (zero, zero, used_q, lengths_q), (zero, zero if pads is None else pads, used_k, used_k)
-    for offsets, starts in zip((offsets_q, offsets_k), parts, strict=True):
-        inner = module.stack([offsets[:-1] + start for start in starts], 1).reshape((-1,))
-        bounds.append(module.concatenate([inner, offsets[-1:]]))
-    return bounds[0], bounds[1]
+def _with_gaps(q: Array, k: Array, offsets: tuple[Any, Any], used_q: Any, used_k: Any, pads: Any) -> tuple[Any, Any]:
+    """The offsets for sequences that use only a part of their rows, as `UsedRows` makes them."""
+    new = _op(UsedRows)._run((*offsets, used_q, used_k, pads, q.shape[0], k.shape[0]))
+    return new[0], new[1]
 
 
 def _rows_of(table: Array, entries: Array) -> Array:
@@ -127,7 +109,7 @@ def _over_cache(
 ) -> tuple[Array, Array | None]:
     """`heads` are q, the two caches, k and v, and `rotary` the two tables and whether pairs are interleaved."""
     (q, k_cache, v_cache, k, v), (cos, sin, interleaved) = heads, rotary
-    (lengths, entries, pads, table), slopes = indices, _detached(slopes)
+    (lengths, entries, pads, table), slopes = indices, detached(slopes)
     _needs("k", k, v=v, cache_seqlens=lengths)
     _needs("v", v, k=k)
     _needs("rotary_cos", cos, rotary_sin=sin, k=k)
@@ -139,13 +121,18 @@ def _over_cache(
     if k is None:
         return _attend(attend, q, k_cache, v_cache, 0, *sequences, None, None, with_lse, slopes)
 
-    if cos is not None and 2 * _last_length(cos) > _last_length(q):  # which padding could hide
+    if cos is not None and 2 * _last_length(cos) > _last_length(q):  # the op would see the padded head size
         raise ValueError(f"rotary_cos has shape {list(cos.shape)}, but needs at most half as many columns as a head")
     append = _flash_op(AppendToCache, *rules, interleaved=bool(interleaved))
-    caches, rest = {"k_cache": k_cache, "v_cache": v_cache}, (_detached(cos), _detached(sin), *sequences, slopes)
-    rotated = _leniently(lambda *own: append._run((*own, *rest)), tuple(caches), q=q, **caches, k=k, v=v)
-    q = q if cos is None else _trimmed(rotated[0], q)
-    return _attend(attend, q, k_cache, v_cache, k.shape[1], *sequences, None, None, with_lse, slopes)
+
+    def append_and_attend(q: Array, k_cache: Array, v_cache: Array, k: Array, v: Array) -> Any:
+        rotated = append._run((q, k_cache, v_cache, k, v, detached(cos), detached(sin), *sequences, slopes))
+        q = q if cos is None else rotated[0]
+        return attend._attend(q, k_cache, v_cache, k.shape[1], *sequences, None, None, with_lse, slopes)
+
+    caches = {"k_cache": k_cache, "v_cache": v_cache}
+    out, lse = _pair(_leniently(append_and_attend, tuple(caches), q=q, **caches, k=k, v=v))
+    return _trimmed(out, v_cache), lse
 
 
 def _needs(name: str, value: object, **others: object) -> None:

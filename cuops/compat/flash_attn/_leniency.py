@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Callable
 from typing import Any
 
-from cuops._arrays import Array, is_tensor
+from cuops._arrays import Array, is_tensor, library_of
 from cuops._core import is_traced, read
 from cuops._core.intake import layout_of
 from cuops.compat._arrays import zeros
@@ -37,12 +37,11 @@ def _padded(array: Array) -> Array:
 
 
 def _is_recorded(array: Any) -> bool:
-    """Whether a tracer or a mode would keep a call that is then refused."""
-    if (by_dynamo := is_traced()) or not is_tensor(array):
-        return by_dynamo
-    from cuops._arrays.torch_arrays import is_watched
-
-    return is_watched()
+    """Whether a graph is being traced, which would keep a call even if that is then refused."""
+    if is_traced():
+        return True
+    library = library_of(array)
+    return library.is_tracing() if library else is_tensor(array)  # a fake tensor has no library
 
 
 def _check_head_sizes(arrays: dict[str, Any]) -> None:
@@ -73,10 +72,6 @@ def _leniently(call: Callable[..., Any], written: tuple[str, ...] = (), /, **arr
         if name in copies:
             arrays[name][...] = _trimmed(copies[name], arrays[name])
     return result
-
-
-def _detached(array: Any) -> Any:
-    return array.detach() if getattr(array, "requires_grad", False) else array
 
 
 def _trimmed(result: Array, like: Array) -> Array:

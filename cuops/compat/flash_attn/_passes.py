@@ -9,11 +9,12 @@ import numpy as np
 from cuops._arrays import Array, is_tensor
 from cuops._ops.attention.packed import Attention
 from cuops._ops.attention.probabilities import SignedProbabilities
-from cuops.compat._arrays import count, module_of
+from cuops._ops.attention.used_rows import PARTS
+from cuops.compat._arrays import count, detached, lengths_of, module_of
 from cuops.compat._attention import Rules, _chance, _flash_op, _number, _rules
 from cuops.compat._shared import _refuse_with
-from cuops.compat.flash_attn._calls import _attend, _forward_only, _lengths_of, _over_pages, _with_gaps
-from cuops.compat.flash_attn._leniency import _detached, _leniently
+from cuops.compat.flash_attn._calls import _attend, _forward_only, _over_pages, _with_gaps
+from cuops.compat.flash_attn._leniency import _leniently
 
 Heads: TypeAlias = tuple[Array, Array, Array]
 Pair: TypeAlias = tuple[Any, Any]
@@ -50,15 +51,15 @@ def _forward(
     rules: Rules, options: Options, heads: Heads, offsets: Pair = (None, None), longest: Pair | None = None
 ) -> tuple[Array, Any, Any, Any]:
     """The result, the LSE, the probabilities and the random state. The last two are None without dropout."""
-    (q, k, v), chance, slopes = heads, _chance(options.dropout_p), _detached(options.slopes)
+    (q, k, v), chance, slopes = heads, _chance(options.dropout_p), detached(options.slopes)
     op = _flash_op(Attention, *rules, dropout=chance, deterministic=bool(options.deterministic))
     rng_state = _new_rng_state(q) if chance else None
     seed, matrix = _seed_in(rng_state), None
     out, lse = _attend(op, q, k, v, *offsets, None, None, bool(options.with_lse), slopes, seed)
     if chance and options.with_probabilities:
         signed = _flash_op(SignedProbabilities, *rules, dropout=chance)
-        rest = _detached(lse), *offsets, slopes, seed, *map(_number, longest or (q.shape[1], k.shape[1]))
-        (matrix,) = _leniently(lambda *own: signed._run((*own, *rest)), q=_detached(q), k=_detached(k))
+        rest = detached(lse), *offsets, slopes, seed, *map(_number, longest or (q.shape[1], k.shape[1]))
+        (matrix,) = _leniently(lambda *own: signed._run((*own, *rest)), q=detached(q), k=detached(k))
     return out, lse, matrix, rng_state
 
 
@@ -75,7 +76,7 @@ def _varlen_forward(
     slopes = options.slopes
     if table is not None:
         _refuse_with("block_table", dropout_p=_chance(options.dropout_p) or None, leftpad_k=pads)
-        pages = table, _lengths_of("cu_seqlens_k", offsets[1]) if used is None else used, offsets[0]
+        pages = table, lengths_of("cu_seqlens_k", offsets[1]) if used is None else used, offsets[0]
         rest = *pages, longest[0], bool(options.with_lse)
         return *_forward_only(lambda q, k, v: _over_pages(rules, q, k, v, *rest, slopes=slopes), *heads), None, None
     if used is not None or pads is not None:
@@ -83,8 +84,8 @@ def _varlen_forward(
         if slopes is not None and len(slopes.shape) == 2:
             if len(slopes) != len(offsets[0]) - 1:
                 raise ValueError(f"alibi_slopes has shape {list(slopes.shape)}, but needs a row for each sequence")
-            options = options._replace(slopes=slopes[count(slopes, 4 * len(slopes)) // 4])  # each becomes four
-        offsets = _with_gaps(*offsets, None, used, pads)
+            options = options._replace(slopes=slopes[count(slopes, PARTS * len(slopes)) // PARTS])
+        offsets = _with_gaps(heads[0], heads[1], offsets, None, used, pads)
     return _forward(rules, options, heads, offsets, longest)
 
 
@@ -110,19 +111,18 @@ def _backward(
     rng_state: Array | None,
 ) -> Array:
     """`arrays` are dout, q, k, v, out and the LSE. Returns the sum of `dout * out` for each row, like the LSE."""
-    chance, (dout, q, k, v, out, lse) = _chance(dropout_p), [_detached(array) for array in arrays]
+    chance, (dout, q, k, v, out, lse) = _chance(dropout_p), [detached(array) for array in arrays]
     if chance and rng_state is None:
         raise ValueError(f"dropout_p is {chance}, so rng_state needs to be that of the forward pass")
     op = _flash_op(Attention, *rules, dropout=chance, deterministic=bool(deterministic))
+    slopes, seed = detached(slopes), _seed_in(rng_state)
     results = {
-        name: module_of(own).empty_like(own) if given is None else _detached(given)
+        name: module_of(own).empty_like(own) if given is None else detached(given)
         for name, given, own in zip(("dq", "dk", "dv"), gradients, (q, k, v), strict=True)
     }
 
     def differentiate(*own: Array) -> Array:
-        return op._differentiate(*own[:5], lse, *offsets, None, None, _detached(slopes), _seed_in(rng_state), *own[5:])[
-            0
-        ]
+        return op._differentiate(*own[:5], lse, *offsets, None, None, slopes, seed, *own[5:])[0]
 
     return _leniently(differentiate, tuple(results), dout=dout, q=q, k=k, v=v, out=out, **results)
 
