@@ -149,6 +149,14 @@ def column(array: Layout) -> Layout:
     return array.select(1) if array.ndim == 2 and array.shape[1] == 1 else array
 
 
+def joined_rows(array: Layout) -> Layout:
+    """`[B, n, ...]` as `[B * n, ...]`."""
+    (outer, inner, *shape), (outer_stride, inner_stride, *strides) = array.shape, array.strides
+    if outer > 1 and inner > 1 and outer_stride != inner * inner_stride:
+        raise ValueError(f"{array.name} has strides {array.strides}, but needs no gap between its first two axes")
+    return array.view((outer * inner, *shape), (inner_stride if inner > 1 else outer_stride, *strides))
+
+
 def first_entries(array: Layout, count: int, reason: str) -> Layout:
     """Of an index vector, or a column, that may be longer."""
     vector = column(array)

@@ -69,3 +69,21 @@ def test_paged_keys_with_a_length_for_each_sequence(backend):
 def test_length_past_max_context_len_is_reported(backend, lengths):
     with pytest.raises(IndexError, match=r"^context_lens holds 150 at element 2"):
         paged(backend, lengths, 149)
+
+
+@pytest.mark.parametrize(
+    ("name", "array", "message"),
+    [
+        ("kv_cache", np.zeros((1, 6, 1, 132), np.uint8), r"^kv_cache has shape \[1, 6, 1, 132\]"),
+        (
+            "kv_cache",
+            np.zeros((2, 532), np.uint8)[:, :528].reshape(2, 4, 1, 132),
+            r"^kv_cache has strides \(532, 132, ",
+        ),
+        ("q", np.zeros((1, 2, 2, 136), np.uint8)[..., :128], r"^q has strides \(544, 272, 136, 1\)"),
+    ],
+)
+def test_errors_have_the_caller_s_shapes_and_strides(name, array, message):
+    arrays = {"q": np.zeros((1, 2, 2, 128), np.uint8), "kv_cache": np.zeros((1, 4, 1, 132), np.uint8), name: array}
+    with pytest.raises(ValueError, match=message):
+        deep_gemm.fp8_paged_mqa_logits(*arrays.values(), np.ones((2, 2), np.float32), [2], [[0]], None, 4)

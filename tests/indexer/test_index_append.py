@@ -102,7 +102,11 @@ def test_vllm_append_takes_spare_slots_and_either_kind_of_scale(backend, scale_f
     assert_same_bits(backend.get(cache), appended(before, keys, slots, scale_format == "ue8m0"))
 
 
-def test_vllm_append_has_no_other_block_size():
+def test_vllm_append_refuses_by_vllm_s_names():
+    with pytest.raises(ValueError, match=r"^k has shape \[1, 64\]"):
+        vllm.indexer_k_quant_and_cache(random_keys(1)[:, :64], random_cache(1, 4), [0], 128, "ue8m0")
+    with pytest.raises(ValueError, match=r"^kv_cache has shape \[4, 132\]"):
+        vllm.indexer_k_quant_and_cache(random_keys(1), random_cache(1, 4)[0], [0], 128, "ue8m0")
     with pytest.raises(NotImplementedError, match="quant_block_size is 64"):
         vllm.indexer_k_quant_and_cache(random_keys(1), random_cache(1, 4), [0], 64, "ue8m0")
 

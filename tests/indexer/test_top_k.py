@@ -14,9 +14,9 @@ from top_k_oracle import SPREADS, spread_rows
 import cuops
 from cuops._arrays import Layout
 from cuops._core import Op, index, read, written
-from cuops._ops.indexer import selection
-from cuops._ops.indexer.selection import Selection, Slots, Team
-from cuops._ops.indexer.top_k import selection_job
+from cuops._ops.indexer import selection_plan
+from cuops._ops.indexer.selection import Selection, Slots
+from cuops._ops.indexer.selection_plan import Team, selection_job
 from cuops._runtime import compiler
 
 K = 512
@@ -36,7 +36,7 @@ def _small_teams(request, monkeypatch):
     """Has the emulator share a long row between four small blocks, which have marks for 8192 scores each."""
     if "backend" in request.fixturenames and isinstance(backend := request.getfixturevalue("backend"), Emulator):
         request.getfixturevalue("pretend")(backend, 90)
-        monkeypatch.setattr(selection, "_teams", lambda gpu: [(2**31, Team(4, 64))])
+        monkeypatch.setattr(selection_plan, "_teams", lambda gpu: [(2**31, Team(4, 64))])
 
 
 def test_distinct_scores_that_lie_close(backend):
@@ -120,7 +120,7 @@ def test_warps_that_run_ahead(backend, monkeypatch):
 def test_each_team_compiles_without_spills(arch):
     scores, out = Layout.new("scores", "float32", (4, 9000)), Layout.new("out", "int32", (4, 2048))
     rows, table = Layout.new("lengths", "int32", (4,)), Layout.new("table", "int32", (4, 9))
-    for plan in selection.selection_alternatives(
+    for plan in selection_plan.selection_alternatives(
         samples.gpu(arch), Selection(scores, out, rows, Slots(table, 64, rows))
     ):
         _, log = compiler.compile_cubin(plan.source, f"sm_{arch}", "--ptxas-options=-v")
@@ -181,7 +181,7 @@ class TestSlots:
         assert (backend.get(self.out)[2, 96:] == (-1 if backend.on_device else 7)).all()
 
     def test_a_short_table_is_reported(self, backend):
-        with pytest.raises(IndexError, match=r"to_slots\[0\] holds .* at sequence 1, but its row needs a page"):
+        with pytest.raises(IndexError, match=r"at sequence 1, but that row of to_slots\[0\] has no page"):
             self.run(backend, self.table[:, :100])
 
 

@@ -76,6 +76,8 @@ def test_a_tensor_is_read_by_the_given_strides():
         ({"numRows": 7}, "numRows is 7"),
         ({"next_n": 0}, "next_n is 0"),
         ({"next_n": 2}, r"seq_lens has shape \[2\], but needs at least 3 entries"),
+        ({"seq_lens": np.ones((2, 2), np.int32)}, r"seq_lens has shape \[2, 2\], but needs at least 6 entries"),
+        ({"topK": 0}, "^topK is 0"),
         ({"topK": K + 1}, r"indices has shape \[6, 40\]"),
     ],
 )
@@ -83,4 +85,4 @@ def test_bad_arguments_are_named(change, message):
     arrays = {"logits": LOGITS, "seq_lens": np.int32([5, 5]), "indices": np.zeros((6, K), np.int32)}
     numbers = {"next_n": 3, "numRows": 6, "stride0": COLUMNS, "stride1": 1, "topK": K}
     with pytest.raises(ValueError, match=message):
-        vllm.top_k_per_row_decode(**arrays, **numbers | change)
+        vllm.top_k_per_row_decode(**arrays | numbers | change)

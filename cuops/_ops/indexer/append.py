@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import math
 from collections.abc import Iterator
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
@@ -46,10 +46,6 @@ class IndexAppend(Op):
     """
 
     skip_slot: int | None = None
-    _exact_scales: bool = field(default=False, init=False, repr=False)
-    """Scales are not rounded up."""
-    _spare_entries: bool = field(default=False, init=False, repr=False)
-    """There may be more slots than keys."""
 
     _ARGUMENTS = (read("keys"), written("cache"), index("slot_mapping"))
 
@@ -67,17 +63,10 @@ class IndexAppend(Op):
         self._run((keys, cache, slot_mapping))
 
     def _prepare(self, keys: Layout, stored: Layout, slots: Layout) -> Job:
-        checks.dtype(keys, QUANTIZABLE)
-        checks.shape(keys, "T", KEY_SIZE)
-        cache = IndexCache.checked(stored, alignment=4)
-        checks.index_vector(slots, "T")
+        cache = _checked_cache(keys, stored, slots)
         if keys.shape[0] < slots.size:
-            if not self._spare_entries:
-                raise checks.wrong_shape(keys, f"at least {slots.size} rows, one for each entry of slot_mapping")
-            slots = slots.narrow(0, 0, keys.shape[0])
-        keys = checks.contiguous_rows(keys).narrow(0, 0, slots.size)
-        arguments = keys, cache, slots, -1 if self.skip_slot is None else self.skip_slot, self._exact_scales
-        return Job(on_host(_append, *arguments), lambda gpu: [_launch(gpu, *arguments)])
+            raise checks.wrong_shape(keys, f"at least {slots.size} rows, one for each entry of slot_mapping")
+        return _job(keys, cache, slots, -1 if self.skip_slot is None else self.skip_slot, exact=False)
 
     @staticmethod
     def _examples(inputs: Inputs) -> Iterator[Example]:
@@ -89,6 +78,32 @@ class IndexAppend(Op):
         }
         bad = "slot_mapping", 1, 4 * pages
         yield Example("index_append", IndexAppend(), arguments, written=("cache",), aligned=("cache",), bad=bad)
+
+
+@dataclass(frozen=True)
+class QuantAndCache(Op):
+    """`IndexAppend` with vLLM's arguments, in which there may be more slots than keys."""
+
+    exact_scales: bool
+    """Whether scales are left as they are, and not rounded up to powers of two."""
+
+    _ARGUMENTS = (read("k"), written("kv_cache"), index("slot_mapping"))
+
+    def _prepare(self, keys: Layout, stored: Layout, slots: Layout) -> Job:
+        cache = _checked_cache(keys, stored, slots)
+        return _job(keys, cache, slots.narrow(0, 0, min(slots.size, keys.shape[0])), -1, self.exact_scales)
+
+
+def _checked_cache(keys: Layout, stored: Layout, slots: Layout) -> IndexCache:
+    checks.dtype(keys, QUANTIZABLE)
+    checks.shape(keys, "T", KEY_SIZE)
+    checks.index_vector(slots, "T")
+    return IndexCache.checked(stored, alignment=4)
+
+
+def _job(keys: Layout, cache: IndexCache, slots: Layout, skipped: int, exact: bool) -> Job:
+    arguments = checks.contiguous_rows(keys).narrow(0, 0, slots.size), cache, slots, skipped, exact
+    return Job(on_host(_append, *arguments), lambda gpu: [_launch(gpu, *arguments)])
 
 
 def _append(keys: NDArray[Any], cache: IndexCache, slots: NDArray[Any], skipped: int, exact: bool) -> None:

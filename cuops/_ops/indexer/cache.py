@@ -28,11 +28,14 @@ class IndexCache(NamedTuple):
     """float32 `[pages, page_size]`."""
 
     @staticmethod
-    def checked(cache: Layout, alignment: int = 16, key_size: int = KEY_SIZE) -> IndexCache:
-        """Each page starts on `alignment` bytes, and its scales fill a multiple of that. It is 4 at least."""
+    def checked(cache: Layout, alignment: int = 16, key_size: int = KEY_SIZE, has_head: bool = False) -> IndexCache:
+        """Each page has to start on `alignment` bytes, at least 4, and its scales have to fill a multiple of that.
+
+        With `has_head`, the cache has an axis of one head before its last, as in DeepGEMM.
+        """
         checks.dtype(cache, FP8_DTYPES)
         key_bytes = key_size + 4
-        checks.shape(cache, "pages", "page_size", key_bytes)
+        checks.shape(cache, "pages", "page_size", *([1] if has_head else []), key_bytes)
         checks.token_count(cache, cache.shape[0])
         count, page_size = cache.shape[0], checks.within(f"the page size of {cache.name}", cache.shape[1], 1, LIMIT)
         if page_size * 4 % alignment:
@@ -40,8 +43,8 @@ class IndexCache(NamedTuple):
         cache = checks.contiguous_rows(cache)
         if page_size > 1 and cache.strides[1] != key_bytes and cache.size:
             raise ValueError(f"{cache.name} has strides {cache.strides}, but needs each page contiguous")
-        pages = cache.as_bytes().view((count, page_size * key_bytes), (cache.strides[0], 1))
-        pages = aligned_rows(pages, alignment, "page")
+        page_stride = aligned_rows(cache.narrow(1, 0, 1), alignment, "page").strides[0]
+        pages = cache.as_bytes().view((count, page_size * key_bytes), (page_stride, 1))
         codes, start = pages.narrow(1, 0, page_size * key_size), pages.offset + page_size * key_size
         scales = Layout(cache.name, "float32", 4, (count, page_size), (pages.strides[0] // 4, 1), cache.address, start)
         return IndexCache(codes.split(1, page_size, key_size), scales)

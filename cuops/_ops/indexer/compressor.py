@@ -2,74 +2,24 @@
 
 from __future__ import annotations
 
-import math
 import operator
 from collections.abc import Iterator
 from dataclasses import KW_ONLY, dataclass
-from typing import Any, Literal, NamedTuple
+from typing import Literal
 
 import numpy as np
-from numpy.typing import NDArray
 
 from cuops._arrays import Array, Layout
 from cuops._core import Example, Inputs, Job, Op, index, number, on_host, read
 from cuops._ops import checks
 from cuops._ops.attention.problem import LIMIT, Batch
-from cuops._ops.attention.reference import check_pages, extents_of
-from cuops._ops.attention.slots import checked_token_num, default_token_num, query_positions
-from cuops._ops.layer.reference import rms_norm
-from cuops._ops.layer.row_team import RowTeam
-from cuops._ops.rotary.reference import RotarySettings, rotate
+from cuops._ops.attention.slots import checked_token_num, default_token_num
+from cuops._ops.indexer.compression import Compression, compress
+from cuops._ops.indexer.compressor_plan import plan_compression
+from cuops._ops.rotary.reference import RotarySettings
 from cuops._ops.rotary.rope import Rope, check_table, table_arrays
-from cuops._runtime.faults import IndexRule
-from cuops._runtime.fields import Fields
-from cuops._runtime.plan import Constants, Gpu, Plan, ceil_div, plan_launch
 
 _MAX_RATIO, _MAX_KEY_SIZE = 2**16, 1024
-_MOST_THREADS = 512
-_BAD_POSITION = IndexRule("seq_lens", "sequence", "each new key's position needs to be a row of cos_sin_cache")
-
-
-class _Tiling(NamedTuple):
-    """The most of each that a launch has. See compressor.cu."""
-
-    vec: int
-    piece: int
-    splits: int
-    resident: int
-
-
-_SHORT = _Tiling(vec=2, piece=8, splits=1, resident=768)
-"""For a window of one piece. With few columns each, more threads are there to wait for memory."""
-_LONG = _Tiling(vec=4, piece=4, splits=4, resident=512)
-"""Long windows are few, so each gets more threads."""
-
-
-class Compression(NamedTuple):
-    """A checked call. Its arrays are `Layout`s, or for the reference NumPy arrays."""
-
-    batch: Batch
-    kv: Any
-    """`[pages, page_size, c * D]`, like the gates."""
-    gates: Any
-    bias: Any
-    weight: Any
-    rope: Any
-    eps: float
-    out: Any
-
-    @property
-    def ratio(self) -> int:
-        return operator.index(self.bias.shape[0])
-
-    @property
-    def key_size(self) -> int:
-        return operator.index(self.weight.shape[0])
-
-    @property
-    def groups(self) -> int:
-        """Those of a window."""
-        return operator.index(self.bias.shape[1]) // self.key_size
 
 
 @dataclass(frozen=True)
@@ -171,11 +121,13 @@ class Compressor(Op):
             checks.dtype(array, checks.FLOATS)
         if weight.ndim != 1 or weight.size % 2 or not 0 < weight.size <= _MAX_KEY_SIZE:
             raise checks.wrong_shape(weight, f"[D], for an even D from 2 to {_MAX_KEY_SIZE}")
-        size, kv, gates = operator.index(weight.size), _without_head(kv), _without_head(gates)
-        if kv.ndim != 3 or kv.shape[2] not in (size, 2 * size):
+        size = operator.index(weight.size)
+        if _without_head(kv).ndim != 3 or kv.shape[-1] not in (size, 2 * size):
             needed = f"[pages, page_size, {size} or {2 * size}], for the {size} elements of {weight.name}"
             raise checks.wrong_shape(kv, needed)
-        checks.shape(gates, *kv.shape)
+        if _without_head(gates).shape != _without_head(kv).shape:
+            raise checks.wrong_shape(gates, f"{list(kv.shape)}, like {kv.name}")
+        kv, gates = _without_head(kv), _without_head(gates)
         checks.shape(bias, self.ratio, kv.shape[2])
         checks.token_count(kv, kv.shape[0])
         page_size = checks.within(f"the page size of {kv.name}", kv.shape[1], 1, LIMIT)
@@ -186,7 +138,7 @@ class Compressor(Op):
         out = Layout.new("keys", self.out_dtype, (tokens, size))
         kv, gates, bias, weight = map(checks.contiguous_rows, (kv, gates, bias, weight))
         call = Compression(batch, kv, gates, bias, weight, rope, self.eps, out)
-        return Job(on_host(_compress, call), lambda gpu: [_launch(gpu, call)], (out,))
+        return Job(on_host(compress, call), lambda gpu: [plan_compression(gpu, call)], (out,))
 
     @staticmethod
     def _examples(inputs: Inputs) -> Iterator[Example]:
@@ -205,80 +157,3 @@ class Compressor(Op):
 
 def _without_head(cache: Layout) -> Layout:
     return cache.select(2) if cache.ndim == 4 and cache.shape[2] == 1 else cache
-
-
-def _check_indices(call: Compression) -> None:
-    ratio, (_, queries, _, lengths) = call.ratio, extents_of(call.batch)
-    first, end = np.maximum(lengths - queries, 0) // ratio, lengths // ratio  # of the new keys
-    check_pages(call.batch, np.maximum(first + 1 - call.groups, 0) * ratio, end * ratio * (first < end), len(call.kv))
-    if call.rope.pairs:
-        _BAD_POSITION.enforce(lengths, (first < end) & ((end - 1) * ratio >= call.rope.cos.shape[0]))
-
-
-def _pooled(call: Compression, sequences: NDArray[np.int64], starts: NDArray[np.int64]) -> NDArray[np.float32]:
-    """`[keys, D]`, for the groups that start at these positions."""
-    ratio, size, steps = call.ratio, call.key_size, np.arange(call.groups * call.ratio)
-    positions = starts[:, None] + ratio - len(steps) + steps
-    entries, rows = np.divmod(np.maximum(positions, 0), call.batch.page_size)
-    pages, missing = call.batch.table[sequences[:, None], entries], (positions < 0)[..., None]
-
-    def window(array: NDArray[Any], *place: NDArray[Any]) -> NDArray[np.float32]:
-        halves = array.reshape(*array.shape[:-1], call.groups, size)
-        return np.asarray(halves[(*place, steps // ratio)], np.float32)
-
-    gates = np.where(missing, -np.inf, window(call.gates, pages, rows) + window(call.bias, steps % ratio))
-    weights = np.exp(gates - gates.max(axis=1, keepdims=True))
-    return np.asarray((weights * np.where(missing, 0, window(call.kv, pages, rows))).sum(axis=1) / weights.sum(axis=1))
-
-
-def _compress(call: Compression) -> None:
-    if len(call.out) == 0:
-        return
-    _check_indices(call)
-    call.out[...] = 0
-    ratio, rope = call.ratio, call.rope
-    for token, sequence, position in query_positions(call.batch, call.groups * ratio * call.key_size):
-        if (completes := (position + 1) % ratio == 0).any():
-            starts = position[completes] + 1 - ratio
-            keys = _pooled(call, sequence[completes], starts)
-            rms_norm(keys, None, keys, call.weight, None, call.eps, 0)
-            rotate(keys[None, :, None], starts[None, None], rope.cos, rope.sin, rope.settings)
-            call.out[token[completes]] = keys
-
-
-def _launch(gpu: Gpu, call: Compression) -> Plan:
-    batch, window = call.batch, call.groups * call.ratio
-    most = _SHORT if window <= _SHORT.piece else _LONG
-    vec, piece = math.gcd(most.vec, call.key_size, 2 * call.rope.pairs), min(most.piece, window)
-    lanes = 32 * ceil_div(call.key_size, 32 * vec)
-    splits = min(most.splits, ceil_div(window, piece), _MOST_THREADS // lanes)
-    team = RowTeam(call.key_size, vec, lanes * splits, held=1)
-    arrays = {"Kv": call.kv, "Gate": call.gates, "Bias": call.bias, "Weight": call.weight}
-    constants: Constants = {
-        **batch.constants(),
-        **team.constants(call.out, call.weight),
-        **call.rope.constants("float32"),
-        **{name: array.dtype for name, array in arrays.items()},
-        **{f"{name.upper()}_VEC": min(array.width, vec) for name, array in arrays.items()},
-        "Out": call.out.dtype,
-        "RATIO": call.ratio,
-        "GROUPS": call.groups,
-        "PIECE": piece,
-        "SPLITS": splits,
-        "RESIDENT": most.resident,
-    }
-    fields: Fields = {
-        "batch": batch.fields(),
-        "table": batch.table_fields(call.kv.shape[0]),
-        "kv": call.kv,
-        "gates": call.gates,
-        "bias": call.bias,
-        "weight": call.weight,
-        "rope": {**call.rope.fields(), "bad_position": _BAD_POSITION},
-        "out": call.out.view((call.out.size,), (1,)),
-        "eps": call.eps,
-    }
-    tokens = call.out.shape[0]
-    spans = tokens // call.ratio + batch.entries if batch.query_offsets and tokens else tokens
-    file, count = "indexer/compressor.cu", ceil_div(spans, team.block // team.threads)
-    return plan_launch(gpu, file, "compress", constants, fields, thread_blocks=count, threads=team.block)

@@ -42,8 +42,9 @@ class IndexGather(Op):
         checks.shape(codes, "N", KEY_SIZE)
         checks.within(f"the number of {codes.name}'s rows", codes.shape[0], 0, LIMIT)
         checks.dtype(scales, ("float32", *FP8_DTYPES))
-        scales = scales.elements() if scales.ndim == 1 and scales.dtype == "float32" else scales
-        checks.shape(scales, codes.shape[0], 4 // scales.itemsize)
+        is_vector = scales.ndim == 1 and scales.dtype == "float32"
+        checks.shape(scales, codes.shape[0], *([] if is_vector else [4 // scales.itemsize]))
+        scales = scales.elements() if is_vector else scales
         checks.block_table(table)
         sequences = table.shape[0]
         checks.index_vector(offsets, sequences + 1)

@@ -17,7 +17,8 @@ from cuops._ops.attention.problem import LIMIT
 from cuops._ops.indexer.scores import SCORING_ARGUMENTS, example_arguments
 from cuops._ops.indexer.scores_plan import Target, plan_scores
 from cuops._ops.indexer.scoring import Scoring, checked_sight, write_scores
-from cuops._ops.indexer.selection import MAX_K, Selection, Slots, plan_selection, select, selection_alternatives
+from cuops._ops.indexer.selection import MAX_K, Selection, Slots, checked_choices, write_choices
+from cuops._ops.indexer.selection_plan import plan_selection, selection_alternatives
 from cuops._ops.pieces import pieces
 from cuops._runtime.plan import Gpu, Plan, ceil_div
 
@@ -93,10 +94,7 @@ class Indexer(Op):
             slots = Slots(slot_table, checks.within("to_slots[1]", page_size, 1, LIMIT))
         if _row_bytes(scoring) > SCRATCH_BYTES:
             raise ValueError(f"{table.name} has rows of {scoring.columns} keys, but one's scores need to fit 256 MiB")
-        if out:
-            checks.dtype(out, ("int32",))
-            checks.shape(out, query.shape[0], self.k)
-        chosen = checks.contiguous_rows(out) if out else Layout.new("new keys", "int32", (query.shape[0], self.k))
+        chosen = checked_choices(out, query.shape[0], self.k)
 
         def plans(gpu: Gpu) -> Iterator[Plan]:
             for first, rows in _passes(scoring):
@@ -156,11 +154,11 @@ def _choose(scoring: Scoring, slots: Slots | None, out: NDArray[Any]) -> None:
     if len(out) == 0:
         return
     sight = checked_sight(scoring)
-    chosen = np.empty_like(out) if slots else out  # a bad page of theirs shows only after the choice
-    for (own,) in pieces([len(out)], sight.ends.max()):
-        scores = np.empty((own.stop - own.start, sight.ends[own].max()), np.float32)
-        write_scores(scoring, sight, scores, own.start)
-        select(
-            Selection(scores, chosen[own], sight.ends[own], slots and slots._replace(sequences=sight.sequences[own]))
-        )
-    out[...] = chosen
+
+    def rows() -> Iterator[NDArray[np.float32]]:
+        for (own,) in pieces([len(out)], sight.ends.max()):
+            scores = np.empty((own.stop - own.start, sight.ends[own].max()), np.float32)
+            write_scores(scoring, sight, scores, own.start)
+            yield from (row[:end] for row, end in zip(scores, sight.ends[own], strict=True))
+
+    write_choices(out, rows(), slots and slots._replace(sequences=sight.sequences))

@@ -22,14 +22,6 @@ def _head_size(query: Layout) -> int:
     return operator.index(query.shape[-1])
 
 
-def _by_row(array: Layout) -> Layout:
-    """`[B, next_n, ...]` as `[B * next_n, ...]`."""
-    (sequences, drafts, *shape), (outer, inner, *strides) = array.shape, array.strides
-    if drafts > 1 and sequences > 1 and outer != drafts * inner:
-        raise ValueError(f"{array.name} has strides {array.strides}, but needs its first two axes without a gap")
-    return array.view((sequences * drafts, *shape), (inner if drafts > 1 else outer, *strides))
-
-
 @dataclass(frozen=True)
 class MqaLogits(Op):
     """Over packed keys, of which each query sees a range."""
@@ -54,9 +46,10 @@ class MqaLogits(Op):
         checks.dtype(codes, FP8_DTYPES)
         checks.shape(codes, "N", query.shape[2])
         rows, keys = query.shape[0], checks.within(f"the number of {codes.name}'s rows", codes.shape[0], 0, LIMIT)
-        scales = checks.column(scales)
         checks.dtype(scales, ("float32",))
-        checks.shape(scales, keys)
+        if checks.column(scales).shape != (keys,):
+            raise checks.wrong_shape(scales, f"[{keys}]")
+        scales = checks.column(scales)
         checks.index_vector(starts, rows)
         checks.index_vector(ends, rows)
         page = aligned_rows(codes, 16).as_bytes().broadcast(0), checks.contiguous_rows(scales).broadcast(0)
@@ -87,9 +80,9 @@ class PagedMqaLogits(Op):
         checks.shape(query, "B", "next_n", "H", "D")
         sequences, drafts = query.shape[0], checks.within(f"{query.name}'s next_n", query.shape[1], 1, LIMIT)
         head_size = _head_size(query)
-        query, weights = checked_queries(_by_row(query), weights, head_size)
-        checks.shape(stored, "pages", "page_size", 1, head_size + 4)
-        cache = IndexCache.checked(stored.select(2), key_size=head_size)
+        aligned_rows(query, 16)  # before its axes are joined, so that an error has the caller's strides
+        query, weights = checked_queries(checks.joined_rows(query), weights, head_size)
+        cache = IndexCache.checked(stored, key_size=head_size, has_head=True)
         checks.block_table(table, sequences)
         checks.dtype(lengths, checks.INTEGERS)
         keys = min(table.shape[1] * cache.shape[1], checks.within("max_context_len", columns, 0, LIMIT))
@@ -99,5 +92,5 @@ class PagedMqaLogits(Op):
             scoring = Scoring(batch._replace(lengths=lengths), query, weights, cache, columns)
         else:
             checks.shape(lengths, sequences, drafts)
-            scoring = Scoring(batch, query, weights, cache, columns, ends=_by_row(lengths))
+            scoring = Scoring(batch, query, weights, cache, columns, ends=checks.joined_rows(lengths))
         return scores_job(scoring, None, self.fill)

@@ -8,9 +8,10 @@ from dataclasses import dataclass
 import numpy as np
 
 from cuops._arrays import Array, Layout
-from cuops._core import Example, Inputs, Job, Op, index, on_host, read, written
+from cuops._core import Example, Inputs, Job, Op, index, read, written
 from cuops._ops import checks
-from cuops._ops.indexer.selection import MAX_K, Selection, plan_selection, select, selection_alternatives
+from cuops._ops.indexer.selection import MAX_K, Selection, checked_choices
+from cuops._ops.indexer.selection_plan import selection_job
 
 
 @dataclass(frozen=True)
@@ -55,11 +56,8 @@ class TopK(Op):
         checks.token_count(scores, rows)
         if lengths:
             checks.index_vector(lengths, rows)
-        chosen = out or Layout.new("indices", "int32", (rows, self.k))
-        checks.dtype(chosen, ("int32",))
-        checks.shape(chosen, rows, self.k)
-        selection = Selection(checks.contiguous_rows(scores), checks.contiguous_rows(chosen), lengths)
-        return selection_job(selection, () if out else (chosen,))
+        chosen = checked_choices(out, rows, self.k)
+        return selection_job(Selection(checks.contiguous_rows(scores), chosen, lengths), () if out else (chosen,))
 
     @staticmethod
     def _examples(inputs: Inputs) -> Iterator[Example]:
@@ -71,12 +69,3 @@ class TopK(Op):
         yield Example("top_k", TopK(64), arguments, bad=("lengths", 2, 701))
         arguments = {"scores": np.maximum(inputs.normal(rows, 9001), 0), "out": np.zeros((rows, 5000), np.int32)}
         yield Example("top_k_of_ties", TopK(5000), arguments, written=("out",))
-
-
-def selection_job(selection: Selection, new: tuple[Layout, ...] = ()) -> Job:
-    return Job(
-        on_host(select, selection),
-        lambda gpu: [plan_selection(gpu, selection)],
-        new,
-        alternatives=lambda gpu: selection_alternatives(gpu, selection),
-    )

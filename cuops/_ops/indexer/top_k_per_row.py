@@ -3,12 +3,13 @@
 from __future__ import annotations
 
 from dataclasses import dataclass
+from typing import ClassVar
 
 from cuops._arrays import Layout
 from cuops._core import Job, Op, index, number, read, written
 from cuops._ops import checks
 from cuops._ops.indexer.selection import BAD_LENGTH, MAX_K, Selection
-from cuops._ops.indexer.top_k import selection_job
+from cuops._ops.indexer.selection_plan import selection_job
 from cuops._runtime.faults import IndexRule
 from cuops._runtime.plan import ceil_div
 
@@ -17,20 +18,17 @@ _BAD_SEQ_LEN = IndexRule("seq_lens", "entry", BAD_LENGTH.requirement)
 
 
 def _flat(lengths: Layout) -> Layout:
-    """`[B, n]` as `[B * n]`, and any other shape as it is."""
-    if (lengths := checks.column(lengths)).ndim != 2:
-        return lengths
-    if lengths.shape[0] > 1 and lengths.size and lengths.strides[0] != lengths.shape[1] * lengths.strides[1]:
-        raise ValueError(f"{lengths.name} has strides {lengths.strides}, but needs to be contiguous")
-    return lengths.view((lengths.size,), lengths.strides[1:])
+    return checks.joined_rows(lengths) if lengths.ndim == 2 else lengths
 
 
 @dataclass(frozen=True)
 class _TopKOfLogits(Op):
     k: int
 
+    _NAME_OF_K: ClassVar[str] = "topK"
+
     def __post_init__(self) -> None:
-        self._set(k=checks.integer("k", self.k, 1, MAX_K))
+        self._set(k=checks.integer(self._NAME_OF_K, self.k, 1, MAX_K))
 
     def _selection(self, logits: Layout, out: Layout, rows: int | None = None) -> Selection:
         """Of the first rows, or of all."""
@@ -63,17 +61,23 @@ class TopKOfDecode(_TopKOfLogits):
         selection = self._selection(logits, out, rows)
         checks.within("next_n", drafts, 1)
         drafts, unit = (1, "row") if lengths.ndim == 2 else (drafts, "sequence")
-        lengths = checks.first_entries(_flat(lengths), ceil_div(rows, drafts), f"one for each {unit}")
+        if lengths.size < (count := ceil_div(rows, drafts)):
+            raise checks.wrong_shape(lengths, f"at least {count} entries, one for each {unit}")
+        checks.index_vector(lengths := _flat(lengths), "B")
+        lengths = lengths.narrow(0, 0, count)
         return selection_job(selection._replace(lengths=lengths, drafts=drafts, bad_length=_BAD_SEQ_LEN))
 
 
 @dataclass(frozen=True)
 class PersistentTopK(_TopKOfLogits):
     _ARGUMENTS = (read("logits"), index("lengths"), written("output"), number("max_seq_len", int))
+    _NAME_OF_K = "k"
 
     def _prepare(self, logits: Layout, lengths: Layout, out: Layout, longest: int) -> Job:
         selection = self._selection(logits, out)
         rows, columns = logits.shape
+        if lengths.size != rows:
+            raise checks.wrong_shape(lengths, f"{rows} entries, one for each row")
         checks.index_vector(lengths := _flat(lengths), rows)
         scores = selection.scores.narrow(1, 0, min(checks.within("max_seq_len", longest, 0), columns))
         return selection_job(selection._replace(scores=scores, lengths=lengths, bad_length=None))
