@@ -22,7 +22,7 @@ _T = TypeVar("_T")
 
 @contextlib.contextmanager
 def as_not_implemented() -> Iterator[None]:
-    """For `cuops.compat`, around checks of limits that cuops has and the other library does not."""
+    """`cuops.compat` puts this around the checks of limits that cuops has and the other library does not."""
     try:
         yield
     except ValueError as error:
@@ -62,7 +62,7 @@ def one_of(name: str, value: Any, choices: Sequence[_T]) -> _T:
 
 
 def dtype_name(name: str, value: object, choices: Sequence[str]) -> str:
-    """From a name, or from a dtype object of any library."""
+    """The name of a dtype that is given by name, or as a dtype object of any library."""
     text = value.__name__ if isinstance(value, type) else str(value).removeprefix("torch.").removeprefix("paddle.")
     return one_of(name, text, choices)
 
@@ -75,7 +75,7 @@ def pair(name: str, value: Any, members: str) -> tuple[Any, Any]:
 
 
 def array_pair(name: str, value: Any, members: str) -> tuple[Any, Any]:
-    """A pair for two optional inputs, in which None would pass for an absent one."""
+    """A pair that fills two optional arguments. It may not hold None, which the op would take as an absent argument."""
     first, second = pair(name, value, members)
     if first is None or second is None:
         raise TypeError(f"{name} holds None, but needs two arrays ({members})")
@@ -121,7 +121,7 @@ def token_count(array: Layout, count: int) -> None:
 
 
 def row_size(array: Layout, *lengths: int) -> None:
-    """For a plan: kernels compile in the size of a row, such as a token's heads, and index it with an int."""
+    """Plans call this, since kernels index a row, such as a token's heads, with an int."""
     if math.prod(lengths) * array.itemsize > MAX_ROW_BYTES:
         raise wrong_shape(array, "rows of at most 2^30 bytes on a GPU")
 
@@ -158,7 +158,7 @@ def joined_rows(array: Layout) -> Layout:
 
 
 def first_entries(array: Layout, count: int, reason: str) -> Layout:
-    """Of an index vector, or a column, that may be longer."""
+    """The first `count` entries of an index vector or column."""
     vector = column(array)
     index_vector(vector, "n")
     if vector.size < count:

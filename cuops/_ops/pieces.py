@@ -6,11 +6,11 @@ import math
 from collections.abc import Iterator, Sequence
 
 PIECE = 2**18
-"""Elements. A reference may have ten temporaries of a piece in float64, which is 20 MiB."""
+"""The elements of a piece. A reference may have ten temporaries of that size in float64, which is 20 MiB."""
 
 
 def pieces(shape: Sequence[int], elements: int = 1) -> Iterator[tuple[slice, ...]]:
-    """Cuts leading axes of this shape, of which each entry stands for so many elements."""
+    """Yields the slices that cut axes of this shape into pieces, if each entry stands for `elements` elements."""
     if not shape:
         yield ()
         return

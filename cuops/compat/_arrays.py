@@ -38,7 +38,7 @@ def detached(array: Any) -> Any:
 
 
 def count(like: Array, length: int, start: int = 0) -> Array:
-    """So many consecutive integers, on the device of `like`."""
+    """`length` consecutive integers, on the device of `like`."""
     place = {"device": like.device} if hasattr(like, "new_zeros") else {}
     return module_of(like).arange(start, start + length, **place)
 

@@ -1,4 +1,4 @@
-"""From the options of FlashAttention and FlashMLA to an attention op."""
+"""Turns the options of FlashAttention and FlashMLA into an attention op."""
 
 from __future__ import annotations
 
@@ -14,7 +14,7 @@ _Op = TypeVar("_Op", bound=AttentionOp)
 
 
 class Rules(NamedTuple):
-    """What the options of a version of FlashAttention fix about scores, in a form that can be hashed."""
+    """The options of FlashAttention that decide the scores and the mask, in a form that can be hashed."""
 
     version: int
     scale: Any
@@ -24,7 +24,7 @@ class Rules(NamedTuple):
 
 
 def _number(value: Any) -> Any:
-    """FlashAttention takes an array of one element wherever it takes a number. One on a GPU is waited for."""
+    """FlashAttention takes an array of one element wherever it takes a number. Reading one on a GPU waits."""
     return value if isinstance(value, (int, float)) or not hasattr(value, "item") else value.item()
 
 
@@ -33,12 +33,12 @@ def _rules(version: int, q: Any, scale: Any, causal: Any, window: Any, softcap: 
         if not hasattr(window, "__getitem__") or getattr(window, "ndim", 1) != 1 or len(window) != 2:
             raise TypeError(f"window_size is {window!r}, but needs to be a pair: (left, right)")
         window = _number(window[0]), _number(window[1])
-    scale = _last_length(q) ** -0.5 if scale is None else _number(scale)  # of the head size before any padding
+    scale = _last_length(q) ** -0.5 if scale is None else _number(scale)  # the head size before any padding
     return Rules(version, scale, _number(causal), window, _number(softcap))
 
 
 def _chance(dropout_p: Any) -> float:
-    """One too small ever to drop anything counts as none. diffusers passes 1e-30, to get the LSE."""
+    """A probability too small ever to drop anything counts as 0. diffusers passes 1e-30, to get the LSE."""
     if not isinstance(chance := _number(dropout_p), (int, float)):
         raise TypeError(f"dropout_p is {dropout_p!r}, but needs to be a number")
     return 0.0 if 0 <= chance < 2**-32 else chance
@@ -46,7 +46,7 @@ def _chance(dropout_p: Any) -> float:
 
 @_cached
 def _flash_op(kind: type[_Op], version: int, scale: Any, causal: Any, window: Any, softcap: Any, **others: Any) -> _Op:
-    """An op with the conventions of that version of FlashAttention, which takes any negative limit as none."""
+    """An op with the conventions of that version of FlashAttention, for which a negative limit means no limit."""
     window = window and tuple([-1 if isinstance(side, int) and side < 0 else side for side in window])
     softcap = None if not softcap or (isinstance(softcap, (int, float)) and softcap < 0) else softcap
     causal = bool(causal) if causal is None or isinstance(causal, int) else causal
@@ -61,7 +61,7 @@ def _latent_op(kind: type[_Op], value_size: int, **settings: Any) -> _Op:
 
 
 def _without_gradient(function: Callable[..., Any], *arguments: Any, **options: Any) -> Any:
-    """Calls an op in place of a function that has a gradient. One that this call lacks is not implemented."""
+    """Calls an op for an upstream function that has a gradient. If the op has none, raises `NotImplementedError`."""
     try:
         return function(*arguments, **options)
     except ValueError as error:
@@ -74,11 +74,11 @@ def _without_gradient(function: Callable[..., Any], *arguments: Any, **options: 
 
 
 def _hint(max_seqlen_q: object) -> int | None:
-    """It only helps to choose kernels, so one in a tensor is not worth a wait."""
+    """The longest length only helps to choose kernels, so it is not worth a wait for the GPU to read a tensor."""
     return max_seqlen_q if isinstance(max_seqlen_q, int) else None
 
 
 def _last_length(array: Any) -> int:
-    """For a default that follows from a head size. If there is none, the op says what is wrong with the array."""
+    """The head size, for defaults that follow from it. If the array has none, the op will say what is wrong."""
     shape: Any = getattr(array, "shape", ())
     return max(operator.index(shape[-1]), 1) if len(shape) else 64

@@ -36,7 +36,7 @@ class Alias(metadata.Distribution):
         listed = getattr(sys.modules.get("transformers.utils.import_utils"), "PACKAGE_DISTRIBUTION_MAPPING", {})
         listed.setdefault(self.package, [self.project])
 
-    # As a finder and loader of modules. Python's own would run each file a second time under its other name.
+    # These find and load modules. Python's own loader would run each file a second time under its other name.
 
     def find_spec(self, name: str, path: Sequence[str] | None, target: ModuleType | None = None) -> ModuleSpec | None:
         if name.partition(".")[0] != self.package or not (own := importlib.util.find_spec(self._own_name(name))):
@@ -54,10 +54,10 @@ class Alias(metadata.Distribution):
     def _own_name(self, name: str) -> str:
         return self.target + name.removeprefix(self.package)
 
-    # As a finder of distributions, and the one that it finds.
+    # These find the distribution, and give its metadata.
 
     def find_distributions(self, context: Any = None) -> list[metadata.Distribution]:
-        """None where an installed one, such as the stand-in, has this name."""
+        """Finds nothing if an installed distribution, such as the stand-in, has this name."""
         context = context or metadata.DistributionFinder.Context()
         asked = (context.name or self.project).lower().replace("_", "-")
         if asked != self.project or context.path is not sys.path:

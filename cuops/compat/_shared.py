@@ -1,4 +1,4 @@
-"""What the modules share."""
+"""The cache of ops, and the refusals, that all modules of `cuops.compat` use."""
 
 from __future__ import annotations
 
@@ -12,11 +12,11 @@ from cuops._integrations.paddle import not_converted, untranslated
 _Op = TypeVar("_Op", bound=Op)
 _P = ParamSpec("_P")
 _MOST_OPS = 256
-"""Some models compute another softmax scale for every length."""
+"""The cache is bounded, since some models compute another softmax scale for every length."""
 
 
 def _cached(make: Callable[_P, _Op]) -> Callable[_P, _Op]:
-    """Has an op made once for each combination of arguments. True equals 1, but is checked differently."""
+    """Makes an op once for each combination of arguments. Types count too, since an op may take 1 and refuse True."""
 
     @functools.lru_cache(maxsize=_MOST_OPS, typed=True)
     def remembered(*arguments: Any, **settings: Any) -> _Op:
@@ -51,7 +51,7 @@ def _refuse(**options: object) -> None:
 
 
 def _refuse_with(given: str, **options: object) -> None:
-    """Of options that cuops has, but not together with what is `given`."""
+    """Refuses options that cuops has, but not together with what is `given`."""
     _refuse(**{f"with {given}, {name}": value for name, value in options.items()})
 
 

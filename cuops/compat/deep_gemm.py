@@ -53,7 +53,7 @@ def fp8_mqa_logits(
     """`IndexScores` over packed keys `kv`: FP8 `[N, D]` and float32 scales `[N]`. Returns float32 `[T, N]`.
 
     Query t sees the keys from `cu_seq_len_k_start[t]` up to `cu_seq_len_k_end[t]`. The others get -inf with
-    `clean_logits`, and are unspecified without. With `max_seqlen_k`, the result has so many columns, and a row starts
+    `clean_logits`, and are unspecified without. With `max_seqlen_k`, the result has that many columns, and a row starts
     at its first key.
     """
     keys, ranges = checks.pair("kv", kv, "keys, scales"), (cu_seq_len_k_start, cu_seq_len_k_end)

@@ -1,6 +1,6 @@
 """FastDeploy's custom ops, from `fastdeploy.model_executor.ops.gpu`.
 
-FastDeploy keeps its lengths, offsets and positions in buffers for the largest batch. Their further entries are ignored.
+FastDeploy keeps its lengths, offsets and positions in buffers for the largest batch. The extra entries are ignored.
 """
 
 from __future__ import annotations

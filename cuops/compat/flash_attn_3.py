@@ -135,7 +135,7 @@ def flash_attn_with_kvcache(
     sm_margin: int = 0,
     return_softmax_lse: bool = False,
 ) -> Any:
-    """As FlashAttention-2's. With `cu_seqlens_q`, `q` is `[T, H, D]`, and the caches have to hold the new keys.
+    """Like FlashAttention-2's. With `cu_seqlens_q`, `q` is `[T, H, D]`, and the new keys have to be in the caches.
 
     `return_softmax_lse` gives `(out, lse, None, None)`, where FlashAttention-3 ends with the partials of its splits.
     """
@@ -173,7 +173,7 @@ def get_scheduler_metadata(*arguments: Any, **options: Any) -> None:
 
 
 def _as_pages(cache: Array, table: Any, entries: Any, lengths: Any, offsets: Array) -> tuple[Array, Array]:
-    """A table and the lengths. Without pages, each entry of the cache is one."""
+    """The block table and the lengths. In a cache without pages, each sequence's entry counts as one page."""
     if table is None:
         table = count(offsets, len(offsets) - 1)[:, None] if entries is None else entries[:, None]
     elif entries is not None:

@@ -15,7 +15,7 @@ __all__ = ["FlashMLASchedMeta", "flash_mla_sparse_fwd", "flash_mla_with_kvcache"
 
 
 class FlashMLASchedMeta:
-    """Holds nothing, since the kernels divide the work themselves. One serves calls of any shapes and lengths."""
+    """Holds nothing, since the kernels divide the work themselves. It serves calls of any shapes and lengths."""
 
     have_initialized = False
     config = tile_scheduler_metadata = num_splits = None
@@ -78,7 +78,7 @@ def flash_mla_sparse_fwd(
 ) -> tuple[Array, Array, Array]:
     """`SparseAttention` of `q` `[T, H, D]` over `kv` `[rows, 1, D]`, by `indices` `[T, 1, topk]`.
 
-    An index past the last row is no key. Returns `[T, H, d_v]`, and each row's largest logit and LSE, `[T, H]`.
+    An index past the last row is skipped. Returns `[T, H, d_v]`, and each row's largest logit and LSE, `[T, H]`.
     """
     new = _latent_op(MlaSparsePrefill, d_v, scale=sm_scale)._run((q, kv, indices, topk_length, attn_sink, out))
     return new[0] if out is None else out, new[-1][0], new[-1][1]

@@ -37,7 +37,7 @@ def flashmask_attention(
     With `return_softmax_lse`, it returns a list of the result and the LSE `[B, H, S]`.
     """
     if dropout != 0 and training:
-        raise NotImplementedError(f"dropout is {dropout}, but cuops has no dropout: pass 0.0, or training=False")
+        raise NotImplementedError(f"dropout is {dropout}, but this function has none: pass 0.0, or training=False")
     _refuse(block_mask=block_mask, return_seed_offset=return_seed_offset or None)
     if startend_row_indices is None:
         window = (window_size, window_size) if isinstance(window_size, numbers.Integral) else window_size

@@ -1,7 +1,7 @@
 // paged_slots: the position of each query token in its sequence, and the slot of the paged cache that it goes to.
 //
 // Compiled in, beside the constants of pages.cuh:
-//   RATIO     the tokens to a key of the cache. Only the last of them gets the slot
+//   RATIO     tokens per key of the cache. Only the last of them gets the slot
 //   THREADS
 #include "attention/pages.cuh"
 

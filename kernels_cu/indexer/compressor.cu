@@ -12,7 +12,7 @@
 //   Kv, Gate, Bias, Weight, Out              element types
 //   KV_VEC, GATE_VEC, BIAS_VEC, WEIGHT_VEC   elements per access
 //   RATIO
-//   GROUPS     those of a window: 2 where windows overlap, and else 1
+//   GROUPS     the groups of a window: 2 where windows overlap, and else 1
 //   PIECE      the tokens that a thread holds at once
 //   SPLITS     the threads that share a column
 //   RESIDENT   the threads that have to fit a multiprocessor
@@ -34,7 +34,7 @@ struct Params {
 };
 
 constexpr int WINDOW = GROUPS * RATIO, LANES = TEAM / SPLITS, UNROTATED = WIDTH - ROTARY_DIM;
-constexpr int PAGE_RUN = common_divisor(common_divisor(PAGE_SIZE, RATIO), PIECE);  // tokens that share a page for sure
+constexpr int PAGE_RUN = common_divisor(common_divisor(PAGE_SIZE, RATIO), PIECE);  // tokens that always share a page
 constexpr float LOWEST = -3.402823466e38f;
 
 struct Span {

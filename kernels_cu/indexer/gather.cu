@@ -3,8 +3,8 @@
 // Eight lanes take a key, 16 codes each.
 //
 // Compiled in, beside the constants of pages.cuh:
-//   WIDTH         the codes to an access
-//   SCALE_WIDTH   the bytes to a store of a scale
+//   WIDTH         codes per access
+//   SCALE_WIDTH   bytes per store of a scale
 //   THREADS
 #include "attention/pages.cuh"
 

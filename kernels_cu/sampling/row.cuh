@@ -1,4 +1,4 @@
-// A row of logits, and the team that shares it. Its threads take turns at quads, which are four tokens in a row.
+// A row of logits, and the team that shares it. Its threads take turns at quads, which are four consecutive tokens.
 #pragma once
 #include "include/numbers.cuh"
 #include "include/radix_select.cuh"

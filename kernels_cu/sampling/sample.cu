@@ -1,4 +1,4 @@
-// Draws a token from each row of logits, with a team of threads to a row.
+// Draws a token from each row of logits, with a team of threads for each row.
 //
 // Top-k, top-p and min-p each keep the tokens from some logit up, and the token is the winner among those (draw.cuh).
 // Min-p's floor follows from the largest logit, and top-k's from a selection. Top-p's is never needed: the winner among
@@ -30,7 +30,7 @@ struct Shared {
 };
 static_assert(sizeof(Shared) <= SHARED_BYTES);
 
-// With the largest logit as its score, or NaN if the row has one.
+// The first token with the largest logit. Its score is that logit, or NaN if the row has one.
 __device__ Entry first_maximum(const Row& row, RowTeam& team) {
   Leader leader;
   bool met_nan = false;
@@ -76,7 +76,7 @@ __device__ bool top_p_keeps(float logit, float top_p, float floor, const Row& ro
   return is_in_nucleus(all.above, all.total, top_p);
 }
 
-// The token, for the team's first thread.
+// Returns the token to the team's first thread.
 __device__ int choose(const Params& p, i64 index, Shared& shared) {
   RowTeam team{shared.of_team};
   BlockTeam block{shared.of_block};

@@ -1,4 +1,4 @@
-// The quick way for a small top-k: the few tokens above the floor go to the team's first block, a thread to a token.
+// The quick way for a small top-k: the few tokens above the floor go to the team's first block, one per thread.
 // There, each compares itself with all others, which settles top-k and top-p at once.
 #pragma once
 #include "sampling/draw.cuh"
@@ -36,7 +36,7 @@ struct Shortlist {
     return count;
   }
 
-  // For the first block, after `collect`. `least_likely` is the lowest logit that min-p keeps.
+  // The first block calls this after `collect`. `least_likely` is the lowest logit that min-p keeps.
   __device__ int winner(int count, const Candidate& own, const Settings& settings, float least_likely,
                         const Draw& draw, BlockTeam& block) {
     const bool is_listed = threadIdx.x < count;

@@ -71,8 +71,8 @@ def _no_gradient(op: Op, slot: int, reason: str) -> NoGradientError:
 
 
 def _with_plain_rows(gradient: Array) -> Array:
-    """The gradient of a sum, for one, is a single broadcast element. A graph does not know the strides yet."""
-    if is_dynamo_compiling() or type(gradient) is not Tensor:
+    """Makes the rows contiguous and aligned. The gradient of a sum, for example, is a single broadcast element."""
+    if is_dynamo_compiling() or type(gradient) is not Tensor:  # a graph does not know the strides yet
         return gradient.contiguous()
     if gradient._is_zerotensor():  # which has no memory
         return torch.zeros(gradient.shape, dtype=gradient.dtype, device=gradient.device)
@@ -86,7 +86,7 @@ def _with_plain_rows(gradient: Array) -> Array:
 
 
 def _is_batched(gradient: Array) -> bool:
-    """As `vectorize=True` and `torch.vmap` make it."""
+    """Whether this is a batch of gradients, as `vectorize=True` and `torch.vmap` make."""
     return gradient is not None and (is_legacy_batchedtensor(gradient) or is_batchedtensor(gradient))
 
 
@@ -151,7 +151,7 @@ def _copied(value: Any) -> Any:
 def _by_formula(op: Op, given: Backward, formula: Formula) -> Sequence[Array]:
     slots, is_recorded = op._GRADIENT_SLOTS, torch.is_grad_enabled()
     with torch.enable_grad():
-        # Views, so that the gradient of one argument does not count the way through another that follows from it.
+        # Views keep the gradient of one argument from including the path through another that is computed from it.
         values = [value.view_as(value) if isinstance(value, Tensor) else value for value in given.values]
         incoming = [each for each in given.gradients if each is not None]
         for slot, each in zip(slots, incoming if _is_linear(op) else (), strict=False):  # it has not saved them
@@ -166,7 +166,7 @@ def _by_formula(op: Op, given: Backward, formula: Formula) -> Sequence[Array]:
 
 
 def _only_once(op: Op, given: Backward) -> Sequence[Array]:
-    """Gradients that raise if they are differentiated, and would otherwise pass for constants."""
+    """Gradients that raise if they are differentiated. Autograd would otherwise take them for constants."""
     with torch.no_grad():
         gradients = op._backward(given)
     sources = [each for each in (*given.values, *given.new, *given.gradients) if isinstance(each, Tensor)]

@@ -95,14 +95,14 @@ def _replacements(node: Any) -> list[Any]:
 
 
 def latest_call(writing_operator: Any) -> Any:
-    """The node of its functional form, or None if no graph is being traced."""
+    """The latest node of the operator's functional form, or None if no graph is being traced."""
     mode = get_proxy_mode()
     nodes = reversed(mode.tracer.graph.nodes) if mode else ()
     return next((node for node in nodes if node.args and node.args[0] is writing_operator), None)
 
 
 def count_from_bases(call: Any) -> None:
-    """Has Inductor's clone of a written base, should it make one, count from where that starts and not its buffer."""
+    """If Inductor clones a written base, this makes the clone count offsets from the base, and not from its buffer."""
     arguments, examples = call.meta.get("eager_input_vals", ((), {}))
     if "_all_bases" in examples:
         with _disable_current_modes():
@@ -113,7 +113,7 @@ def count_from_bases(call: Any) -> None:
 def spell_out_offsets(call: Any) -> None:
     """Makes a call compute a view's symbolic offset, as in `out[n:]`, from the sizes.
 
-    As traced, the call asks the view for its offset, and Inductor takes the answer to be 0. It evaluates sums rightly.
+    As traced, the call asks the view for its offset, and Inductor takes the answer to be 0. It gets sums right.
     """
     tracer = get_proxy_mode().tracer
     for question in [node for node in call.all_input_nodes if node.target is aten.sym_storage_offset.default]:

@@ -10,7 +10,7 @@ class Migration(NamedTuple):
     op: str
     """The op that runs in the operator's place. It takes the same arguments, in the same order."""
     settings: Mapping[str, Any] = {}
-    """Those that the operator's name stood for."""
+    """The settings that the operator's name stood for."""
     arguments: tuple[str, ...] = ()
     """The names that a program has for the arguments, if they are not the op's."""
 
@@ -28,7 +28,7 @@ MIGRATIONS = {
     "NamedAppend": Migration("LatentAppend", arguments=("kv_c", "k_pe", "kv_cache", "slot_mapping", "scale")),
     "RotaryOfSlots": Migration("FusedRotary", {"_spare_entries": True}),
 }
-"""By the name of the operator."""
+"""The keys are the names of the old operators."""
 
 RENAMED_SETTINGS = {"version": "_flash_version", "kv_cache_dtype": "_kv_cache_dtype"}
-"""In any operator."""
+"""These apply to every operator."""

@@ -32,14 +32,14 @@ OLDEST = "2.11"
 SUPPORTED = bool(torch.__version__ >= OLDEST)
 
 IN_INTEGERS = "integers"
-"""In `settings`, a number that is the next of `integers`."""
+"""Stands in `settings` for a number whose value is the next of `integers`."""
 
 _LIBRARY = torch.library.Library("cuops", "FRAGMENT")
 
 
 def as_settings(fields: Sequence[tuple[str, Any]], numbers: Sequence[tuple[str, Any]]) -> str:
-    """An op among the fields is its name and its own fields."""
-    # The version is for PyTorch's disk cache, which is keyed by the graph: another may lay its results out differently.
+    """A field that holds an op is stored as that op's name and fields."""
+    # The version is for PyTorch's disk cache, which is keyed by the graph: another release may use other strides.
     return json.dumps({"fields": fields, "numbers": numbers, "version": cuops.__version__})
 
 

@@ -92,7 +92,7 @@ def _refuse_untraceable(arguments: Sequence[Argument], values: Sequence[Any]) ->
 
 
 class _TransformError(TypeError, ValueError):
-    """It is both a wrong kind of tensor and, for a view of one, a wrong value."""
+    """A tensor of a transform is a wrong type, but a view of one is a wrong value, so callers may catch either."""
 
 
 def _is_integer(value: object) -> bool:
@@ -100,7 +100,7 @@ def _is_integer(value: object) -> bool:
 
 
 def _for_operator(arguments: Sequence[Argument], values: Sequence[Any]) -> tuple[Any, ...] | None:
-    """The values with lists made tensors. None if one is of another library, or wrong in a way that eager names."""
+    """The values, with lists as tensors. None if one is of another library or is wrong, which an eager call reports."""
     devices = [value.device for value in values if isinstance(value, torch.Tensor)]
     converted = []
     for argument, value in zip(arguments, values, strict=True):

@@ -27,7 +27,7 @@ from cuops._runtime.plan import Gpu, Plan, ceil_div, plan_launch
 
 _THREADS = 128
 _BAD_LENGTH = IndexRule("cache_seqlens", "sequence", "a length needs to be 0 or more, and leave room for the new keys")
-_BAD_ENTRY = IndexRule("cache_batch_idx", "sequence", "an index needs to be one of k_cache's first axis")
+_BAD_ENTRY = IndexRule("cache_batch_idx", "sequence", "an index needs to lie within k_cache's first axis")
 _BAD_POSITION = IndexRule("cache_seqlens", "sequence", "each new position needs to be a row of rotary_cos")
 
 _SEQUENCES = (
@@ -50,7 +50,7 @@ def _check(
     left_pads: Layout | None,
     table: Layout | None,
 ) -> tuple[Batch, Layout, Layout]:
-    """The sequences once each has `added` more keys, and the two caches."""
+    """Returns the batch as it is once each sequence has `added` more keys, and the two caches."""
     refuse_unsupported(query, keys, values)
     checks.dtype(query, checks.FLOATS)
     checks.shape(query, "B", "S", "H", "D")
@@ -100,7 +100,7 @@ class AttentionOverCache(AttentionBase):
 
 @dataclass(frozen=True, kw_only=True)
 class AppendToCache(AttentionBase):
-    """With a table, it rotates the new keys, and returns the rotated queries."""
+    """Stores the new keys and values. With a rotary table, it first rotates the keys, and returns rotated queries."""
 
     interleaved: bool = True
 

@@ -24,7 +24,7 @@ _THREADS = 128
 def compressed_batch(
     table: Layout, lengths: Layout, offsets: Layout | None, page_size: int, tokens: int, ratio: int
 ) -> Batch:
-    """For a cache with one key to `ratio` tokens. Lengths count tokens, and an unfinished key needs no page."""
+    """The batch of a cache with a key per `ratio` tokens. Lengths count tokens. An unfinished key needs no page."""
     batch = Batch.paged(table, lengths, offsets, page_size, tokens)
     return batch._replace(keys=min(batch.keys * ratio + ratio - 1, LIMIT))
 
@@ -44,7 +44,7 @@ def checked_token_num(table: Layout, offsets: Layout | None, tokens: int | None)
 
 
 def query_positions(batch: Batch, elements: int = 8) -> Iterator[tuple[NDArray[np.int64], ...]]:
-    """The number, sequence and position of the queries that have one, in pieces, if each stands for `elements`."""
+    """Yields, piece by piece, the row, sequence and position of each query that has a position. See `pieces`."""
     _, queries, _, keys = extents_of(batch)
     ends = np.cumsum(queries)
     for (piece,) in pieces([int(ends[-1]) if len(ends) else 0], elements):
@@ -149,7 +149,7 @@ def paged_slots(
     Both are int64 `[token_num]`. Padding rows, and tokens that stand before a sequence's first key, get 0 and -1.
     `token_num` defaults to B without offsets, and else to `cu_seqlens_q[-1]`, for which the call waits for the GPU.
 
-    With `ratio`, the cache has one key for so many tokens, as `Compressor` makes them. The token that completes a key
+    With `ratio`, the cache has one key for that many tokens, as `Compressor` makes them. The token that completes a key
     gets its slot, and the others get -1. Lengths and positions still count tokens.
 
     Example:

@@ -93,12 +93,12 @@ class Append(NamedTuple):
 
     @staticmethod
     def nothing(key: Layout) -> Append:
-        """These keys with no values, no slots and caches of no pages."""
+        """An append of these keys that stores nothing: it has no values, no slots and no pages."""
         cache = Layout.new("", key.dtype, (0, 1, *key.shape[1:]))
         return Append(key, key.narrow(1, 0, 0), cache, cache, Layout.null("int32"), 1.0, 1.0, -1)
 
     def vec(self, *divisors: int) -> tuple[int, int]:
-        """The elements per access of keys, which also divide `divisors`, and of values."""
+        """The elements per access for keys and for values. The first also divides each of `divisors`."""
         key = math.gcd(self.key.width, self.key_cache.width, self.key.shape[2], *divisors)
         return key, math.gcd(self.value.width, self.value_cache.width, self.value.shape[2])
 
@@ -162,11 +162,8 @@ def first_rows(array: Layout, tokens: int, head_size: int, cache: Layout | None 
 
 
 def example_caches(inputs: Inputs, dtype: str) -> tuple[dict[str, Any], tuple[str, int, int]]:
-    """Caches for two heads with the slots of the tokens, and a slot that is bad."""
+    """Returns caches for two heads with the tokens' slots, and an example's `bad`."""
     pages = inputs.tokens // 4 + 2
     caches = {name: np.ones((pages, 4, 2, 128), dtype) for name in ("key_cache", "value_cache")}
-    return {**caches, "slot_mapping": inputs.rng.permutation(4 * pages)[: inputs.tokens]}, (
-        "slot_mapping",
-        1,
-        4 * pages,
-    )
+    slots = inputs.rng.permutation(4 * pages)[: inputs.tokens]
+    return {**caches, "slot_mapping": slots}, ("slot_mapping", 1, 4 * pages)

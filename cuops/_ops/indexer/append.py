@@ -24,7 +24,7 @@ from cuops._runtime.plan import Constants, Gpu, Plan, ceil_div, plan_launch
 
 _THREADS, _KEY_LANES = 128, 8
 _LEAST_AMAX = 1e-4
-"""A key whose elements are all smaller gets the scale of this one."""
+"""The least magnitude from which a scale is computed, so that a key of zeros gets one too."""
 
 
 @dataclass(frozen=True, kw_only=True)

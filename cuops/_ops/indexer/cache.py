@@ -51,7 +51,7 @@ class IndexCache(NamedTuple):
 
     @property
     def shape(self) -> tuple[int, int]:
-        """The pages, and the keys of each."""
+        """The number of pages, and the page size."""
         return self.scales.shape[0], self.scales.shape[1]
 
     def read(self, place: Any) -> tuple[NDArray[np.float32], NDArray[np.float32]]:

@@ -41,7 +41,7 @@ class Compression(NamedTuple):
 
     @property
     def groups(self) -> int:
-        """Those of a window."""
+        """The groups of a window: 2 if windows overlap, and else 1."""
         return operator.index(self.bias.shape[1]) // self.key_size
 
 
@@ -54,7 +54,7 @@ def _check_indices(call: Compression) -> None:
 
 
 def _pooled(call: Compression, sequences: NDArray[np.int64], starts: NDArray[np.int64]) -> NDArray[np.float32]:
-    """`[keys, D]`, for the groups that start at these positions."""
+    """The pooled keys `[keys, D]` of the groups that start at these positions."""
     ratio, size, steps = call.ratio, call.key_size, np.arange(call.groups * call.ratio)
     positions = starts[:, None] + ratio - len(steps) + steps
     entries, rows = np.divmod(np.maximum(positions, 0), call.batch.page_size)

@@ -36,7 +36,7 @@ class Compressor(Op):
 
     Args:
         ratio: The tokens of a group: 4 or 128 in V4.
-        eps: That of the norm.
+        eps: The norm adds it to the mean of the squares.
         out_dtype: "bfloat16", "float16" or "float32".
 
     Example:

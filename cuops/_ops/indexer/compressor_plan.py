@@ -14,7 +14,7 @@ _MOST_THREADS = 512
 
 
 class _Tiling(NamedTuple):
-    """The most of each that a launch has. See compressor.cu."""
+    """Upper limits for the constants of the same names in compressor.cu."""
 
     vec: int
     piece: int
@@ -23,7 +23,7 @@ class _Tiling(NamedTuple):
 
 
 _SHORT = _Tiling(vec=2, piece=8, splits=1, resident=768)
-"""For a window of one piece. With few columns each, more threads are there to wait for memory."""
+"""For a window of one piece. Each thread takes few columns, so that more threads have loads in flight."""
 _LONG = _Tiling(vec=4, piece=4, splits=4, resident=512)
 """Long windows are few, so each gets more threads."""
 

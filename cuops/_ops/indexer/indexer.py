@@ -23,7 +23,7 @@ from cuops._ops.pieces import pieces
 from cuops._runtime.plan import Gpu, Plan, ceil_div
 
 SCRATCH_BYTES = 2**28 - 2**11
-"""What is missing to 256 MiB is for the allocator, which rounds sizes up."""
+"""A little under 256 MiB, since the allocator rounds sizes up."""
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -32,7 +32,7 @@ class Indexer(Op):
 
     Args:
         k: From 1 to 8192.
-        ratio: The tokens to a key. The query at position p sees the keys `j < (p + 1) // ratio`.
+        ratio: The tokens per key. The query at position p sees the keys `j < (p + 1) // ratio`.
         portable: Runs the kernel for GPUs other than Hopper.
 
     Example:
@@ -93,7 +93,7 @@ class Indexer(Op):
             checks.block_table(slot_table, table.shape[0])
             slots = Slots(slot_table, checks.within("to_slots[1]", page_size, 1, LIMIT))
         if _row_bytes(scoring) > SCRATCH_BYTES:
-            raise ValueError(f"{table.name} has rows of {scoring.columns} keys, but one's scores need to fit 256 MiB")
+            raise ValueError(f"{table.name} has rows of {scoring.columns} keys, but a row's scores need to fit 256 MiB")
         chosen = checked_choices(out, query.shape[0], self.k)
 
         def plans(gpu: Gpu) -> Iterator[Plan]:
@@ -124,7 +124,7 @@ class Indexer(Op):
 
 
 def _row_bytes(scoring: Scoring) -> int:
-    """Of scratch: the scores, a length and a sequence."""
+    """The scratch that a row needs: for its scores, its length and its sequence."""
     return 4 * scoring.columns + 8
 
 

@@ -24,7 +24,7 @@ def _head_size(query: Layout) -> int:
 
 @dataclass(frozen=True)
 class MqaLogits(Op):
-    """Over packed keys, of which each query sees a range."""
+    """Scores packed keys, of which each query sees a range."""
 
     fill: bool
 
@@ -61,7 +61,7 @@ class MqaLogits(Op):
 
 @dataclass(frozen=True)
 class PagedMqaLogits(Op):
-    """Over a paged cache, with equally many queries for each sequence."""
+    """Scores a paged cache, with equally many queries for each sequence."""
 
     fill: bool
 

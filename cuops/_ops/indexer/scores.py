@@ -61,7 +61,7 @@ class IndexScores(Op):
         score[t, j] = scale[j] * sum over h of weights[t, h] * max(0, query[t, h] . key[j])
 
     Args:
-        ratio: The tokens to a key. The query at position p sees the keys `j < (p + 1) // ratio`.
+        ratio: The tokens per key. The query at position p sees the keys `j < (p + 1) // ratio`.
         fill: Whether the keys that a query does not see get -inf. If not, they are left unwritten.
         portable: Runs the kernel for GPUs other than Hopper.
 

@@ -12,13 +12,13 @@ from cuops._runtime.fields import Fields, Int, TensorMap, indices
 from cuops._runtime.plan import Constants, Gpu, Plan, ceil_div, plan_launch, power_of_two_above
 
 _MOST_SCORES = 2**35
-"""Of a launch, with 256 more for each row. Within that, the costs of shares.cuh add up to less than 2^32."""
+"""The limit for a launch, in which each row counts 256 extra. It keeps the sum of shares.cuh's costs below 2^32."""
 _CONSUMERS, _DECODE_CONSUMERS = 3, 2
-"""Beside the loaders' warpgroup, three have 128 registers a thread. Four are 2% faster, but make the loaders spill."""
+"""Three consumers and the loaders get 128 registers a thread. Four are 2% faster, but make the loaders spill."""
 _KEY_STAGES = 8
 """Enough to keep memory busy. With more, blocks start and end less evenly."""
 _PORTABLE_THREADS = 256
-"""Of a multiprocessor, whose registers they fill."""
+"""The threads on a multiprocessor. They fill its registers."""
 
 
 class Target(NamedTuple):
@@ -42,7 +42,7 @@ class _Kernel(NamedTuple):
 
 
 def _mappable(array: Layout) -> Layout | None:
-    """As a tensor map takes it: not empty, and with positive strides, also on axes of one entry."""
+    """The array with positive strides on all axes, as a tensor map needs. None if that cannot be, or if it is empty."""
     strides = [stride if length > 1 else 16 for length, stride in zip(array.shape, array.strides, strict=True)][:-1]
     return array.view(array.shape, (*strides, 1)) if array.size and all(0 < each < 2**40 for each in strides) else None
 

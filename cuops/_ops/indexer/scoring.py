@@ -86,7 +86,7 @@ class Sight(NamedTuple):
 
 
 def checked_sight(scoring: Scoring) -> Sight:
-    """Raises for any bad index."""
+    """Finds the keys that each row sees. Raises for any bad index."""
     batch, rows = scoring.batch, len(scoring.query)
     sequences, starts, ends = np.zeros((3, rows), np.int64)
     if scoring.ends is None:
@@ -109,7 +109,7 @@ def checked_sight(scoring: Scoring) -> Sight:
 
 
 def write_scores(scoring: Scoring, sight: Sight, out: NDArray[Any], first_row: int = 0) -> None:
-    """Those of the keys that are seen, for as many rows as `out` has."""
+    """Writes the scores of the visible keys, for as many rows as `out` has."""
     table, page_size = scoring.batch.table, scoring.batch.page_size
     sequences, starts, ends = (array[first_row : first_row + len(out)] for array in sight)
     query, weights = scoring.query[first_row:], scoring.weights[first_row:]

@@ -31,7 +31,7 @@ class Slots(NamedTuple):
 
     @property
     def pages(self) -> int:
-        """Those whose slots fit an int32."""
+        """The number of pages whose slots fit an int32."""
         return min((MAX_INT + 1) // self.page_size, MAX_INT)
 
 
@@ -47,7 +47,7 @@ class Selection(NamedTuple):
     starts: Any = None
     """`[T]`: the column from which a row's indices count. Its length still counts from column 0."""
     drafts: int = 1
-    """So many rows share an entry of `lengths`, which is the last one's. Each earlier row has one score less."""
+    """This many rows share an entry of `lengths`. It is the last row's length, and each earlier row is one shorter."""
     bad_length: IndexRule | None = BAD_LENGTH
     """None if a length past the row just counts as the row's."""
 

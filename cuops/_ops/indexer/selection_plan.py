@@ -20,15 +20,15 @@ class Team(NamedTuple):
     blocks: int
     threads: int
     prefetch: int = 8192
-    """The scores that are asked for before a row's length is known."""
+    """The number of scores that are prefetched before a row's length is known."""
 
 
 _FOR_SHORT_ROWS, _LONGEST_SHORT = Team(1, 128, prefetch=0), 10240
-"""With more rows in flight, their waits overlap. Longer ones would leave the L2 cache before their second pass."""
+"""Small blocks keep more rows in flight. Longer rows would then leave the L2 cache before their second pass."""
 
 
 def _teams(gpu: Gpu) -> list[tuple[int, Team]]:
-    """Each with the most rows for which it is chosen. Up to those, clusters of eight and four fit an H100 at once."""
+    """Each team with the most rows that it is used for. That many clusters of eight or four fit an H100 at once."""
     count = gpu.multiprocessors
     if gpu.arch < 90:
         return [(count, Team(1, 1024)), (MAX_INT, Team(1, 512))]

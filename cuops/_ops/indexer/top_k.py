@@ -43,7 +43,7 @@ class TopK(Op):
 
         Args:
             scores: `[T, N]` in float32, float16 or bfloat16.
-            lengths: Integers `[T]`, up to N. Only so many of a row's first scores are read. Below 0 counts as 0.
+            lengths: Integers `[T]`, up to N. Only that many scores of a row are read. A negative one counts as 0.
             out: The array to fill and return.
         """
         new = self._run((scores, lengths, out))

@@ -31,7 +31,7 @@ class _TopKOfLogits(Op):
         self._set(k=checks.integer(self._NAME_OF_K, self.k, 1, MAX_K))
 
     def _selection(self, logits: Layout, out: Layout, rows: int | None = None) -> Selection:
-        """Of the first rows, or of all."""
+        """The selection for the first `rows` rows, by default all."""
         checks.dtype(logits, checks.FLOATS_TO_32_BITS)
         checks.shape(logits, "T", "N")
         checks.token_count(logits, logits.shape[0])

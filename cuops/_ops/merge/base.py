@@ -27,12 +27,12 @@ class Merge(Op):
     """The sides of a stack are its second axis, as in FlashInfer."""
 
     def _lse_shape(self, *shape: int) -> tuple[int, ...]:
-        """For values of `shape`."""
+        """The shape of the LSE that goes with values of `shape`."""
         *sides, tokens, heads, _ = shape
         return (*sides, heads, tokens) if self.lse_layout == "HT" else (*sides, tokens, heads)
 
     def _lse(self, lse: Layout, shape: tuple[int, ...]) -> Layout:
-        """As `[..., T, H]`, for values of `shape`."""
+        """Checks the LSE of values of `shape`, and returns it as `[..., T, H]`."""
         checks.dtype(lse, ("float32", "float16", "bfloat16") if self._any_lse_dtype else ("float32",))
         checks.shape(lse, *self._lse_shape(*shape))
         *sides, heads, tokens = range(lse.ndim)

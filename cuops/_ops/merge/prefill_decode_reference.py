@@ -12,7 +12,7 @@ from cuops._runtime.faults import IndexRule
 
 _ARRAYS = "encoder_res and decoder_res"
 BAD_LENGTH = IndexRule(
-    "seq_lens_this_time", "sequence", f"its rows, counted from cu_seq_q, need to number from 0 to those of {_ARRAYS}"
+    "seq_lens_this_time", "sequence", f"a length needs to be from 0 to the number of rows of {_ARRAYS}"
 )
 BAD_START = IndexRule("cu_seq_q", "sequence", f"the seq_lens_this_time rows from there need to lie within {_ARRAYS}")
 

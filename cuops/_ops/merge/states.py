@@ -18,7 +18,7 @@ from cuops._runtime.plan import Gpu, Plan, plan_launch
 
 
 class Options(NamedTuple):
-    """Of a merge of two states. See two_states.cu."""
+    """The options of a merge of two states. See two_states.cu."""
 
     mask: Layout | None = None
     merged_tokens: int | None = None

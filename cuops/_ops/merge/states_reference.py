@@ -16,7 +16,7 @@ BAD_SCALE = scale_rule("output_scale")
 
 
 def _powers(values: NDArray[Any], lses: NDArray[Any], base_2: bool) -> tuple[Any, Any, Any]:
-    """Which sides are empty, the largest LSE, and each side's power of its distance from that."""
+    """Which sides are empty, the largest LSE, and each side's weight `exp(lse - largest)`."""
     real = np.float64 if values.dtype == np.float64 else np.float32
     empty = np.isinf(lses)
     lses = np.where(empty, -np.inf, lses.astype(real))

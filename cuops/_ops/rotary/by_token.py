@@ -21,7 +21,7 @@ from cuops._runtime.plan import Constants, Gpu, Plan, ceil_div, plan_launch
 
 _THREADS = 128
 PAIRINGS = ("halves", "neighbours", "shared")
-"""Of P pairs, pair i is at (i, i + P), at (2i, 2i + 1), or, for angles alone, at (i, i)."""
+"""With P pairs, pair i is at (i, i + P), at (2i, 2i + 1), or, for angles alone, at (i, i)."""
 
 
 def members(rows: Any, pairing: str, pairs: int) -> tuple[Any, Any]:
@@ -37,7 +37,7 @@ class RotaryByToken(Rotation):
 
     Args:
         source, target, angles: The pairing of the input, of the result, and of the cosines and sines.
-        columns_per_pair: Of the cosines and sines, whose width so gives the number of pairs.
+        columns_per_pair: The columns that the cosines and sines have for each pair. It gives the number of pairs.
         token_major: Whether query and key are `[B, S, H, D]`, and not `[B, H, S, D]`.
         transposed: Applies the transpose of each pair's matrix, as the backward pass does.
     """
@@ -77,7 +77,7 @@ class RotaryByToken(Rotation):
 
         sources = [checks.contiguous_rows(heads).permute(*order) for heads in (query, key) if heads]
         targets = [Layout.new("new query", query.dtype, sources[0].shape)]
-        if key and self.transposed:  # a gradient is by token, as the projection before it needs
+        if key and self.transposed:  # a gradient is token-major, as the projection before it needs
             targets.append(Layout.new("new key", key.dtype, sources[1].shape))
         elif key:  # it is contiguous in the caller's order of axes, which a cache copies fastest
             targets.append(Layout.new("new key", key.dtype, key.shape).permute(*order))
@@ -85,7 +85,7 @@ class RotaryByToken(Rotation):
         if cos.shape[0] == 1:
             tables = [table.select(0).broadcast(0, batch) for table in tables]
         new = tuple(heads.permute(*order) for heads in targets)
-        if not key:  # the kernel takes one of no heads
+        if not key:  # the kernel gets a key without heads
             sources, targets = ([heads, heads.narrow(2, 0, 0)] for heads in (*sources, *targets))
         arrays = (*sources, *targets, *tables)
         return Job(

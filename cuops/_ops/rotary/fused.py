@@ -155,7 +155,7 @@ class FusedRotary(Rotation):
 
 
 def rotate_heads(query: Layout, key: Layout, targets: tuple[Layout, Layout] | None, rope: Rope, batched: bool) -> Job:
-    """Of checked heads `[B, S, H, D]`, in place unless there are targets."""
+    """The job that rotates checked heads `[B, S, H, D]`, in place unless there are targets."""
     return Job(
         on_host(fused_rotary, query, key, *(targets or (None, None)), *rope),
         lambda gpu: [_launch(gpu, query, key, targets, rope, batched)],

@@ -77,7 +77,7 @@ def fused_rotary(
     sin: NDArray[Any],
     settings: RotarySettings,
 ) -> None:
-    """In place, unless there are outputs."""
+    """Rotates in place, unless there are outputs."""
     if query.size or key.size:
         check_positions(positions, cos)
     for heads, out in ((query, query_out), (key, key_out)):

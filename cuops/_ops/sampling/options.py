@@ -31,7 +31,7 @@ class Options(NamedTuple):
     min_p: Any
 
     def check(self, rows: int) -> None:
-        """The values of numbers, and the dtypes and shapes of arrays."""
+        """Checks the values of numbers, and the dtypes and shapes of arrays."""
         for name, option in zip(self._fields, self, strict=True):
             if isinstance(option, Layout):
                 checks.dtype(option, checks.INTEGERS if name == "top_k" else ("float32",))
@@ -40,7 +40,7 @@ class Options(NamedTuple):
                 raise ValueError(f"{name} is {option}, but needs to be {_RANGES[name]}")
 
     def by_row(self, rows: int) -> list[NDArray[Any]]:
-        """For the reference. Raises for a value out of range."""
+        """Each option as an array `[B]`, for the reference. Raises for a value out of range."""
         arrays = []
         for name, option in zip(self._fields, self, strict=True):
             values = np.broadcast_to(np.asarray(option, np.int64 if name == "top_k" else np.float32), rows)
@@ -50,7 +50,7 @@ class Options(NamedTuple):
         return arrays
 
     def fields(self) -> Fields:
-        """An `Options`."""
+        """The `Options` struct."""
         return {name: _option_fields(name, option) for name, option in zip(self._fields, self, strict=True)}
 
 

@@ -13,7 +13,7 @@ _KEY_STEPS = 0x9E3779B9, 0xBB67AE85
 _WORD = 2**32 - 1
 
 Words: TypeAlias = NDArray[Any]
-"""Of 32 bits, held as uint64 to have room for their products."""
+"""Words of 32 bits, held as uint64 to have room for their products."""
 
 
 def philox(a: Words, b: Words, c: Words, d: Words) -> tuple[Words, Words, Words, Words]:

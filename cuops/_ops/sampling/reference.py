@@ -41,7 +41,7 @@ def sample(
 
 
 def _kept(logits: NDArray[Any], weights: NDArray[Any], top_k: NDArray[Any], top_p: NDArray[Any]) -> NDArray[np.bool_]:
-    """By top-k and top-p, each of which keeps the tokens from some logit up."""
+    """The tokens that top-k and top-p keep. Each of the two keeps all tokens from some logit up."""
     vocabulary = logits.shape[1]
     falling, weights = -np.sort(-logits, axis=1), -np.sort(-weights, axis=1)
     kth = np.take_along_axis(falling, np.where(top_k == 0, vocabulary, np.minimum(top_k, vocabulary)) - 1, axis=1)

@@ -19,9 +19,9 @@ from cuops._runtime.fields import Fields, indices
 from cuops._runtime.plan import Constants, Gpu, Plan, ceil_div, plan_launch, power_of_two_above
 
 _TOKENS_OF_THREAD = 8
-"""Until the team is as large as it can be."""
+"""A thread gets more only once the team is as large as it can be."""
 _MOST_BLOCKS, _CLUSTERED_THREADS = 8, 256
-"""Of a cluster, and of each of its blocks. On an H100, no other shape is much faster at any batch size."""
+"""The blocks of a cluster, and the threads of each. On an H100, no other shape is much faster at any batch size."""
 
 
 @dataclass(frozen=True)
@@ -70,7 +70,7 @@ class Sampler(Op):
             seeds: Integers `[B]`, such as one for each request.
             positions: Integers `[B]`, such as the lengths so far. Each pair of seed and position draws anew.
             temperature: Divides the logits. 0 gives the first maximum.
-            top_k: Keeps so many of the likeliest tokens, and all that tie with the last. 0 is off.
+            top_k: Keeps this many of the likeliest tokens, and all that tie with the last. 0 is off.
             top_p: Keeps the fewest of the likeliest tokens whose probabilities reach this, with ties likewise.
             min_p: Keeps the tokens that have at least this share of the likeliest one's probability.
             out: The array to fill and return, with any stride.

@@ -16,7 +16,7 @@ from cuops.compat.flash_attn.flash_attn_interface import (
 )
 
 __version__ = "2.8.3"
-"""Of the interface, for code that looks for a feature by it."""
+"""The version of the interface, for code that tests for features by version."""
 
 __all__ = [
     "flash_attn_func",

@@ -22,7 +22,7 @@ from cuops.compat.flash_attn._leniency import _leniently, _trimmed
 
 
 def _attend(op: Any, q: Array, k: Array, v: Array, *rest: Any) -> tuple[Array, Array | None]:
-    """`rest` are the op's further values."""
+    """`rest` are the op's remaining arguments."""
     out, lse = _pair(_leniently(lambda *heads: op._attend(*heads, *rest), q=q, k=k, v=v))
     return _trimmed(out, v), lse
 
@@ -32,7 +32,7 @@ def _pair(result: Any) -> tuple[Array, Array | None]:
 
 
 def _forward_only(attend: Callable[..., tuple[Array, Any]], *heads: Any) -> tuple[Array, Array | None]:
-    """`attend(*heads)`, also for heads that need a gradient, as in a model that is run without `torch.no_grad()`."""
+    """Runs `attend(*heads)` even if they require a gradient, as in a model that is run without `torch.no_grad()`."""
     sources = [array for array in heads if getattr(array, "requires_grad", False)]
     if not sources or is_traced() or not is_tensor(heads[0]):
         return attend(*heads)
@@ -92,7 +92,7 @@ def _with_gaps(q: Array, k: Array, offsets: tuple[Any, Any], used_q: Any, used_k
 
 
 def _rows_of(table: Array, entries: Array) -> Array:
-    """An entry that is no row gives pages of -1, which the op reports."""
+    """The rows of the table that `entries` name. An entry out of range gives pages of -1, which the op reports."""
     if not (hasattr(table, "shape") and hasattr(entries, "shape")):
         raise TypeError("cache_batch_idx is given with a table of pages, so both need to be arrays")
     rows = entries.clip(0, len(table) - 1)

@@ -1,4 +1,4 @@
-"""Rows that FlashAttention takes and no kernel here does: with strides, unaligned, or not a multiple of 8 long."""
+"""Copies arrays whose rows only FlashAttention takes: strided, unaligned, or not a multiple of 8 elements long."""
 
 from __future__ import annotations
 
@@ -18,7 +18,7 @@ _LIKE_VALUES = ("v", "v_cache", "dv", "out", "dout")
 def _has_odd_rows(array: Any) -> bool:
     if not hasattr(array, "shape") or len(array.shape) < 3 or not hasattr(array, "__setitem__"):
         return False  # the op says what is wrong with it
-    if is_tensor(array):  # a graph knows no address, and Dynamo not even an offset
+    if is_tensor(array):  # Dynamo cannot see where a view starts, so there the operator checks that when it runs
         strides, start = array.stride(), 0 if is_traced() else array.storage_offset() * array.itemsize
     else:
         layout = layout_of(read("array"), array)
@@ -45,7 +45,7 @@ def _is_recorded(array: Any) -> bool:
 
 
 def _check_head_sizes(arrays: dict[str, Any]) -> None:
-    """Padding would hide a difference from the op."""
+    """Padding could make different head sizes equal, and the op would then accept them."""
     first: dict[bool, str] = {}
     for name, array in arrays.items():
         other = first.setdefault(name in _LIKE_VALUES, name)
@@ -56,7 +56,7 @@ def _check_head_sizes(arrays: dict[str, Any]) -> None:
 def _leniently(call: Callable[..., Any], written: tuple[str, ...] = (), /, **arrays: Any) -> Any:
     """`call(*arrays.values())`, on copies of those that have odd rows. The `written` ones are copied back.
 
-    An eager call is just tried, so that usual arrays pay for no check. An op refuses before it writes.
+    An eager call is first tried as it is, so that ordinary arrays pay for no check. An op refuses before it writes.
     """
     if not _is_recorded(arrays["q"]):
         try:

@@ -18,7 +18,7 @@ from cuops.compat.flash_attn._leniency import _leniently
 
 Heads: TypeAlias = tuple[Array, Array, Array]
 Pair: TypeAlias = tuple[Any, Any]
-"""For the queries and for the keys."""
+"""A value for the queries, and one for the keys."""
 _MOST_SEEDS = 2**63 - 1
 
 
@@ -38,7 +38,7 @@ def _seed_in(rng_state: Array | None) -> Array | int | None:
 
 
 class Options(NamedTuple):
-    """Those of a forward pass."""
+    """The options of a forward pass that are not `Rules`."""
 
     dropout_p: float
     slopes: Array | None
@@ -167,7 +167,7 @@ def _flash_attn_varlen_forward(
     seqused_k: Array | None = None,
     zero_tensors: bool = False,
 ) -> tuple[Array, ...]:
-    """The same for packed sequences, with the LSE `[H, T]`. Rows of no sequence are always zeroed."""
+    """The same for packed sequences, with the LSE `[H, T]`. Rows outside any sequence are always zeroed."""
     rules = _rules(2, q, softmax_scale, causal, (window_size_left, window_size_right), softcap)
     batch = (q, k, v), (cu_seqlens_q, cu_seqlens_k), (max_seqlen_q, max_seqlen_k)
     options = Options(dropout_p, alibi_slopes, False, True, return_softmax)
@@ -194,7 +194,7 @@ def _flash_attn_backward(
     deterministic: bool,
     rng_state: Array | None = None,
 ) -> Array:
-    """Fills `dq`, `dk` and `dv`. `out` and `softmax_lse` may be those of more keys, of which these are a part."""
+    """Fills `dq`, `dk` and `dv`. `out` and `softmax_lse` may be merged over more keys than `k` has."""
     rules = _rules(2, q, softmax_scale, causal, (window_size_left, window_size_right), softcap)
     arrays = (dout, q, k, v, out, softmax_lse), (dq, dk, dv), (None, None)
     return _backward(rules, *arrays, dropout_p, alibi_slopes, deterministic, rng_state)

@@ -1,4 +1,4 @@
-"""From FlashAttention's offsets and tables to `FusedRotary`."""
+"""Runs `FusedRotary` with FlashAttention's offsets and tables."""
 
 from __future__ import annotations
 
@@ -36,8 +36,8 @@ def positions_of(x: Array, seqlen_offsets: Any, cu_seqlens: Array | None = None)
         ends = (ends + starts) | (starts >> 31)
     elif starts:
         ends = ends + starts if starts > 0 else ends * 0 - 1
-    # As if each sequence ended a cache of one long page, and any index will do for that page. The offsets need not
-    # start at 0, so one more sequence takes the rows before them.
+    # `PagedSlots` gives the positions. Its slots are not used, so any table of one long page per sequence will do.
+    # The offsets need not start at 0, so one more sequence takes the rows before them.
     pages, offsets = cu_seqlens[:, None], after_zero(cu_seqlens)
     return _op(PagedSlots)(pages, after_zero(ends), offsets, page_size=LIMIT, token_num=x.shape[0])[0]
 
@@ -54,11 +54,11 @@ class Turn(NamedTuple):
     """One or two indices into the third axis, each of which gives `[B, S, H, D]`. Without any, the whole array."""
 
     def rotated(self, heads: Array) -> Array:
-        """A new array, from the whole or from one part."""
+        """Rotates all of `heads` into a new array."""
         return self._run([with_plain_rows(heads)], inplace=False)
 
     def apply_to(self, array: Array) -> None:
-        """In place, with one launch."""
+        """Rotates the parts in place, with one launch."""
         rows = with_plain_rows(array)
         self._run([rows[:, :, part] for part in self.parts] or [rows], inplace=True)
         if rows is not array:
@@ -72,7 +72,7 @@ class Turn(NamedTuple):
 
 
 def turn_in_place(array: Array, turns: Sequence[Turn]) -> Array:
-    """Returns the array, or where it has a gradient, the tensor through which that flows."""
+    """Returns the array, or if it requires a gradient, an alias whose history has the rotation."""
     if is_tensor(array) and array.requires_grad:
         from cuops.compat.flash_attn._rotation_gradient import turn_recorded
 

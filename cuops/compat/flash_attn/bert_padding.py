@@ -1,4 +1,4 @@
-"""From a padded batch to packed tokens and back, in the array's own library."""
+"""Packs the tokens of a padded batch and pads them again, in the array's own library."""
 
 from __future__ import annotations
 
@@ -32,7 +32,7 @@ def index_first_axis_residual(input: Array, indices: Array) -> tuple[Array, Arra
 
 
 def index_put_first_axis(values: Array, indices: Array, first_axis_dim: int) -> Array:
-    """So many rows: `values` at these indices, and zeros elsewhere."""
+    """`first_axis_dim` rows: `values` at these indices, and zeros elsewhere."""
     rows = zeros(values, (first_axis_dim, *values.shape[1:]))
     rows[indices] = values
     return rows

@@ -1,6 +1,6 @@
 """The functions of `cuops.compat.vllm` that choose each row's largest logits.
 
-As from `TopK`, the indices are in ascending order, and a logit of NaN or -inf is never chosen, even in a short row.
+As with `TopK`, the indices are in ascending order, and a logit of NaN or -inf is never chosen, even in a short row.
 """
 
 from __future__ import annotations

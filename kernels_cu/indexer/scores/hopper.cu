@@ -6,13 +6,13 @@
 // the heads. Meanwhile the tensor cores work for the others.
 //
 // In a full tile each consumer has a group of its own, so keys that are loaded once serve them all. With a single group
-// to a load, as many bytes would have to leave the L2 cache as it can give. In a decode they take turns at the steps.
+// per load, the kernel would need all the bandwidth of the L2 cache. In a decode, consumers take turns at the steps.
 //
 // Compiled in, beside the constants of problem.cuh:
 //   PADDED_HEADS                32, 64 or 128. The TMA pads with zeros, as it does short heads
-//   BOX_KEYS                    of one copy, which has to lie in one page
+//   BOX_KEYS                    the keys of one TMA copy, which have to lie in one page
 //   QUERY_STAGES, KEY_STAGES    the sizes of the rings
-//   EARLY_STEPS                 that a block prefetches
+//   EARLY_STEPS                 the steps that a block prefetches
 #include "include/mma/warpgroup.cuh"
 #include "include/ring.cuh"
 #include "include/sm90/tma.cuh"
@@ -112,8 +112,8 @@ struct KeyLoader {
   }
 };
 
-// Memory would idle while the blocks find their shares. So a warp of each has the L2 cache fetch some of the sequences'
-// first keys, whoever will take them. It comes before the PDL wait, where it may read any values.
+// Memory would idle while the blocks find their shares. So one warp of each block prefetches some of the sequences'
+// first keys, whichever block will use them. This comes before the PDL wait, so the indices that it reads may be stale.
 __device__ inline void prefetch_keys(const Params& p) {
   constexpr u32 BOXES = lesser(32, EARLY_STEPS * STEP_KEYS / BOX_KEYS);
   const Batch<>& batch = p.rows.batch;

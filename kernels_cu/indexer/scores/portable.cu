@@ -50,7 +50,7 @@ __device__ inline void stage_queries(const Params& p, Shared& shared, const Tile
   }
 }
 
-// A warp's keys on their way. The table is read two steps ahead, and the cache one.
+// Loads a warp's keys ahead of their use. The table is read two steps ahead, and the cache one step.
 struct KeyStream {
   const Params& p;
   const int sequence;
@@ -86,7 +86,7 @@ struct KeyStream {
   }
 };
 
-// For this lane's key, over the heads of one row of the tile.
+// The sum over the heads of one row of the tile, for this lane's key.
 __device__ __forceinline__ float sum_over_heads(const Shared& shared, const LeftOperand<32, 128>& keys, int row) {
   const u32 lane = threadIdx.x % 32;
   PerRow<32> sums = {};

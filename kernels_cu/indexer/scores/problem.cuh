@@ -48,7 +48,7 @@ struct Problem {
       prefetch(table.entries.row(line / lines, line % lines * LINE));
   }
 
-  // What is written beside the scores. So many warps of each block call it.
+  // Writes the -inf fill and the records. In each block, `warps` warps call it.
   __device__ void finish_rows(u32 warp, u32 warps) const {
     const u32 own = warp * gridDim.x + blockIdx.x, all = warps * gridDim.x;
     if (RECORDS || ENDS)
@@ -81,7 +81,7 @@ struct Problem {
       bad_end.report(tile.first_row, end);
   }
 
-  // By a warp, with whole vectors between the two ragged ends.
+  // A warp fills the range, with whole vectors between its two ragged ends.
   __device__ static void fill(float* row, Range part) {
     if (part.is_empty()) return;
     const int lane = threadIdx.x % 32, first = lesser<int>(part.first + -(u64(row + part.first) / 4) % 4, part.end);

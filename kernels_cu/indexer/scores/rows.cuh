@@ -1,7 +1,7 @@
 // The rows of the scores, one for each query: which keys a row sees, and how rows form work tiles.
 //
 // Compiled in, beside the constants of batch.cuh:
-//   RATIO          the tokens to a key
+//   RATIO          tokens per key
 //   ONE_QUERY      whether row t is sequence t
 //   STARTS, ENDS   whether arrays say where each row's keys start and end. Else the causal rule does
 //   TILE_ROWS      the most rows of a work tile
@@ -22,7 +22,7 @@ struct Rows {
   int tiles;         // the numbers of its work tiles, some of which have no rows
   Indices<1> starts, ends;
 
-  // Of row i of a tile, which may have fewer.
+  // The keys that row i of a tile sees. The tile may have fewer rows.
   __device__ Range keys_of(const Tile& tile, int i) const {
     if (i >= tile.rows) return {0, 0};
     if (!ENDS) return {0, greater(tile.tokens + i, 0) / RATIO};

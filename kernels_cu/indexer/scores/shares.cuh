@@ -6,8 +6,8 @@
 //
 // Compiled in, beside the constants of rows.cuh:
 //   STEP_KEYS
-//   GROUP_ROWS   a step costs 2 for so many rows
-//   START_COST   of a tile, whose queries have to be loaded
+//   GROUP_ROWS   a step costs 2 for each group of this many rows
+//   START_COST   the cost of starting a tile, whose queries have to be loaded
 //   THREADS
 #pragma once
 #include "indexer/scores/rows.cuh"
@@ -16,7 +16,7 @@ struct Task {
   Tile tile;
   Range steps;
 
-  // Those that have to be read.
+  // The keys that have to be read.
   __device__ Range keys() const { return tile.keys.common({steps.first * STEP_KEYS, steps.end * STEP_KEYS}); }
 };
 
@@ -46,7 +46,7 @@ struct Shares {
 
   __device__ static int segment_tiles(const Rows& rows) { return ceil_div(rows.tiles, THREADS) * 32; }
 
-  // The whole block calls it, and then has to meet.
+  // The whole block calls it, and then has to synchronise.
   __device__ void add_up(const Rows& rows) {
     const int warp = threadIdx.x / 32, first = warp * segment_tiles(rows);
     u32 cost = 0;

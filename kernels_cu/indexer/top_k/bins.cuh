@@ -6,7 +6,7 @@
 
 constexpr int BINS = 1024;
 
-// Of equal width. The two at the ends take all scores beyond them, and bin 0 takes NaN too.
+// The bins have equal widths. The two at the ends take all scores beyond them, and bin 0 takes NaN too.
 struct Bins {
   float scale, offset;
 
@@ -32,11 +32,12 @@ __device__ inline StoredGroup sample_of(const Row& row) {
   return row.group(u64(row.places.end) * (2 * threadIdx.x + 1) / (64 * GROUP));
 }
 
-// For one warp: bins around the likely value of the K-th largest score.
+// One warp calls this. It fits the bins around the likely value of the K-th largest score.
 __device__ inline Bins fit_bins(const Group& sample, int length) {
   // Scores beyond these would stretch the bins too far. Masks have such values.
   constexpr float LOWEST = -9999, HIGHEST = 0x1p100f;
-  // A lane's `top` is the best of so many scores as hold one chosen one on average. Hardly ever are all 32 chosen.
+  // A lane's `top` is the best of length / K scores, of which one is chosen on average. So the least of the 32 tops is
+  // nearly always below the cut.
   float least = HIGHEST, most = LOWEST, top = LOWEST;
 #pragma unroll
   for (int i = 0; i < GROUP; ++i) {
@@ -53,7 +54,7 @@ __device__ inline Bins fit_bins(const Group& sample, int length) {
   return {scale, fmaf(-low, scale, 1.0f / 16)};
 }
 
-// Of a word in shared memory, over the team's blocks and over those before this one.
+// The sums of a word in shared memory: over all of the team's blocks, and over those before this one.
 struct Sums { u32 of_team, before; };
 
 template <class Team> __device__ Sums sum_blocks(const u32& word) {
@@ -70,7 +71,7 @@ template <class Team> __device__ Sums sum_blocks(const u32& word) {
 // The bin that holds the K-th largest score.
 struct Crossing {
   int bin;
-  u32 scores, wanted;               // that it has, and that are to be chosen. Bin 0 has no true count
+  u32 scores, wanted;               // how many it holds, and how many of those are chosen. Bin 0 has no true count
   u32 above_before, within_before;  // the scores above it and in it that the team's earlier blocks have
 };
 
@@ -92,7 +93,7 @@ struct alignas(16) Histogram {
     if (ARCH >= 80 || bin > 0) atomicAdd(&of_bin[bin], 1);
   }
 
-  // For the whole team, when its counts are in. One thread of each block calls `found(crossing)`.
+  // The whole team calls this once its counts are complete. One thread of each block calls `found(crossing)`.
   template <class Team, class Found> __device__ void find_crossing(u32 warp, Found found) {
     const auto try_bin = [&](int bin, Sums above, Sums through) {
       if (above.of_team < K && K <= through.of_team)

@@ -43,7 +43,7 @@ struct alignas(16) Finalists {
 
 struct Outcome {
   Cut cut;
-  Sides before;  // the numbers of the team's earlier blocks
+  Sides before;  // the counts of the team's earlier blocks
 };
 
 // In shared memory.
@@ -113,7 +113,7 @@ template <class Team> class CutFinder {
   Team team;
   const u32 warp = uniform_warp();
 
-  // The least and the most of some scores that may be chosen.
+  // The smallest and the largest key among some scores that may be chosen.
   struct Keys {
     int least, most;
 

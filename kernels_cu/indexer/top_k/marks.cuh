@@ -2,7 +2,7 @@
 #pragma once
 #include "indexer/top_k/row.cuh"
 
-// Of the scores above some level and at it: their bits, or their numbers.
+// The scores above some level and those at it, as bit masks or as counts.
 struct Sides { u32 above, at; };
 
 // The choice: all scores above `key`, and the first `ties` of those that equal it.
@@ -10,7 +10,7 @@ struct Cut {
   int key;
   u32 ties;
 
-  // Of a row's first scores, from their numbers.
+  // How many of a row's first scores are chosen, given how many of them are above the cut and at it.
   __device__ u32 chosen_of(Sides counts) const { return counts.above + lesser(counts.at, ties); }
 };
 
@@ -49,14 +49,14 @@ struct Marks {
 
   __device__ bool may_be_at_level(int group) const { return group >= GROUPS || reinterpret_cast<const u8*>(at)[group]; }
 
-  // For a score that is marked as at the level, but turns out to be above it or below.
+  // Corrects the marks of a score that was taken to be at the level, but turns out to be above it or below.
   __device__ void correct(u32 place, bool is_above) {
     if (place >= WINDOW) return;
     atomicAdd(&at[place / 32], -(1u << place % 32));
     if (is_above) atomicAdd(&above[place / 32], 1u << place % 32);
   }
 
-  // Marks these groups by their keys, and returns this thread's numbers.
+  // Marks these groups by their keys, and returns this thread's counts.
   __device__ Sides set_by_key(const Row& row, Range groups, int key) {
     Sides counts = {0, 0};
     for_own_groups(groups, [&](int index) {
@@ -73,12 +73,12 @@ struct Marks {
     return counts;
   }
 
-  // Adds the window's chosen scores to the list, as indices from `first_index` on. `before` has the numbers of the
+  // Adds the window's chosen scores to the list, as indices from `first_index` on. `before` has the counts of the
   // row's earlier scores, and the result includes these. Each thread takes a run of words.
   __device__ Sides list_chosen(int words, int first_index, Cut cut, Sides before, List& list) {
     const int each = ceil_div<u32>(words, THREADS), first = threadIdx.x * each, end = lesser(first + each, words);
 
-    // Both numbers fit one word, since at most K scores are above the cut.
+    // Both counts fit one word, since at most K scores are above the cut.
     constexpr int ABOVE_BITS = 14;
     static_assert(K < 1 << ABOVE_BITS && WINDOW < 1 << (32 - ABOVE_BITS));
     const auto after = [&](u32 both) {

@@ -8,7 +8,7 @@
 constexpr int GROUP = 8, GROUPS_OF_WORD = 32 / GROUP;
 using Group = Vec<float, GROUP>;
 
-// As words, or else each 16-bit score would take a register.
+// A group is held as words, or else each 16-bit score would take a register.
 struct StoredGroup {
   Vec<u32, GROUP * sizeof(Score) / 4> words;
   __device__ Group widened() const { return widen<float>(bit_cast<Vec<Score, GROUP>>(words)); }
@@ -54,7 +54,7 @@ struct Row {
     return bit_cast<StoredGroup>(bits);
   }
 
-  // The groups of one of so many blocks. They make whole words of marks.
+  // The groups that block `rank` of `blocks` takes. They fill whole words of marks.
   __device__ Range part(u32 rank, u32 blocks) const {
     const int words = ceil_div<u32>(places.end, 32), each = ceil_div<u32>(words, blocks);
     return {lesser<int>(rank * each, words) * GROUPS_OF_WORD, lesser<int>((rank + 1) * each, words) * GROUPS_OF_WORD};

@@ -4,14 +4,14 @@
 // Compiled in, beside the constants of pages.cuh, of which LENGTHS and Length are about the rows:
 //   Score          the element type
 //   K
-//   DRAFTS         so many rows share a length, which is the last one's. Each earlier row has one score less
+//   DRAFTS         the rows that share a length. It is the last one's, and each earlier row is one shorter
 //   CLAMPS         whether a length past the row is cut short, or else is a fault
 //   STARTS         whether an array says where each row starts. Its length then counts from column 0 too
 //   SEQUENCES      whether an array says which row of the block table each row has
 //   PAGE_SIZE      0 for indices, or else they become slots
 //   WINDOW         the scores for which a block has marks
 //   LONGEST_ALONE  the longest row that a cluster leaves to its first block
-//   PREFETCH       so many of a row's first scores start for the L2 cache before its length is known
+//   PREFETCH       the scores of a row that are prefetched into the L2 cache before its length is known
 //   SHARED_BYTES   of a block
 #include "attention/pages.cuh"
 #include "indexer/top_k/cut.cuh"
@@ -48,7 +48,7 @@ __device__ Row row_of(const Params& p, u32 index) {
 
 __device__ bool has_page(const Params& p, u32 key) { return key / PAGE < p.table.width; }
 
-// From the table's entry for the key, or -1 if that is no sound page.
+// The key's slot, given its entry in the table. -1 if that is not a valid page.
 __device__ int slot_of(const Params& p, u32 sequence, u32 key, Page entry) {
   if (!has_page(p, key)) return p.short_table.report(sequence, key), -1;
   const int page = p.table.checked(entry, sequence, key);
@@ -76,7 +76,7 @@ __device__ void write_out(const Params& p, u32 index, u32 sequence, Range range,
   }
 }
 
-// For a block: whether a row of at most K scores has neither NaN nor -inf.
+// Whether a row of at most K scores has neither NaN nor -inf. The whole block has to call it.
 __device__ bool is_all_chosen(const Row& row, Marks& marks) {
   u32 left_out = 0;
 #pragma unroll 4

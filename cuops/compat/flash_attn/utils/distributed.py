@@ -86,7 +86,7 @@ all_gather, reduce_scatter, all_reduce = AllGatherFunc.apply, ReduceScatterFunc.
 
 
 def _marked(model: torch.nn.Module, mark: str) -> list[Tensor]:
-    """By name, since the ranks may have registered them in different orders."""
+    """The parameters with this mark. They are sorted by name, since ranks may register them in different orders."""
     return [parameter for _, parameter in sorted(model.named_parameters()) if getattr(parameter, mark, False)]
 
 

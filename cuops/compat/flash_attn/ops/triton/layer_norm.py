@@ -19,7 +19,7 @@ _KERNEL_DTYPES = tuple(getattr(torch, name) for name in checks.FLOATS_TO_32_BITS
 
 
 def _fused(x: Tensor, weight: Tensor, residual: Tensor | None, eps: float, offset: float) -> tuple[Tensor, Tensor]:
-    """The norm, and the sum that it is of."""
+    """The norm of `x + residual`, and that sum."""
     op = _op(RmsNorm, eps=eps, weight_offset=offset)
     if residual is None:
         return op(with_plain_rows(x), with_plain_rows(weight)), x
@@ -28,7 +28,7 @@ def _fused(x: Tensor, weight: Tensor, residual: Tensor | None, eps: float, offse
 
 
 def _dropped(x: Tensor, probability: float) -> tuple[Tensor, Tensor | None]:
-    """In float32, and the mask of what is kept."""
+    """`x` after dropout, in float32, and the mask of what is kept."""
     return torch.native_dropout(x.float(), probability, True) if probability else (x.float(), None)
 
 
