@@ -17,7 +17,7 @@ from cuops._ops.attention.base import SLOPES, by_sequence
 from cuops._ops.attention.dropout import SEED
 from cuops._ops.attention.packed import OFFSETS, Packed
 from cuops._ops.attention.problem import LIMIT, Problem
-from cuops._ops.attention.reference import extents_of, key_blocks, query_blocks, sequences_of
+from cuops._ops.attention.reference import extents_of, key_blocks, query_blocks, scores_of, sequences_of
 from cuops._ops.attention.schedule import mask_constants, mask_fields
 from cuops._runtime.fields import Fields
 from cuops._runtime.plan import Gpu, Plan, ceil_div, plan_launch
@@ -68,11 +68,11 @@ def _reference(problem: Problem, matrix: NDArray[Any]) -> None:
     for sequence in sequences_of(problem.batch, extents_of(problem.batch)):
         for top, bottom in query_blocks(problem, sequence._replace(queries=min(sequence.queries, matrix.shape[2]))):
             rows = sequence.entry, slice(sequence.first_query + top, sequence.first_query + bottom)
-            query = problem.query[rows].astype(np.float64).reshape(bottom - top, problem.key_heads, problem.group, -1)
+            query = problem.query[rows].astype(np.float64).swapaxes(0, 1)
+            query = query.reshape(problem.key_heads, problem.group, bottom - top, -1)
             lse = problem.lse[rows].T.reshape(problem.key_heads, problem.group, -1, 1)
             for place, visible, bias, gain in key_blocks(problem, sequence, top, bottom):
-                scores = np.einsum("qhgd,khd->hgqk", query, problem.key[place].astype(np.float64)) * scoring.scale
-                scores = scoring.softcap * np.tanh(scores / scoring.softcap) if scoring.softcap else scores
+                scores = scores_of(scoring, query, problem.key[place].astype(np.float64).swapaxes(0, 1)[:, None])
                 signed = np.where(visible, np.exp(scores + bias - lse) * np.where(gain, 1, -1), 0)
                 own = matrix[sequence.number, :, top:bottom, place[1][0] - sequence.first_key :][..., : len(place[1])]
                 own[...] = signed.reshape(heads, bottom - top, -1)[..., : own.shape[2]]

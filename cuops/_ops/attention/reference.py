@@ -9,7 +9,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from cuops._ops.attention.dropout import gains
-from cuops._ops.attention.problem import BAD_LEFT_PAD, BAD_QUERY_OFFSET, Batch, KeyList, Problem
+from cuops._ops.attention.problem import BAD_LEFT_PAD, BAD_QUERY_OFFSET, Batch, KeyList, Problem, Scoring
 from cuops._ops.cache.reference import BAD_SCALES
 from cuops._ops.fp8.quant_reference import decode_fp8
 from cuops._ops.fp8.static_scale import check_scale_values
@@ -221,7 +221,7 @@ def _attend(problem: Problem, sequence: Extent, top: int, bottom: int) -> None:
     """Queries [top, bottom) of a sequence. Arrays are `[key head, head of its group, query, ...]` here."""
     real = real_type(problem)
     rows = sequence.entry, slice(sequence.first_query + top, sequence.first_query + bottom)
-    key_heads, softcap = problem.key.shape[2], problem.scoring.softcap
+    key_heads = problem.key.shape[2]
 
     def by_key_head(array: NDArray[Any]) -> NDArray[Any]:
         return array.astype(real).swapaxes(0, 1)[:, None]
@@ -231,10 +231,7 @@ def _attend(problem: Problem, sequence: Extent, top: int, bottom: int) -> None:
     row_max, row_sum = np.full((*query.shape[:3], 1), -np.inf, real), np.zeros((*query.shape[:3], 1), real)
     sums = np.zeros((*query.shape[:3], problem.out.shape[3]), real)
     for keys, values, (_, visible, bias, gain) in _blocks(problem, sequence, top, bottom):
-        scores = query @ by_key_head(keys).swapaxes(2, 3) * real(problem.scoring.scale)
-        if softcap is not None:
-            scores = real(softcap) * np.tanh(scores / real(softcap))
-        scores = np.where(visible, scores + bias, -np.inf)
+        scores = np.where(visible, scores_of(problem.scoring, query, by_key_head(keys)) + bias, -np.inf)
         old_max, row_max = row_max, np.fmax(row_max, np.fmax.reduce(scores, axis=3, keepdims=True))
         kept, weights = _relative(old_max, row_max), np.exp(scores - np.where(row_max == -np.inf, 0, row_max))
         row_sum = row_sum * kept + weights.sum(axis=3, keepdims=True)
@@ -254,6 +251,13 @@ def _attend(problem: Problem, sequence: Extent, top: int, bottom: int) -> None:
         problem.lse[rows] = np.where(lse == -np.inf, problem.empty_lse, lse)
     if problem.max_logits is not None:
         problem.max_logits[rows] = row_max.reshape(-1, bottom - top).T
+
+
+def scores_of(scoring: Scoring, query: NDArray[Any], keys: NDArray[Any]) -> NDArray[Any]:
+    """The scaled and capped scores `[..., query, key]` of arrays `[..., token, D]`, in their dtype."""
+    real, cap = query.dtype.type, scoring.softcap
+    scores: NDArray[Any] = query @ keys.swapaxes(-1, -2) * real(scoring.scale)
+    return scores if cap is None else real(cap) * np.tanh(scores / real(cap))
 
 
 def weighted(weights: NDArray[Any], values: NDArray[Any], visible: Any) -> NDArray[Any]:

@@ -14,6 +14,7 @@ from cuops._ops.attention.reference import (
     key_blocks,
     query_blocks,
     real_type,
+    scores_of,
     sequences_of,
     weighted,
 )
@@ -41,10 +42,7 @@ def attention_backward(problem: Problem, gradients: Gradients) -> None:
 def _add_gradients(problem: Problem, sums: Gradients, sequence: Extent, top: int, bottom: int) -> None:
     """Adds the terms of a sequence's queries [top, bottom). Arrays are `[key head, head in group, token, ...]` here."""
     real, key_heads, softcap = sums.key.dtype.type, problem.key.shape[2], problem.scoring.softcap
-    rows, scale = (
-        (sequence.entry, slice(sequence.first_query + top, sequence.first_query + bottom)),
-        problem.scoring.scale,
-    )
+    rows = sequence.entry, slice(sequence.first_query + top, sequence.first_query + bottom)
 
     def by_head(array: NDArray[Any]) -> NDArray[Any]:
         return array.astype(real).swapaxes(0, 1).reshape(key_heads, -1, len(array), array.shape[2])
@@ -63,10 +61,8 @@ def _add_gradients(problem: Problem, sums: Gradients, sequence: Extent, top: int
     d_query = np.zeros_like(query)
     for place, visible, bias, gain in key_blocks(problem, sequence, top, bottom):
         keys, values = by_head(problem.key[place]), by_head(problem.value[place])
-        scores, slopes = query @ keys.swapaxes(2, 3) * real(scale), real(scale)
-        if softcap is not None:
-            scores = np.tanh(scores / real(softcap))
-            scores, slopes = real(softcap) * scores, slopes * (1 - scores * scores)
+        scores = scores_of(problem.scoring, query, keys)
+        slopes = real(problem.scoring.scale) * (1 if softcap is None else 1 - np.square(scores / real(softcap)))
         visible = np.broadcast_to(visible & has_weights, scores.shape)
         weights = np.where(visible, np.exp(scores + bias - lse), 0)
         d_scores = np.where(visible, weights * (d_out @ values.swapaxes(2, 3) * gain - delta) * slopes, 0)
