@@ -72,14 +72,14 @@ class UsedRows(Op):
 
     @staticmethod
     def _examples(inputs: Inputs) -> Iterator[Example]:
-        used = inputs.rng.integers(1, 4, inputs.tokens, np.int32)
-        offsets = 3 * np.arange(inputs.tokens + 1, dtype=np.int32)
+        offsets = np.array([0, inputs.tokens // 4, inputs.tokens // 2, inputs.tokens], np.int32)
+        used = np.diff(offsets) // 2
         yield Example(
             "used_rows",
             UsedRows(),
             {"cu_seqlens_q": offsets, "cu_seqlens_k": 2 * offsets, "seqused_q": used, "seqused_k": 2 * used},
             call=lambda op, **arrays: tuple(op._run((*arrays.values(), None, LIMIT, LIMIT))),
-            bad=("seqused_k", 1, 7),
+            bad=("seqused_k", 1, -7),
         )
 
 
