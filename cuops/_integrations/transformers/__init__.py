@@ -6,6 +6,7 @@ plain_gradients.py, formulas.py
                  learn whether an op's gradient may stand for a module's, and give its second derivative
 norms.py, activations.py, attention_modules.py, mask_makers.py, losses.py, adapters.py
                  recognise one kind of module each, and say what it then runs
+low_rank.py      computes a linear layer with its LoRA adapter
 tensors.py       says which calls an op can take, and makes them
 checkpoints.py   lets a checkpointed layer be recomputed as it first ran, if the patch has changed since
 generation/      the loop of `generate`, whose steps run on the tensors of deferred.py
