@@ -14,7 +14,7 @@ from cuops._ops.fp8.static_scale import static_scale_fields
 from cuops._runtime.fields import Fields
 from cuops._runtime.plan import Constants, Gpu, ceil_div
 
-_COSTS = Costs(short_keys=128, least_keys=16, join_steps=2)
+_COSTS = Costs(short_keys=128, least_keys=16, join_steps=3)
 _PARTIAL_KEYS = 7
 """Writing and joining one row of a partial takes about as long as attending to this many keys."""
 
@@ -65,7 +65,7 @@ def latent_loop(gpu: Gpu, problem: Problem, sizes: Sizes, shape: Shape) -> Loop:
         "max_logits": (problem.max_logits or Layout.null("float32", 3)).elements(),
     }
     costs = _COSTS._replace(
-        join_steps=6 if shape.on_wgmma else _COSTS.join_steps,  # wgmma's partials are four times as large
+        join_steps=6 if shape.on_wgmma else _COSTS.join_steps,  # the wide loop's partials are larger
         partial_steps=_PARTIAL_KEYS * shape.rows // shape.keys,
         partial_rate=48 if cache.codes and not shape.on_wgmma else 24,  # a step on FP8 takes mma twice as long
     )
