@@ -11,10 +11,18 @@ import numpy as np
 import pytest
 
 import cuops
+from cuops._runtime.device import get_device
 
 PACKAGE = str(Path(cuops.__file__).parent)
 MIB = 2**20
 linux_only = pytest.mark.skipif(sys.platform != "linux", reason="reads /proc")
+
+
+def _empty_bounded_caches():
+    """They fill too slowly for a warm-up: Python's of 4096 attribute names, and cuops' of 512 tensor maps each."""
+    getattr(sys, "_clear_internal_caches", getattr(sys, "_clear_type_cache", None))()
+    for itemsize, rank in itertools.product((1, 2, 4), range(1, 6)):
+        get_device(0).tensor_map_encoder(itemsize, rank).cache_clear()
 
 
 def assert_memory_stays_flat(backend, warm_up, work):
@@ -28,8 +36,7 @@ def assert_memory_stays_flat(backend, warm_up, work):
         function()
         cuops.synchronize()
         gc.collect()
-        # Python's cache of attribute lookups keeps up to 4096 names alive.
-        getattr(sys, "_clear_internal_caches", getattr(sys, "_clear_type_cache", None))()
+        _empty_bounded_caches()
         resident = int(Path("/proc/self/statm").read_text().split()[1]) * mmap.PAGESIZE
         return np.array([resident, sys.getallocatedblocks(), *backend.memory()])
 

@@ -60,7 +60,7 @@ def test_memory_stays_flat_over_1000_calls_of_generate():
         for _ in range(count):
             generate(model, rng.randint(1, 4), rng.randint(1, 200), rng.randint(1, 24), do_sample=rng.random() < 0.5)
 
-    assert_memory_stays_flat(Torch(), lambda: generate_at_random(150), lambda: generate_at_random(1000))
+    assert_memory_stays_flat(Torch(), lambda: generate_at_random(300), lambda: generate_at_random(1000))
     assert torch.equal(generate(model), expected)
     assert_nothing_fell_back(model)
 
