@@ -46,8 +46,9 @@ def team_blocks(gpu: Gpu, loop: Loop, longest: int, are_alike: bool, sharing: in
     # Teams do worst if one sequence has all the keys, which shares would spread over the whole GPU.
     long_tiles = tiles if are_alike and not loop.problem.batch.query_offsets else loop.head_slices
     saturating = ceil_div(gpu.multiprocessors * loop.costs.saturating_percent, 100)
-    share = long_tiles * steps // min(saturating, sharing)
-    most_steps = share + min(loop.costs.join_steps, share + 1)  # a tiny call has few partials, and so less to save
+    workers = min(saturating, sharing)
+    saved = min(loop.costs.join_steps, tiles * steps // workers + 1)  # a tiny call has few partials to join
+    most_steps = long_tiles * steps // workers + saved
     best = 0
     for size in SIZES:
         members = size * shape.workers
