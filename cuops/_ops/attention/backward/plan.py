@@ -156,11 +156,12 @@ def plan_backward(
         for name, array in mapped.items()
     }
     tiles = {"KEY_WIDTH": shape.key_width, "VALUE_WIDTH": shape.value_width, "STAGES": shape.stages}
+    tiles |= {"VALUES_IN_SHARED": shape.values_in_shared, "SHARED_BYTES": shape.shared_bytes, "CLUSTER": shape.cluster}
     differentiate = plan_launch(
         gpu,
         shape.file,
         "differentiate",
-        {**constants, **tiles, "VALUES_IN_SHARED": shape.values_in_shared, "SHARED_BYTES": shape.shared_bytes},
+        {**constants, **tiles},
         {**fields, **maps} if shape.on_wgmma else fields,
         thread_blocks=min(tasks, workers) * shape.cluster * has_work,
         threads=shape.threads,

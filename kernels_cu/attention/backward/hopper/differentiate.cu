@@ -29,8 +29,7 @@ __device__ inline void leave_together() {
   if (PAIRED) __syncwarp(), cluster_meet();
 }
 
-extern "C" __global__ void __launch_bounds__(THREADS, 1) __cluster_dims__(CLUSTER, 1, 1)
-    differentiate(const __grid_constant__ Params p) {
+extern "C" __global__ void __launch_bounds__(THREADS, 1) differentiate(const __grid_constant__ Params p) {
   Shared& shared = dynamic_shared<Shared>();
   if (threadIdx.x == 0) {
     shared.step_ring.initialize(place_in_pair() ? 1 : 32, PAIRED ? 2 * (1 + WRITERS) : 32 + WRITERS);
