@@ -87,7 +87,7 @@ def test_varlen_with_pages_and_rows_without_keys():
         ("rows", [5, 0, 37], 1, 1, {"rotary_interleaved": False}),
         ("rows", 7, 3, 3, {"causal": True}),
         ("rows", [5, 0, 40], 2, 0, {}),
-        ("rows", None, 2, 0, {"causal": True}),
+        pytest.param("rows", None, 2, 0, {"causal": True}, marks=pytest.mark.variant),
         ("chosen", [5, 2, 37], 2, 3, {}),
         ("pages", [15, 0, 33], 3, 2, {"window_size": (9, 0)}),
         ("pages", 15, 1, 2, {"plain": True}),
@@ -204,7 +204,10 @@ def vllm_call(case, backend, **options):
     return backend.run(vllm.flash_attn_varlen_func, arrays["query"], *keys, 3, arrays["cu_seqlens_q"], 40, **options)
 
 
-@pytest.mark.parametrize(("version", "empty_lse", "page_size"), [(2, np.inf, 16), (3, -np.inf, 16), (3, -np.inf, 0)])
+@pytest.mark.parametrize(
+    ("version", "empty_lse", "page_size"),
+    [(2, np.inf, 16), pytest.param(3, -np.inf, 16, marks=pytest.mark.variant), (3, -np.inf, 0)],
+)
 def test_vllm_passes_descales_with_every_cache(backend, version, empty_lse, page_size):
     case = Case([(3, 1), (1, 40)], page_size=page_size, padding=2)
     out, scale = backend.put(np.ones((6, 2, 32), np.float16)), backend.put(np.full((2, 1), 7, np.float32))

@@ -36,7 +36,7 @@ def test_dense_decode(backend, emulate_hopper, causal):
     check(case, backend.get(out), backend.get(lse).swapaxes(1, 2).reshape(6, 3))
 
 
-@pytest.mark.parametrize("heads", [3, 17])
+@pytest.mark.parametrize("heads", [pytest.param(3, marks=pytest.mark.variant), 17])
 @on_backends
 def test_sparse_decode_leaves_the_sink_out_of_the_lse(backend, emulate_hopper, heads):
     case = Sparse(4, (9, 140), kind="v4", heads=heads, sizes=(512, 128), sinks=True)
@@ -59,7 +59,7 @@ def test_sparse_decode_leaves_the_sink_out_of_the_lse(backend, emulate_hopper, h
     check(case, backend.get(out), backend.get(lse).swapaxes(1, 2).reshape(4, heads))
 
 
-@pytest.mark.parametrize("heads", [3, 17])
+@pytest.mark.parametrize("heads", [pytest.param(3, marks=pytest.mark.variant), 17])
 @on_backends
 def test_sparse_prefill(backend, emulate_hopper, heads):
     case = Sparse(3, (200,), heads=heads, sizes=(128, 128), sinks=True)
@@ -73,7 +73,7 @@ def test_sparse_prefill(backend, emulate_hopper, heads):
     np.testing.assert_allclose(largest, [each.max(1, initial=-np.inf) for each in scores], rtol=1e-5, atol=1e-5)
 
 
-@pytest.mark.parametrize("heads", [3, 17])
+@pytest.mark.parametrize("heads", [pytest.param(3, marks=pytest.mark.variant), 17])
 @on_backends
 def test_q_v(backend, emulate_hopper, heads):
     case = Dense([(1, 150), (3, 2)], heads=heads, sizes=(160, 128))

@@ -122,7 +122,7 @@ def test_offset_is_that_of_the_view_as_it_was_traced(function, device):
 
 
 @every_device
-@pytest.mark.parametrize("dynamic", [False, True])
+@pytest.mark.parametrize("dynamic", [pytest.param(False, marks=pytest.mark.variant), True])
 def test_input_that_starts_inside_its_buffer_and_whose_old_values_are_needed(dynamic, device):
     def layer(query, positions, table):
         before = query.clone()

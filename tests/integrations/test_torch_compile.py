@@ -58,7 +58,7 @@ def assert_equal(actual, expected):
 
 
 @pytest.mark.parametrize("device", DEVICES)
-@pytest.mark.parametrize("name", samples.NAMES)
+@pytest.mark.parametrize("name", samples.one_for_each_op())
 def test_one_graph_serves_every_token_count(one_graph, name, device):
     first, _ = tensors_of(samples.make(name, 150), device)
     compiled = torch.compile(as_function(first), fullgraph=True, dynamic=True)
@@ -97,7 +97,13 @@ class OperatorCalls(TorchDispatchMode):
         return operator(*arguments, **(options or {}))
 
 
-@pytest.mark.parametrize("name", samples.one_for_each_op())
+OPCHECKED = ("attention", "rotary", "paged_mixed_fp8", "inverse_rope_quant")
+"""One of each kind of operator: it returns, writes, does both, or returns padded strides."""
+
+
+@pytest.mark.parametrize(
+    "name", [pytest.param(name, marks=[pytest.mark.variant] * (name not in OPCHECKED)) for name in samples.NAMES]
+)
 def test_opcheck(name):
     placed, _ = tensors_of(samples.make(name))
     seen = OperatorCalls()
@@ -303,7 +309,14 @@ def test_compat_function(one_graph, name, call):
         assert_equal(actual, expected)
 
 
-@pytest.mark.parametrize("name", ["rotary", "rotary_new", "rotary_mrope", "mask", "merge"])
+@pytest.mark.parametrize(
+    "name",
+    [
+        "rotary",
+        "mask",
+        *[pytest.param(name, marks=pytest.mark.variant) for name in ("rotary_new", "rotary_mrope", "merge")],
+    ],
+)
 def test_other_arrays_run_outside_the_graph(backend, name):
     placed = samples.make(name).on(backend)
     function = as_function(placed)

@@ -217,7 +217,7 @@ def step_inputs(tokens, device):
 
 
 @every_device
-@pytest.mark.parametrize("strict", [False, True])
+@pytest.mark.parametrize("strict", [False, pytest.param(True, marks=pytest.mark.variant)])
 def test_saved_program_runs_in_a_new_process_at_another_token_count(tmp_path, device, strict):
     tokens = {0: torch.export.Dim("tokens", max=64)}
     shapes = (tokens, tokens, tokens, None, None, None)

@@ -61,6 +61,11 @@ def test_deepseek(torch_device):
     assert (names["out"][0] - expected).norm() < 0.06 * expected.norm()  # the cache is FP8
 
 
+def test_pytorch():
+    pytest.importorskip("torch")
+    assert run_first_example("docs/pytorch.md", "cpu")["key"].shape == (300, 128)
+
+
 def test_switching(torch_device):
     names = run_first_example("docs/switching.md", torch_device)
     assert (names["out"][:, 0] == names["v"][:, 0]).all()  # the first query sees one key
