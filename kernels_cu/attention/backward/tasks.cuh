@@ -61,7 +61,6 @@ struct Tasks {
   // Estimates them from a few tiles, which include the first and the last.
   __device__ static Tasks of(const Backward& p, int index) {
     constexpr u32 SAMPLES = 4;
-    if (index >= p.batch.sequences) return {};
     const Sequence sequence = p.batch[index];
     const u32 tiles = ceil_div<u32>(sequence.keys, TILE_KEYS);
     u32 longest = 0, sum = 0, moves = 0;
@@ -99,16 +98,9 @@ struct Tasks {
   }
 };
 
-struct Placed {
-  Tasks tasks;
-  u32 place;   // of the first one in the list
-  u32 before;  // the tasks of the earlier threads' sequences
-};
-
 struct ListScratch {
   u64 steps;
-  u32 is_broken, bucket_sizes[32], warp_sums[THREADS / 32], weights[MOST_SORTED];
-  Placed placed[THREADS];
+  u32 is_broken, bucket_sizes[32], weights[MOST_SORTED];
 };
 
 // Sequences that overlap would share their turns, and could wait for ever. Such offsets get reported.
@@ -133,14 +125,11 @@ __device__ inline void write_tasks(const Backward& p, const Division& division) 
   const int sequences = p.batch.sequences, lane = threadIdx.x % 32;
   if (threadIdx.x < 32) shared.bucket_sizes[lane] = 0;
   if (threadIdx.x == 0) shared.steps = 0, shared.is_broken = false;
-  // A small batch waits for this block, so its sequences are looked at only once.
-  const Tasks kept = Tasks::of(p, threadIdx.x);
-  const auto tasks_of = [&](int i) { return i < THREADS ? kept : Tasks::of(p, i); };
   __syncthreads();
 
   u64 steps = 0;
   for (int i = threadIdx.x; i < sequences; i += THREADS) {
-    const Tasks own = tasks_of(i);
+    const Tasks own = Tasks::of(p, i);
     steps += u64(own.tiles) * own.usual * HEADS;
     if (decreases_at(p.batch, i)) atomicAdd(&shared.is_broken, 1u);
   }
@@ -154,7 +143,7 @@ __device__ inline void write_tasks(const Backward& p, const Division& division) 
   const u32 limit = greater<u32>(lesser<u64>(even, division.cached_steps), 1);
 
   for (int i = threadIdx.x; i < sequences; i += THREADS) {
-    const Tasks own = tasks_of(i).split(p, division, limit);
+    const Tasks own = Tasks::of(p, i).split(p, division, limit);
     atomicAdd(&shared.bucket_sizes[own.bucket()], own.count());
   }
   __syncthreads();
@@ -165,23 +154,23 @@ __device__ inline void write_tasks(const Backward& p, const Division& division) 
   if (threadIdx.x == 0) list = {count, 0, false};
   __syncthreads();
 
-  // Each thread finds the place of one sequence. Then all threads share the writing of those sequences' tasks.
-  for (int first = 0; first < sequences; first += THREADS) {
-    const Tasks own = tasks_of(first + threadIdx.x).split(p, division, limit);
-    const u32 own_place = own.count() ? atomicAdd(&shared.bucket_sizes[own.bucket()], own.count()) : 0;
-    const RunningSum counts = block_running_sum(own.count(), shared.warp_sums);
-    shared.placed[threadIdx.x] = {own, own_place, counts.before};
-    __syncthreads();
-    for (u32 i = threadIdx.x; i < counts.total; i += THREADS) {
-      const auto starts_later = [&](u32 j) { return shared.placed[j].before > i; };
-      const Placed its = shared.placed[first_true(1, lesser(sequences - first, THREADS), starts_later) - 1];
-      const u32 place = its.place + (i - its.before);
-      const Task task = its.tasks.task(p, division, i - its.before, its.place);
-      p.key_turns[place] = 0;
-      list[place < first_sorted ? place : place + sorted] = task;
-      if (place >= first_sorted) shared.weights[place - first_sorted] = task.weight;
+  // Each lane finds the place of a sequence, and then the warp writes the tasks of one after another.
+  constexpr int WARPS = THREADS / 32;
+  for (int first = threadIdx.x / 32; first < sequences; first += THREADS) {
+    const bool exists = first + lane * WARPS < sequences;
+    const Tasks own = Tasks::of(p, exists ? first + lane * WARPS : first).split(p, division, limit);
+    const u32 own_place = exists ? atomicAdd(&shared.bucket_sizes[own.bucket()], own.count()) : 0;
+    for (u32 left = __ballot_sync(FULL_WARP, exists); left; left &= left - 1) {
+      const Tasks its = shuffle(own, __ffs(left) - 1);
+      const u32 first_place = __shfl_sync(FULL_WARP, own_place, __ffs(left) - 1);
+      for (u32 number = lane, place = first_place + lane; number < its.count(); number += 32, place += 32) {
+        const Task task = its.task(p, division, number, first_place);
+        p.key_turns[place] = 0;
+        list[place < first_sorted ? place : place + sorted] = task;
+        if (place >= first_sorted) shared.weights[place - first_sorted] = task.weight;
+      }
     }
-    __syncthreads();
   }
+  __syncthreads();
   sort_tasks(list, first_sorted, sorted, shared.weights);
 }
