@@ -241,7 +241,7 @@ WAITS = [
     wait("Hopper, packed", "wait_for<WIDE ? 0 : 1>(d_probabilities);"),
     wait("Hopper, packed", "wait_for<1>(d_query),"),
     wait("Hopper, packed", "wait_for<0>(d_key), wait_for<0>(d_value),"),
-    wait("Hopper, heads of 256", "wait_for<2>(d_key),"),
+    wait("Hopper, heads of 256", "    wait_for<0>(d_key), shared", "shared"),
     wait("Hopper, heads of 256", "wait_for<1>(d_value),"),
     wait("Hopper, heads of 192", "wait_for<1>(d_query[0]),"),
     wait("Hopper, pairs, packed", "shared->received[n % 2].wait(n / 2 % 2);"),

@@ -158,9 +158,10 @@ template <bool IS_WIDE = WIDE> struct Consumer {
       send_bulk(&shared->partners_d_scores(n), &shared->d_scores(n), sizeof(shared->d_scores(n)),
                 shared->received[n % 2], partner());
     start_product<Data>(d_key, shared->d_scores(n), shared->queries[0], corner_in(KEY_WIDTH).left);
+    // Issuing more products first would delay the next queries, whose trip from the L2 cache takes longer than they do.
+    wait_for<0>(d_key), shared->query_ring.release(n);
     start_product<Data>(d_value, shared->probabilities(n), shared->d_outs[0], corner_in(VALUE_WIDTH).left);
     start_d_query(d_query[0], n, first_round);
-    wait_for<2>(d_key), shared->query_ring.release(n);
     wait_for<1>(d_value), shared->d_out_ring.release(n);
     if constexpr (IS_WIDE && PAIRED) {
       shared->received[n % 2].wait(n / 2 % 2);
