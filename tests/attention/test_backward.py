@@ -139,7 +139,9 @@ def test_this_gpus_own_plans(gpu_backend, name):
 
 
 @pytest.mark.parametrize("backend", [*ON_KERNELS, "emulator_backwards"], indirect=True)
-@pytest.mark.parametrize("name", ["packed", "Hopper, packed"])
+@pytest.mark.parametrize(
+    "name", ["packed", "Hopper, packed", pytest.param("Hopper, pairs, packed", marks=pytest.mark.variant)]
+)
 @pytest.mark.parametrize("way", ["whole", "in turn", "apart"])
 def test_bits_do_not_depend_on_which_blocks_run(backend, pretend, monkeypatch, request, name, way):
     """One block alone must not wait for another. Under the emulator, the first of several is alone as well."""

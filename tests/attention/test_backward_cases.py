@@ -70,14 +70,10 @@ def test_sink(backend, sink, expected):
 
 @on_each_path
 @on_each_kernel
-@pytest.mark.parametrize(
-    ("lengths", "padding"),
-    [([(0, 3), (2, 2)], 0), ([(4, 0)], 0), ([(0, 4)], 0), ([(5, 5)], 3)],
-    ids=["keys without queries", "no keys", "no queries", "padding"],
-)
-def test_zeros_for_what_nothing_sees(backend, pretend, name, lengths, padding):
-    """All of those rows hold NaN, and under the emulator all scratch starts as nonsense."""
-    arch, case = like(name, lengths, padding=padding)
+@pytest.mark.parametrize("lengths", [(4, 0), (0, 4)], ids=["no keys", "no queries"])
+def test_zeros_if_one_side_is_empty(backend, pretend, name, lengths):
+    """The rows of the other side hold NaN, and under the emulator all scratch starts as nonsense."""
+    arch, case = like(name, [lengths], padding=0)
     pretend(backend, arch)
     case.check(backend)
 

@@ -44,7 +44,7 @@ def check(backend, case, name, token, bad):
 
 @on_each_path
 @each_input
-@pytest.mark.parametrize("arch", [80, 90])
+@pytest.mark.parametrize("arch", [pytest.param(80, marks=pytest.mark.variant), 90])
 def test_one_document_does_not_spoil_another(backend, pretend, arch, name):
     _, case = like("Hopper, documents", [(140, 140)], flashmask=documents(140, 9, 30))
     pretend(backend, arch)
@@ -85,6 +85,7 @@ def test_repaired_row_keeps_its_bias_its_dropout_and_its_softcap(backend, preten
 
 @on_each_path
 @each_input
+@pytest.mark.variant
 def test_heads_with_masks_of_their_own(backend, pretend, name):
     masks = np.concatenate([documents(40, 9, 30), documents(40, 15, 22)], axis=1)
     arch, case = like("masks for each head", [(40, 40)] * 2, flashmask=np.int32(masks))

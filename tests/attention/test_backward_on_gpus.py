@@ -76,7 +76,7 @@ def exercise():
     """Each kind of shape of both kernels, on arrays of their exact sizes."""
     backend = tight_backend(np.ascontiguousarray)
     own = get_device(0).gpu
-    for name in (*VARIANTS, "Hopper, sliding"):
+    for name in (*VARIANTS, "Hopper, sliding", "Hopper, heads of 192"):
         arch, case = ALL[name]
         get_device(0).gpu = samples.gpu(arch, 4) if arch <= own.arch == 90 else own
         case.check(backend)
