@@ -15,6 +15,8 @@ import torch
 REPLAYS = 9
 REST = 0.15
 """The most seconds of idling before a measurement, so that it does not inherit a clock that power draw has lowered."""
+BUSY_CYCLES = 1_000_000
+"""The GPU spins for so long before a replay, so that the host has queued all of it before the clock starts."""
 MAX_SETS, MAX_BYTES = 64, 300e6
 MAX_HELD = 40e9
 """Bytes. Under a window, the arrays are far larger than what a call reads."""
@@ -58,7 +60,7 @@ def _captured(call, count):
     start, end = torch.cuda.Event(enable_timing=True), torch.cuda.Event(enable_timing=True)
 
     def replay():
-        graph.replay()  # keeps the GPU busy while the host queues the replay that is timed
+        torch.cuda._sleep(BUSY_CYCLES)
         start.record()
         graph.replay()
         end.record()
@@ -87,7 +89,7 @@ def capture(call, sets, rest=REST):
 
     replay, overhead = _captured(call_on_set, count), _seconds_without_calls(count)
     _recent_seconds.append(replay())
-    time.sleep(min(rest, 2 * REPLAYS * max(_recent_seconds)))  # as long as this measurement takes, or the last one took
+    time.sleep(min(rest, REPLAYS * max(_recent_seconds)))  # as long as this measurement takes, or the last one took
 
     def seconds_per_call():
         seconds = (replay() - overhead) / count
