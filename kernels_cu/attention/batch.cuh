@@ -1,4 +1,4 @@
-// The sequences of a call: where their queries and keys lie, how many there are, and whether those indices are sound.
+// The sequences of a call: where their queries and keys lie, how many there are, and whether those indices are valid.
 //
 // Compiled in:
 //   QUERY_OFFSETS, KEY_OFFSETS   whether sequences are packed, or else are the entries of a batch axis
@@ -13,7 +13,7 @@
 struct Sequence {
   int index, first_query, queries, first_key, keys;
 
-  // In pages, keys have to count from the first slot. So there the left padding stays among them, and is masked.
+  // In a paged cache, keys are numbered from the first slot, so left padding counts among the keys and is masked.
   __device__ int hidden_keys() const { return PAGE_SIZE && LEFT_PADS ? first_key : 0; }
 };
 
@@ -21,14 +21,15 @@ struct Sequence {
 // those is the rows before the first offset. For EARLY, see TypedIndices.
 template <bool EARLY = false> struct Batch {
   int sequences, count;
-  int queries, keys;  // of each sequence, or of all if they are packed. With pages, the most keys that the table holds
+  // Per sequence, or in total if sequences are packed. With pages, `keys` is the most that a row of the table holds.
+  int queries, keys;
   PackedOffsets<TypedIndices<QueryOffset, 1, EARLY>> query_offsets;
   PackedOffsets<TypedIndices<KeyOffset, 1, EARLY>> key_offsets;
   TypedIndices<Length, 1, EARLY> lengths;
   TypedIndices<LeftPad, 1, EARLY> left_pads;
   TypedIndices<ExtraLength, 1, EARLY> extra_lengths;
-  i64 added;       // to each length
-  i64 extra_keys;  // the most that the second list holds
+  i64 added;       // keys that are added to each length
+  i64 extra_keys;  // the most keys that the second list holds
   Fault bad_length, bad_left_pad, bad_extra_length;
 
   __device__ int extra_keys_of(int index) const {
@@ -64,13 +65,13 @@ template <bool EARLY = false> struct Batch {
     return sequence;
   }
 
-  // Of a query, counted through the whole batch.
+  // Returns the sequence of a query, whose number counts through the whole batch.
   __device__ Sequence sequence_of(int token) const {
     const auto ends_later = [&](u32 i) { return query_offsets[i + 1] > token; };
     return (*this)[QUERY_OFFSETS ? first_true(0, sequences, ends_later) : token];
   }
 
-  // Every thread of a kernel calls it, and they share the sequences out.
+  // Reports bad indices. Every thread of a kernel calls it, and checks some of the sequences.
   __device__ void check() const {
 #pragma unroll 1
     for (i64 i = thread_index(); i <= sequences; i += i64(gridDim.x) * gridDim.y * blockDim.x) {

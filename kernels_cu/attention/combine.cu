@@ -1,7 +1,7 @@
 // Joins the partials of each work tile that was cut, in a fixed order. scheduler.cuh explains the terms.
 //
-// Each cut has some warps for each head, and those of all the cuts in a work tile join it together. So however the
-// lengths fall, each has about two partials' worth to read.
+// Each cut has some warps for each head slice, and the warps of all cuts in a work tile join that tile together. So
+// whatever the lengths are, the warps of a cut read about two partials.
 //
 // Compiled in, beside the constants of results.cuh:
 //   THREADS
@@ -14,9 +14,9 @@ struct Params {
   Pdl pdl;
 };
 
-// A lane joins so many runs of four elements, from evenly spaced columns of one row, and reads so many partials at
-// once. With fewer it waits longer for memory, and with more, fewer warps have the registers to start under the main
-// loop.
+// A lane joins RUNS runs of four elements, from evenly spaced columns of one row, and reads IN_FLIGHT partials at once.
+// With fewer, it waits longer for memory. With more, it needs more registers, and fewer warps can start while the main
+// loop still runs.
 constexpr u32 RUNS = 2, IN_FLIGHT = 4, SPACING = SLICE / RUNS, ROW_VECTORS = SPACING / 4;
 using Runs = Vec<Vec<float, 4>, RUNS>;
 
@@ -48,7 +48,7 @@ struct WeightedMean {
     }
   }
 
-  // With the lanes that are a multiple of `apart` away.
+  // Merges this lane's mean with those of the lanes that are a multiple of `apart` away.
   __device__ void join_lanes(int apart) {
     float highest = row_max;
 #pragma unroll
@@ -85,17 +85,19 @@ extern "C" __global__ void __launch_bounds__(THREADS, 1024 / THREADS) combine(co
   p.pdl.release_before_wait();
   prefetch_parameters(p);
 
-  // The main loop let this kernel start only after its own wait, so the schedule can be read while that still runs. One
-  // warp does it, to leave the multiprocessor to that loop.
+  // The main loop releases this kernel only after its own PDL wait, so the schedule can be read while that loop still
+  // runs. Only one warp reads it, which leaves the multiprocessor to the main loop.
   __shared__ CutTile found;
   if (uniform_warp() == blockIdx.x % (THREADS / 32)) {
     const CutTile own = tile_with(p.schedule, cut, gridDim.x / cut_blocks);
     if (lane == 0) found = own;
   }
   __syncthreads();
-  auto [tile, first_cut, cuts] = shuffle(found, 0);  // known to be uniform, it leaves the registers to the partials
+  // After the shuffle, the compiler keeps this in uniform registers, which leaves the others to the partials.
+  auto [tile, first_cut, cuts] = shuffle(found, 0);
   tile.head_slice = head_slice;
-  if (cuts == 0 && blockIdx.x > 0) return;  // and makes room. One block has to wait, or the call could end too soon
+  // Idle blocks exit to make room. One block has to wait for the main loop, or the call could end too soon.
+  if (cuts == 0 && blockIdx.x > 0) return;
 
   // If there are lanes to spare, several take turns at the partials of one vector of runs.
   const u32 warps = cuts * cut_warps, vectors = head_slice < HEAD_SLICES ? tile.rows * ROW_VECTORS : 0;

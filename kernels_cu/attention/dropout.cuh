@@ -1,16 +1,17 @@
 // Dropout. Whether a probability is kept is a function of the seed, the sequence, the head, the query and the key. So
 // every tile shape draws the same mask, and the backward pass draws it again.
 //
-// Philox for each probability would take longer than the products. It only starts two counters for each head, of which
-// one moves with the query and one with the key. Two multiplications mix them into a word, as in wyhash. That serves
-// the keys j and j + 8, which a lane holds both in the forward pass and, transposed, in the backward pass.
+// Running Philox for each probability would take longer than the matrix products. So Philox only seeds two counters for
+// each head, of which one advances with the query and one with the key. Two multiplications mix them into a word, as in
+// wyhash. That word serves the keys j and j + 8, which one lane holds in the forward pass and also, transposed, in the
+// backward pass.
 //
 // Compiled in:
 //   DROPOUT
 #pragma once
 #include "include/philox.cuh"
 
-// At one query and key.
+// The two counters at one query and key.
 struct Draw {
   u32 of_query, of_key;
 
@@ -30,9 +31,9 @@ struct Draw {
 struct Dropout {
   const i64* seed_array;  // or null
   i64 seed;
-  float chance, gain;  // of being dropped, and of what is kept
+  float chance, gain;  // the chance of being dropped, and the factor for what is kept
 
-  // At the first query and key.
+  // Returns the counters at a sequence's first query and key.
   __device__ Draw of(u32 sequence, u32 head) const {
     if (!DROPOUT) return {};
     const u64 own = seed_array ? *seed_array : seed;
@@ -40,7 +41,7 @@ struct Dropout {
     return {words[0], words[1]};
   }
 
-  // For so many queries and keys after a draw whose key has bit 3 clear.
+  // Whether the probability `queries` and `keys` further on than `draw` is kept. The key of `draw` needs bit 3 clear.
   __device__ bool keeps(Draw draw, u32 queries, u32 keys) const {
     const u32 word = draw.moved(queries, keys & ~8).word();
     return !DROPOUT || (keys & 8 ? word : word << 16) >= u32(chance * 0x1p32f);

@@ -1,8 +1,8 @@
 // FlashMask: each key is hidden from up to two ranges of queries, and a worker skips the tiles that it cannot see.
 //
-// summarize.cu sums up each tile of keys. From that, a few comparisons tell whether a work tile's queries see none of
-// those keys, all of them, or a part. Only for a part are the keys' own ranges read. A long mask has further levels,
-// which each sum up 32 summaries of the one below, so that skipping any number of tiles takes a few steps.
+// summarize.cu writes a summary of each tile of keys. From it, a few comparisons tell whether a work tile's queries see
+// none, all or some of those keys. Only in the last case are the keys' own ranges read. A long mask has further levels,
+// in which each summary covers 32 of the level below, so that skipping any number of tiles takes a few steps.
 //
 // Compiled in:
 //   MASK_COLUMNS   1, 2 or 4, or 0 for no such mask
@@ -13,14 +13,14 @@
 
 constexpr int NEVER = 1 << 30;  // no query has this number
 
-// For each of a key's two ranges: the queries that are in that of every key summed up, and in that of any.
+// For each of the two hidden ranges: its intersection over the summarised keys, and a range that covers its union.
 struct alignas(16) Summary {
   Range every[2], any[2];
 };
 
 struct FlashMask {
   TypedIndices<MaskIndex, 4> columns;  // [sequence, head, key, column]. Strides of 0 share one mask
-  View<int, 3> summaries;              // [sequence, head, summary], with strides of 0 likewise. Level follows level
+  View<int, 3> summaries;              // [sequence, head, summary], likewise. Levels are stored in order
   int tiles, levels;
 
   __device__ Vec<Range, 2> hidden_from(int sequence, int head, int key) const {
@@ -41,14 +41,14 @@ struct FlashMask {
   }
 };
 
-// A place among the tiles of keys.
+// A position among the tiles of keys.
 struct KeyCursor {
   int tile, end;
   u32 left, partly_hidden;  // with a FlashMask, a bit for each of the 32 tiles from `tile` on
 };
 
-// Goes through the tiles with any of the `wanted` keys, less those that a FlashMask hides from all of these queries.
-// The whole warp has to call each method.
+// Iterates over the tiles that hold any of the `wanted` keys, and skips those that a FlashMask hides from all of these
+// queries. The whole warp has to call each method.
 struct KeyTiles : KeyCursor {
   const FlashMask& mask;
   int sequence, head;
@@ -61,7 +61,7 @@ struct KeyTiles : KeyCursor {
   }
 
   __device__ bool more() const { return tile < end; }
-  __device__ int known_left() const { return MASK_COLUMNS ? __popc(left) : end - tile; }  // and there may be more
+  __device__ int known_left() const { return MASK_COLUMNS ? __popc(left) : end - tile; }  // a lower bound
   __device__ int first_key() const { return (MASK_COLUMNS ? tile + __ffs(left) - 1 : tile) * TILE_KEYS; }
   __device__ bool is_partly_hidden() const { return MASK_COLUMNS && left & -left & partly_hidden; }
 
@@ -70,7 +70,8 @@ struct KeyTiles : KeyCursor {
     else if (!(left &= left - 1)) tile += 32, find_visible();
   }
 
-  // Looks at 32 summaries at a time: up a level past those that hide everything, and down into the first that does not.
+  // Looks at 32 summaries at a time. It goes up a level if all of them are hidden, and otherwise down into the first
+  // that is not.
   __device__ void find_visible() {
     int level = 0, from = tile;
     for (; from % 32 == 0 && level + 1 < mask.levels; ++level) from /= 32;
@@ -111,11 +112,12 @@ __device__ inline u32 bits_of(Range queries, int top) {
   return before(queries.end) & ~before(queries.first);
 }
 
-// Which of a warp's queries, at most 32 from `top` on, each key of a tile is hidden from. A lane reads every 32nd key.
+// For each key of a tile, a bit for each of a warp's queries that it is hidden from. There are at most 32 queries, from
+// `top` on. A lane reads every 32nd key.
 struct HiddenBits {
   u32 words[ceil_div(TILE_KEYS, 32)];
 
-  // ranges_of(i) gives those of the tile's key i.
+  // ranges_of(i) returns the hidden ranges of the tile's key i.
   template <class RangesOf> __device__ __forceinline__ void read(int top, RangesOf ranges_of) {
 #pragma unroll
     for (int j = 0; j < ceil_div(TILE_KEYS, 32); ++j) {
@@ -124,7 +126,7 @@ struct HiddenBits {
     }
   }
 
-  // Of key `first + own` of the tile, where `first` is a constant multiple of 8, and `own` is below 8.
+  // Returns the bits of the tile's key `first + own`, where `first` is a constant multiple of 8 and `own` is below 8.
   __device__ u32 of_key(int first, int own) const {
     return __shfl_sync(FULL_WARP, words[first / 32], first % 32 + own);
   }

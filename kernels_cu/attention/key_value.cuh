@@ -1,4 +1,4 @@
-// What the two loops over separate keys and values share. Those in latent/ read both from one row.
+// What the two main loops over separate keys and values share. The loops in latent/ read both from one row.
 //
 // Compiled in:
 //   KeyStored, ValueStored   the element types: the query's, or Fp8
@@ -14,7 +14,7 @@ template <class Stored> struct KeyArray {
   View<const Stored, 3> rows;  // [page, slot, head], or [sequence, key, head]
   StaticScale scales;
 
-  // Of the elements as the products get them.
+  // The scale of the elements after they have been widened for the tensor cores.
   __device__ float scale(int head) const { return is_same<Stored, Fp8> ? scales.checked(head) * FP8_GAIN : 1; }
 
   __device__ Chunk chunk_at(const PageTable<>& table, const WorkTile& tile, int key, int element) const {
@@ -100,7 +100,7 @@ struct RowOptions {
     });
   }
 
-  // After they have been added up.
+  // Applies dropout. It has to come after the probabilities have been added to the row sums.
   __device__ __forceinline__ void drop(const Dropout& dropout, Probabilities& probabilities, int first_key) const {
 #pragma unroll
     for (int i = 0; DROPOUT && i < Scores::LANE_COLUMNS; i += 2)

@@ -30,7 +30,7 @@ struct Mask {
 
   __device__ Range keys_of(const Sequence& sequence) const { return keys_of(sequence, 0, sequence.queries - 1); }
 
-  // The other way round, without a tree: the queries that see any of these keys. The first has to exist.
+  // The inverse of keys_of, without a tree mask: the queries that see any of these keys. The first key has to exist.
   __device__ Range queries_of(const Sequence& sequence, Range keys) const {
     const int past = sequence.keys - sequence.queries, last = lesser(keys.end, sequence.keys) - 1;
     return {greater(keys.first - past - right, 0), lesser(last - past + left, sequence.queries - 1) + 1};
@@ -42,7 +42,7 @@ struct Mask {
     return has_tree(sequence) ? Range{greater(past + last - left, 0), past} : keys_of(sequence, last, first);
   }
 
-  // For a key among those that the query may see.
+  // Whether the tree mask shows a key to a query. The key has to be within the query's keys_of.
   __device__ bool tree_shows(const Sequence& sequence, int query, int key) const {
     if (!has_tree(sequence)) return true;
     const auto depth = [&](int i) { return depths && i >= 0 ? depths[sequence.first_query + i] : i; };

@@ -12,15 +12,15 @@ constexpr u32 PAGE = greater(PAGE_SIZE, 1);
 // For EARLY, see TypedIndices.
 template <bool EARLY = false> struct PageTable {
   TypedIndices<Page, 2, EARLY> entries;  // [sequence, page]
-  int width, pages;                      // of a row, and of the cache
+  int width, pages;                      // the entries in a row of the table, and the pages of the cache
   Fault bad_page;
 
-  // The entry as it is, or -1 if it is not `needed`. Nothing waits for the load before `checked`.
+  // Loads an unchecked entry, or returns -1 if it is not `needed`. Nothing waits for the load before `checked`.
   __device__ Page entry_of(u32 sequence, u32 key, bool needed = true) const {
     return !needed ? -1 : PAGE_SIZE ? entries(sequence, key / PAGE) : KEY_OFFSETS ? 0 : int(sequence);
   }
 
-  // -1 for an entry that is no page of the cache, which is reported if it was `needed`.
+  // Returns the entry, or -1 if it is not a page of the cache. Such an entry is reported if it was `needed`.
   __device__ int checked(Page entry, u32 sequence, u32 key, bool needed = true) const {
     if (PAGE_SIZE == 0) return entry;
     const bool sound = 0 <= entry && entry < pages;
@@ -36,10 +36,11 @@ template <bool EARLY = false> struct PageTable {
 
 __device__ constexpr int common_divisor(int a, int b) { return b ? common_divisor(b, a % b) : a; }
 
-// Where COUNT neighbouring keys of a tile lie, from a multiple of COUNT on. Their copies could not start before the
-// table has answered, so a loader makes this one tile ahead, and calls `check` when it needs it.
+// Finds the pages of COUNT consecutive keys of a tile, starting at a multiple of COUNT. Their copies cannot start until
+// the table has been read, so a loader starts the lookup one tile ahead, and calls `check` when it needs the pages.
 //
-// A *run* of keys lies in one page. If there are several, the eight threads that copy these keys each look one up.
+// A *run* is keys that lie in one page. If there are several runs, each of the eight threads that copy these keys looks
+// up one.
 template <int COUNT> struct PageLookup {
   static constexpr int RUN = common_divisor(PAGE_SIZE, COUNT), RUNS = COUNT / RUN;
   static_assert(RUNS <= 8);

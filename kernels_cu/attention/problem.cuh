@@ -19,7 +19,7 @@ using Scores = Accumulators<WARP_ROWS, TILE_KEYS>;
 using Probabilities = LeftOperand<WARP_ROWS, TILE_KEYS>;
 using Softmax = OnlineSoftmax<WARP_ROWS>;
 
-// The row of the work tile that is this warp's first, and that which is this lane's row r.
+// The work tile's row at which this warp starts, and the one that is this lane's row r.
 __device__ inline int top_row() { return threadIdx.x % ROW_THREADS / 32 * WARP_ROWS; }
 __device__ inline int own_row(int r) { return top_row() + row_of_lane(r); }
 
@@ -37,7 +37,7 @@ __device__ inline void apply_mask(const Mask& mask, const WorkTile& tile, int fi
   }
 }
 
-// Hands the ticket that a block's first thread has drawn to the others, through a word that is not in use.
+// Broadcasts the ticket that a block's first thread has drawn, through an unused word of shared memory.
 __device__ inline u32 share_ticket(u32 ticket, u32& word) {
   __syncthreads();
   if (threadIdx.x == 0) word = ticket;

@@ -1,8 +1,8 @@
 // Keeps a NaN or an infinity among the values away from the queries that do not see it.
 //
-// A hidden key has a probability of 0, but the tensor cores multiply its value all the same, and 0 times NaN is NaN.
-// Looking for such values would slow every call. So a warp looks at its output instead, and computes a row again,
-// without tensor cores, if that is not finite although the values that it sees are.
+// A hidden key has a probability of 0, but the tensor cores still multiply its value, and 0 times NaN is NaN. Looking
+// for such values would slow every call. So a warp checks its output instead. If a row is not finite although the
+// values that it sees are, the warp computes that row again without tensor cores.
 //
 // The loop's Params give the operands as floats, 8 elements at a time:
 //   query_at(tile, row, element), key_at(tile, key, element), value_at(tile, key, column), score_factor(tile)
@@ -20,7 +20,7 @@ __device__ inline u32 spoiled_in(const Chunk& chunk) {
   return bits;
 }
 
-// Such a value spoils its column in every row, so one row of each lane tells.
+// A value that is not finite spoils its column in every row, so each lane has to check only one row.
 template <int COLUMNS> __device__ __forceinline__ bool is_spoiled(Accumulators<WARP_ROWS, COLUMNS>& output) {
   float sums[4];
 #pragma unroll
@@ -28,13 +28,14 @@ template <int COLUMNS> __device__ __forceinline__ bool is_spoiled(Accumulators<W
   return __ballot_sync(FULL_WARP, !is_finite(sums[0] + sums[1] + (sums[2] + sums[3])));
 }
 
-// The whole warp calls it. A lane has 8 elements of the row in `sums`, from `column` on, or with -1 none. They are the
-// mean of the values under the softmax, times `gain`. Returns whether it has changed them.
+// Recomputes a row if a hidden value has spoiled it, and returns whether it did. The whole warp has to call it. `sums`
+// holds this lane's 8 elements of the row from `column` on, or none if `column` is -1. They are the softmax-weighted
+// mean of the values, times `gain`.
 template <class Params>
 __device__ __forceinline__ bool redo_row(const Params& p, const WorkTile& tile, int row, int column, float gain,
                                          Chunk& sums) {
   const int query = tile.query_of(row);
-  u32 unexplained = 0;  // by the values that the row does see
+  u32 unexplained = 0;  // the spoiled elements that no visible value accounts for
 #pragma unroll 1
   for (u32 lanes = __ballot_sync(FULL_WARP, spoiled_in(sums)); lanes && !unexplained; lanes &= lanes - 1) {
     const int suspect = __shfl_sync(FULL_WARP, column, __ffs(lanes) - 1);

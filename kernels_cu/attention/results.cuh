@@ -6,9 +6,9 @@
 #pragma once
 #include "attention/scheduler.cuh"
 
-// What is left to do for a row whose probabilities add up to `row_sum`, relative to `row_max`.
+// The final normalisation of a row whose probabilities, relative to `row_max`, add up to `row_sum`.
 struct Normalization {
-  float factor, lse;  // for its output, and to base 2
+  float factor, lse;  // the factor for the row's output, and its LSE to base 2
 
   __device__ Normalization(float row_max, float row_sum, float sink) {
     const float top = fmaxf(row_max, sink);
@@ -31,7 +31,7 @@ struct Results {
   View<Data, 3> out;          // [sequence, token, head]
   View<float, 3> lse;         // the same, or null
   View<const Sink, 1> sinks;  // [head], or null
-  float empty_lse;            // what stands for an LSE of -inf
+  float empty_lse;            // what is stored in place of an LSE of -inf
   float* partials;            // [partial, row, SLICE]
   float* partial_lses;        // [partial, row]
 

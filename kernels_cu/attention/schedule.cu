@@ -1,14 +1,14 @@
 // Writes the work lists of a call from its real lengths, one list to a block. scheduler.cuh explains the terms.
 //
-// Sequences with the longest splits come first, so that the workers finish together. A sequence's entries stay
-// together, so that workers read its keys at the same time, and memory gives them once. That is a counting sort:
+// Sequences with the longest splits come first, so that the workers finish together. A sequence's entries stay close
+// together, so that workers read its keys at the same time and they come from memory only once. It is a counting sort:
 //
-//   1. Add up all steps, from which follows how long a KV split may be.
+//   1. Add up all steps. The total decides how long a KV split may be.
 //   2. Count the entries in each bucket of lengths.
 //   3. Give each sequence its place in its bucket, and write its entries there.
 //
-// Memory is the limit for a sequence of one work tile, and the tensor cores for one of many. So among decodes, those two
-// *kinds* are sorted apart, and their entries then alternate, which keeps both busy at once.
+// A sequence with one work tile, such as a decode, is bound by memory, and one with many by the tensor cores. In a list
+// that may have cuts, these two *kinds* are sorted separately and their entries alternate, which keeps both units busy.
 //
 // The order within a bucket differs from run to run. No result depends on it.
 //
@@ -20,7 +20,7 @@
 struct ListPlan {
   WorkList list;
   Tiling tiling;
-  int least_split;  // steps
+  int least_split;  // the lowest limit on the steps of a KV split
 };
 
 // With two lists, the first is for thin work tiles. It takes the sequences with few queries.
@@ -42,7 +42,7 @@ struct Params {
 
 static_assert(THREADS == 1024);
 
-// Each lane has a counter of its own in each bucket, so that a warp's atomics never meet in a bank.
+// Each lane has its own counter in each bucket, so that a warp's atomics have no bank conflicts.
 constexpr int WARPS = THREADS / 32, BUCKETS = WARPS, KINDS = 2;
 struct Shared {
   u32 counters[KINDS][BUCKETS][32], bucket_sizes[KINDS][BUCKETS], cuts;
@@ -51,16 +51,17 @@ struct Shared {
 
 struct Work {
   Sequence sequence;
-  u32 tiles, steps;  // and those of each tile
+  u32 tiles, steps;  // the sequence's work tiles, and the steps of each
 };
 
-// A thread's sequences. Few are spread over half of the warps: all would have to wait to issue their instructions.
+// The sequences that one thread handles. A small batch is spread over only half of the warps, since with all of them,
+// the warps would wait for each other to issue instructions.
 struct OwnWork {
   const Params& p;
   const Tiling& tiling;
   const u32 count = p.batch.count, lanes = lesser<u32>(ceil_div<u32>(count, WARPS / 2), 32);
   const u32 start = uniform_warp() * lanes;
-  const Work first = exists() ? read(start) : Work{};  // which mostly is the only one
+  const Work first = exists() ? read(start) : Work{};  // kept in registers, since it is usually the only one
 
   __device__ bool exists() const { return start < count; }
 
@@ -86,7 +87,8 @@ struct Splits {
     if (all > limit) steps = ceil_div(all, ceil_div(all, limit)), count = ceil_div(all, steps);
   }
 
-  // Two to an octave, from a float's exponent and first bit. The longest come first.
+  // There are two buckets per power of two, found from a float's exponent and first mantissa bit. The bucket of the
+  // longest splits comes first.
   __device__ u32 bucket() const {
     return BUCKETS - 1 - lesser<u32>((bit_cast<u32>(float(steps)) >> 22) - 254, BUCKETS - 1);
   }
@@ -94,12 +96,12 @@ struct Splits {
 
 // Where a sequence's entries go.
 struct Places {
-  u32 first, kind, others;  // its first among those of its kind; and how many the other kind has
+  u32 first, kind, others;  // its first place among the entries of its kind; and the entries of the other kind
 
   __device__ u32 operator[](u32 number) const { return first + number + lesser(first + number + kind, others); }
 };
 
-// The lanes share out the entries of their 32 sequences, of which one may have thousands.
+// The lanes divide the entries of their 32 sequences evenly, since one sequence may have thousands.
 __device__ inline void write_entries(const WorkList& list, const Entry& own, u32 splits, u32 count, Places places) {
   const u32 end = warp_running_sum(count), total = __shfl_sync(FULL_WARP, end, 31);
   for (u32 first = 0; first < total; first += 32) {
@@ -137,10 +139,11 @@ extern "C" __global__ void __launch_bounds__(THREADS, 1) schedule(const __grid_c
   if (lane == 0) shared.warp_tiles[warp] = tiles, shared.warp_steps[warp] = steps;
   __syncthreads();
 
-  u32 limit = 0;  // which it stays if there are too many work tiles. That takes bad offsets, which get reported
+  // It stays 0 if the list cannot hold the work tiles. Only bad offsets cause that, and the main loop reports them.
+  u32 limit = 0;
   if (own.exists()) {
     tiles = sum(shared.warp_tiles[lane]), steps = sum(shared.warp_steps[lane]);
-    // A work tile has fewer than its steps / limit cuts, so all together have no more than the list holds.
+    // A work tile has fewer than steps / limit cuts, so with this limit all cuts fit in the list.
     const u64 even = list.most_cuts ? ceil_div<u64>(steps, list.most_cuts) : steps;
     if (tiles <= list.most_entries - list.most_cuts) limit = greater<u32>(lesser<u64>(even, 1 << 30), plan.least_split);
   }

@@ -1,28 +1,29 @@
-// Who computes what.
+// Divides an attention call among the GPU's blocks and warps. The terms defined here are used in all attention code.
 //
 // The GROUP query heads of a key head read the same keys, so they are packed into the rows of one matrix: row r of a
 // sequence is head r % GROUP of query r / GROUP. A *work tile* is TILE_ROWS such rows. A *worker*, which is a block or
-// a single warp, takes it through its keys in *steps* of TILE_KEYS. Where that would take one worker too long, *cuts*
-// divide those steps into *KV splits*. Each gives a *partial* result, and those are then joined.
+// a single warp, takes a work tile through its keys in *steps* of TILE_KEYS keys. If that would take one worker too
+// long, *cuts* divide the steps into *KV splits*. Each split gives a *partial* result, and the partials are then
+// joined. A *head slice* is one key head and SLICE columns of its result. Only wide values have more than one per head.
 //
-// The grid is no larger than the GPU holds at once, and each worker does one *job* after another. There are three ways
-// to find them, and with none does the host need a length:
+// The grid is no larger than the GPU runs at once, and each worker does one *job* after another. There are three ways
+// to find the jobs, and the host needs no sequence length for any of them:
 //
 //   A work list   schedule.cu has written an entry for each KV split, and workers draw them from a counter.
-//   One pass      For a small call, that launch would show. So each warp adds up the lengths for itself. All steps,
-//                 end to end, are cut into equal *shares* wherever the cuts fall, and a job is one share. If all work
-//                 tiles are short, a job is one of them.
-//   Teams         For a few work tiles, the launch that joins partials would show too. So a *team*, which is the workers
-//                 of a block or of a cluster, takes one work tile. Each *member* does one KV split, and team.cuh joins
-//                 them. In the other two ways, combine.cu does.
+//   One pass      For a small call, launching schedule.cu costs too much, so each warp adds up the lengths itself. The
+//                 steps of all work tiles, laid end to end, are cut into equal *shares*, and a job is one share. If all
+//                 work tiles are short, a job is one whole work tile.
+//   Teams         For a few work tiles, launching combine.cu to join the partials costs too much as well. So a *team*,
+//                 which is the workers of a block or of a cluster, takes one work tile. Each *member* does one KV
+//                 split, and team.cuh joins the partials within the same kernel.
 //
 // Compiled in:
 //   KEY_HEADS, GROUP, TILE_ROWS, TILE_KEYS, VALUE_SIZE
 //   SLICE           the columns of the result that one worker takes
-//   START_STEPS     what the start of a work tile counts for
-//   PARTIAL_STEPS   what writing and joining a partial counts for, or 0 if those are small
+//   START_STEPS     the cost of starting a work tile, in steps
+//   PARTIAL_STEPS   the cost of writing and joining a partial, in steps, or 0 if partials are small
 //   PARTIAL_RATE    the partials that the whole GPU writes and joins during one step, or 0 for no limit
-//   CACHED_KEYS     those that stay in the L2 cache, counted for each head
+//   CACHED_KEYS     the number of keys that stay in the L2 cache, summed over the heads
 //   TEAM_BLOCKS     the most blocks of a team, or 0 if this loop has no teams
 #pragma once
 #include "attention/work.cuh"
@@ -36,13 +37,13 @@ struct WorkTile {
   Sequence sequence;
   int first_row, rows;
   u32 head_slice;
-  Range keys;   // that any of its queries may see
-  int partial;  // where a split's result goes, which in a team is its member; or -1 for a whole work tile
+  Range keys;   // the keys that any of its queries may see
+  int partial;  // the index of a split's partial, which in a team is the member; or -1 for a whole work tile
 
   __device__ u32 head() const { return head_slice / SLICES; }
   __device__ u32 first_column() const { return head_slice % SLICES * SLICE; }
 
-  // Rows past the last act as the last.
+  // A row past the end of the work tile counts as its last row.
   __device__ int query_of(int row) const { return u32(first_row + lesser(row, rows - 1)) / GROUP; }
   __device__ int head_of(int row) const { return head() * GROUP + u32(first_row + row) % GROUP; }
   __device__ Range queries() const { return {query_of(0), query_of(TILE_ROWS) + 1}; }
@@ -57,19 +58,20 @@ struct WorkTile {
   }
 };
 
-// Each cut has room for two partials: that of the split after it, and if it is a work tile's first, of the one before.
+// Each cut has room for two partials: one for the split after it, and one for the split before it. Only a work tile's
+// first cut uses the second.
 __device__ inline int partial_at(int cut, bool after, u32 head_slice) {
   return (2 * cut + after) * HEAD_SLICES + head_slice;
 }
 
-// So many steps, from step `first` of a work tile on. They may run on into later work tiles and sequences.
+// A job is `steps` steps, starting at step `first` of a work tile. It may run on into later work tiles and sequences.
 struct Job {
   Sequence sequence;
-  u32 tile, first, steps;  // no steps if there is no such job, and then no later one either
+  u32 tile, first, steps;  // `steps` is 0 if this job does not exist, and then no later job does either
   u32 head_slice;
-  u32 jobs;          // of each head, at most
-  int cut;           // the one at its start, if any. That at its end is the next. In a team, the member
-  u32 between_cuts;  // steps
+  u32 jobs;          // the most jobs that a head slice has
+  int cut;           // the cut at its start, if any; the next cut is at its end. In a team, the member's number
+  u32 between_cuts;  // the steps from one cut to the next
 };
 
 template <bool EARLY = false> struct Schedule {
@@ -78,9 +80,9 @@ template <bool EARLY = false> struct Schedule {
   WorkList list;
   int workers;
   // For one pass:
-  int shares, least_share;  // those of each head, or 0 if nothing may be cut; and their fewest steps
-  int short_steps;          // work tiles that are no longer stay whole, unless shares are much shorter
-  int members;              // of a team, or 0
+  int shares, least_share;  // the shares per head slice, or 0 if nothing may be cut; and a share's fewest steps
+  int short_steps;          // work tiles up to this length stay whole, unless shares are much shorter
+  int members;              // the workers of a team, or 0 without teams
 
   __device__ bool has_teams() const { return TEAM_BLOCKS && members; }
   __device__ u32 steps_of(const Sequence& sequence) const { return tiling().steps_of(mask, sequence); }
@@ -90,11 +92,12 @@ template <bool EARLY = false> struct Schedule {
     if (!list.memory) return unlisted_job(number);
     const u32 index = number / HEAD_SLICES, head_slice = number % HEAD_SLICES;
     const u32 entries = list.header().entries;
-    const Entry entry = list.entry(lesser<u32>(index, list.most_entries - 1));  // without waiting for that
+    const Entry entry = list.entry(lesser<u32>(index, list.most_entries - 1));  // need not wait for the header
     return index < entries ? job_of<true>(entry, head_slice, entries) : Job{};
   }
 
-  // In a team, that is an equal part of a whole work tile. A member for which nothing is left gets a step without keys.
+  // Finds a job without a work list. In a team, each member gets an equal part of one work tile. A member for which no
+  // keys are left still gets a step, so that it stores an empty partial.
   __device__ Job unlisted_job(u32 number) const {
     const u32 team = has_teams() ? number / members : number;
     Job job = find_job(team / HEAD_SLICES, team % HEAD_SLICES);
@@ -126,7 +129,7 @@ template <bool EARLY = false> struct Schedule {
     return {entry.sequence, tiles - 1 - from_end, first, lesser(size, steps - first), head_slice, jobs, cut, size};
   }
 
-  // The steps of a share. Where partials are large, it pays to make fewer of them.
+  // Returns the steps of a share, given the total. Where partials are large, it pays to make fewer of them.
   __device__ u32 share_size(u32 total) const {
     u32 least = greater<u32>(ceil_div<u32>(total, shares), least_share);
     // The workers run side by side, but their partials go through one L2 cache, which takes a while.
@@ -139,7 +142,8 @@ template <bool EARLY = false> struct Schedule {
     return aligned ? least + __ffs(aligned) - 1 : least;
   }
 
-  // Share `number`. Or else that work tile, counted from the end, since a causal sequence's last are its longest.
+  // Finds share `number`. If work tiles stay whole, it finds work tile `number` instead. Those are counted from the
+  // end, since the last work tiles of a causal sequence are its longest.
   __device__ Job find_job(u32 number, u32 head_slice) const {
     bool whole = shares == 0;
     u32 index = 0, count = batch.count, skip, total = 0, size = 1;
@@ -182,7 +186,7 @@ template <bool EARLY = false> struct Schedule {
     return {sequence, tile, skip - tile * steps, own, head_slice, u32(shares), int(number) - 1, size};
   }
 
-  // The job's first work tile, as far as the job has it.
+  // Returns the job's first work tile, limited to the keys that belong to the job.
   __device__ WorkTile first_tile(const Job& job) const {
     const int first_row = job.tile * TILE_ROWS, rows = lesser(job.sequence.queries * GROUP - first_row, TILE_ROWS);
     WorkTile tile{job.sequence, first_row, rows, job.head_slice};
@@ -198,7 +202,7 @@ template <bool EARLY = false> struct Schedule {
     return tile;
   }
 
-  // Takes that work tile off the job. The whole warp has to call it.
+  // Removes the first work tile from the job. The whole warp has to call it.
   __device__ void advance(Job& job) const {
     job.steps -= lesser(job.steps, steps_of(job.sequence) - job.first), job.first = 0;
     if (job.steps == 0 || ++job.tile < tiling().tiles_of(job.sequence)) return;
@@ -212,18 +216,20 @@ template <bool EARLY = false> struct Schedule {
     job.steps = 0;
   }
 
-  // A ticket for a worker's next job from the list, in the thread that `leads` it. That takes a trip to memory, but a
-  // worker that draws long before it is free takes a job from one that is. So it is called near a work tile's end.
-  // The compiler would combine a warp's atomicAdds, or atomicIncs up to ~0, and wait for the answer here.
+  // Draws a ticket for a worker's next job from the work list, in the thread that `leads` the worker. This takes a
+  // round trip to memory, so it should start early. But a worker that draws long before it is free takes a job away
+  // from an idle one, so it is called near the end of a work tile. With atomicAdd, or atomicInc up to ~0, the compiler
+  // would merge the warp's atomics and wait for the answer here.
   __device__ u32 draw(bool leads) const { return list.memory && leads ? atomicInc(&list.header().drawn, ~1u) : 0; }
 
   __device__ const Schedule<true>& early() const { return reinterpret_cast<const Schedule<true>&>(*this); }
 };
 
-// One worker's way through its jobs. Those that are not drawn are dealt back and forth, which evens out their lengths.
+// Iterates over one worker's jobs. Without a work list, jobs are dealt to the workers back and forth (0 to n - 1, then
+// n - 1 to 0), which evens out the load.
 class Scheduler {
   struct State {
-    Job rest;  // of the job in hand
+    Job rest;  // what is left of the current job
     u32 dealt, stride;
   };
   Parked<State> parked;  // the loops need every register
@@ -232,7 +238,8 @@ class Scheduler {
   __device__ Scheduler(const Schedule<>& schedule, u32 worker)
       : parked({{{}, 0, 0, 0, 0, ~0u}, worker, 2 * (schedule.workers - worker) - 1}) {}
 
-  // It has no rows if nothing is left. The whole warp has to call it, with the ticket that its first lane drew for it.
+  // Returns the next work tile, which has no rows if nothing is left. The whole warp has to call it, with the ticket
+  // that its first lane has drawn.
   __device__ WorkTile next(const Schedule<>& schedule, u32 ticket) {
     auto [job, dealt, stride] = *parked;
     if (schedule.has_teams() && dealt >= schedule.workers) return {};

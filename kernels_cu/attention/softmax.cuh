@@ -14,16 +14,18 @@ struct Scoring {
   Alibi alibi;
   Dropout dropout;
 
-  // What a product of query and key is multiplied by first, given the gains of the two.
+  // The factor that is first applied to a product of query and key. `gain` is the product of their scales.
   __device__ float factor(float gain) const { return gain * (SOFTCAP ? scale / cap : scale * LOG2_E); }
 
-  // The product is rounded on its own. Fused into the later subtraction of a huge row max, it would leave a huge rest.
+  // The product is rounded separately. If it were fused with the later subtraction of a huge row max, the rounding
+  // error of that max would remain as a huge difference.
   __device__ float logit(float score, float factor) const {
     return SOFTCAP ? multiply(tanhf(score * factor), cap * LOG2_E) : multiply(score, factor);
   }
 
-  // Comes before any mask. Returns the factor that is left for the softmax, which applies it for free. That has to be
-  // positive, and not so small that it could be flushed to 0, or a masked score would become +inf or NaN.
+  // Turns scores into logits, and has to come before any mask. It may leave a factor to the softmax, which applies it
+  // for free, and returns that factor. The factor has to be positive and too large to be flushed to 0, or a masked
+  // score would become +inf or NaN.
   template <int ROWS, int KEYS>
   __device__ __forceinline__ float apply(Accumulators<ROWS, KEYS>& scores, const PerRow<ROWS>& factors) const {
     if (FUSES_SCALE && factors[0] > 1e-30f) return factors[0];
@@ -32,12 +34,12 @@ struct Scoring {
   }
 };
 
-// Probabilities are taken relative to a row max, so that none overflows. Raising it means scaling the output so far, so
-// it stays until a logit is well above it. In its methods, the logits are `factor` times the scores.
+// Probabilities are taken relative to a row max, so that none overflows. Raising the max means rescaling the output, so
+// it is raised only when a logit exceeds it by more than SLACK. In the methods, a logit is `factor` times a score.
 template <int ROWS> struct OnlineSoftmax {
   static constexpr int LANE_ROWS = ROWS / 8, SLACK = 8;
 
-  PerRow<ROWS> row_max, row_sum = {};  // of the sum, this lane's part
+  PerRow<ROWS> row_max, row_sum = {};  // row_sum is only this lane's part of the sum
   bool settled = false;                // whether each row of the warp has a max, and none that is huge
 
   __device__ OnlineSoftmax() {
@@ -47,7 +49,7 @@ template <int ROWS> struct OnlineSoftmax {
   // One fma can scale a score and subtract the max, unless that is so large that its rounding error would matter.
   __device__ bool is_moderate(int r) const { return fabsf(row_max[r]) <= 0x1p16f; }
 
-  // Returns this lane's sums of them.
+  // Computes the probabilities, and returns this lane's sum for each row.
   template <class T, int KEYS>
   __device__ __forceinline__ PerRow<ROWS> exponentiate(Accumulators<ROWS, KEYS>& scores, const PerRow<ROWS>& factors,
                                                        LeftOperand<ROWS, KEYS>& probabilities) const {
@@ -83,7 +85,7 @@ template <int ROWS> struct OnlineSoftmax {
     return kept;
   }
 
-  // The second half.
+  // The second half of a step: computes the probabilities, and adds them to the row sums.
   template <class T, int KEYS>
   __device__ __forceinline__ void add(Accumulators<ROWS, KEYS>& scores, float factor,
                                       LeftOperand<ROWS, KEYS>& probabilities) {
@@ -95,8 +97,9 @@ template <int ROWS> struct OnlineSoftmax {
     add_sums(exponentiate<T>(scores, factors, probabilities));
   }
 
-  // After a work tile's first step, a max hardly ever rises. So this is a whole step without the search for one. It
-  // returns false, and has changed only the probabilities, if those come out so large that one may have to.
+  // After a work tile's first step, a row max hardly ever rises, so this does a whole step without looking for a new
+  // one. If the probabilities come out so large that a max may have to rise, it returns false, and has changed only
+  // them.
   template <class T, int KEYS>
   __device__ __forceinline__ bool add_under_old_max(Accumulators<ROWS, KEYS>& scores, float factor,
                                                     LeftOperand<ROWS, KEYS>& probabilities) {

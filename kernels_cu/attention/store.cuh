@@ -1,4 +1,4 @@
-// The end of a work tile: from a warp's output to its rows of the result, or of a partial.
+// Ends a work tile: normalises a warp's output, and stores it to the result or to a partial.
 //
 // Compiled in:
 //   HIDES_KEYS   whether a work tile can have keys that only some of its queries see
@@ -7,8 +7,8 @@
 #include "attention/team.cuh"
 #include "include/mma/store.cuh"
 
-// The output is of the slice's columns from `left` on, and has yet to be multiplied by `value_scale`. It is used up. A
-// partial leaves the sinks to the join, since they count once.
+// `output` holds the slice's columns from `left` on, has yet to be multiplied by `value_scale`, and is overwritten. A
+// partial leaves the sinks to the join, since they must count only once.
 template <class Params, int COLUMNS>
 __device__ __forceinline__ void store_output(const Params& p, const WorkTile& tile, const Softmax& softmax,
                                              Accumulators<WARP_ROWS, COLUMNS>& output, float value_scale,
@@ -38,11 +38,11 @@ __device__ __forceinline__ void store_output(const Params& p, const WorkTile& ti
       if (own_row(r) >= tile.rows) break;
       else if (whole) results.store_lse(tile, own_row(r), lses[r]);
       else partial().lses[own_row(r)] = lses[r];
-  __syncwarp();  // without it, the compiler takes a loop around these stores for one in which the lanes diverge
+  __syncwarp();  // otherwise the compiler assumes that the lanes diverge in a loop around these stores
   if (!spoiled) return;
 
-  const WorkTile same = shuffle(tile, 0);  // so that the compiler knows every lane to take the same way
-  float gains = 0;  // lane i has that of row i
+  const WorkTile same = shuffle(tile, 0);  // tells the compiler that all lanes take the same branches
+  float gains = 0;  // lane i holds the gain of row i
 #pragma unroll
   for (int r = 0; r < LANE_ROWS; ++r) {
     const float gain = __shfl_sync(FULL_WARP, sums[r] * factors[r], fresh_thread() % 8 * 4);

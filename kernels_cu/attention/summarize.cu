@@ -12,7 +12,7 @@ struct Params {
 
 __device__ inline Summary summary_of_key(const FlashMask& mask, int sequence, int head, int key) {
   Vec<Range, 2> ranges = mask.hidden_from(sequence, head, key);
-  // Two that touch count as one, so that a work tile across their seam is known to see nothing.
+  // Two ranges that touch are merged, so that a work tile that spans both is known to see nothing.
   const Range seam = ranges[0].common(ranges[1]);
   if (seam.first <= seam.end) ranges[0] = ranges[1] = ranges[0].around(ranges[1]);
   const auto any = [&](int i) { return ranges[i].is_empty() ? Range{NEVER, 0} : ranges[i]; };

@@ -1,16 +1,16 @@
-// What the kernel that writes a work list and those that take from it agree on. scheduler.cuh explains the terms.
+// The format of a work list, which schedule.cu writes and the main loops read. scheduler.cuh explains the terms.
 #pragma once
 #include "attention/mask.cuh"
 
 // How a main loop cuts sequences into work tiles.
 struct Tiling {
   int group;        // the query heads of a key head
-  int rows, keys;   // of a work tile, and of one step
-  int start_steps;  // what the start of a work tile counts for
+  int rows, keys;   // the rows of a work tile, and the keys of a step
+  int start_steps;  // the cost of starting a work tile, in steps
 
   __device__ u32 tiles_of(const Sequence& sequence) const { return ceil_div<u32>(sequence.queries * group, rows); }
 
-  // What each work tile of a sequence counts for: no fewer steps than any of them has, and at least one.
+  // The steps that are scheduled for each work tile of a sequence: as many as its longest needs, and at least one.
   __device__ u32 steps_of(const Mask& mask, const Sequence& sequence) const {
     const Range seen = mask.keys_of(sequence);
     const u32 all = ceil_div<u32>(greater(seen.end, 0), keys) - u32(seen.first) / keys;
@@ -19,17 +19,17 @@ struct Tiling {
   }
 };
 
-// One KV split of one work tile, for all heads. A sequence's entries lie together, and differ only in their number.
+// One KV split of one work tile, for all heads. The entries of a sequence differ only in their number.
 struct alignas(16) Entry {
   Sequence sequence;
   u32 number;       // counts the splits of the last work tile, then those of the one before, and so on
-  u32 split_steps;  // of each split but a work tile's last
-  u32 first_cut;    // the number of the sequence's first. A work tile has one cut fewer than splits
+  u32 split_steps;  // the steps of each split. A work tile's last split may have fewer
+  u32 first_cut;    // the number of the sequence's first cut. A work tile has one cut fewer than it has splits
 };
 
 struct alignas(sizeof(Entry)) ListHeader {
   u32 entries, cuts;
-  u32 drawn;  // counts the jobs that workers have taken, beyond the first of each
+  u32 drawn;  // counts the jobs that workers have drawn. A worker's first job is not drawn
 };
 
 // In memory: the header, then for each cut the entry that starts there, then all entries.

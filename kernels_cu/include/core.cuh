@@ -52,14 +52,14 @@ template <class T, int N> struct Vec {
   __device__ const T& operator[](int i) const { return element[i]; }
 };
 
-// The type that moves BYTES bytes with one instruction. The widest, 16, is what reaches the speed of memory.
+// The type that moves BYTES bytes with one instruction. Only the widest, 16, reaches the full memory bandwidth.
 template <int BYTES> struct Access { using Type = uint4; };
 template <> struct Access<8> { using Type = uint2; };
 template <> struct Access<4> { using Type = u32; };
 template <> struct Access<2> { using Type = u16; };
 template <> struct Access<1> { using Type = u8; };
 
-// Reads N elements, at most WIDTH to an instruction. The plan picks a WIDTH to which the address is aligned.
+// Reads N elements, at most WIDTH per instruction. The plan picks a WIDTH to which the address is aligned.
 template <int N, int WIDTH = N, class T> __device__ Vec<T, N> load(const T* from) {
   using Word = typename Access<lesser(N, WIDTH) * sizeof(T)>::Type;
   Vec<Word, N * sizeof(T) / sizeof(Word)> words;
@@ -68,8 +68,9 @@ template <int N, int WIDTH = N, class T> __device__ Vec<T, N> load(const T* from
   return bit_cast<Vec<T, N>>(words);
 }
 
-// Most results are too large to stay in the L2 cache. Unless they are to be KEPT, they leave it first, and the tables
-// that all tokens share remain. The compiler cannot split these stores either, as it does some plain assignments.
+// Most results are too large to stay in the L2 cache. So unless they are to be KEPT, they are marked to be evicted
+// first, and the tables that all tokens share stay cached. The compiler also cannot split these stores, as it does some
+// plain assignments.
 template <int WIDTH = 16, bool KEPT = false, class T, int N> __device__ void store(T* to, const Vec<T, N>& values) {
   using Word = typename Access<lesser(N, WIDTH) * sizeof(T)>::Type;
   const auto words = bit_cast<Vec<Word, N * sizeof(T) / sizeof(Word)>>(values);
@@ -99,14 +100,14 @@ template <int AXES> struct Indices {
 
   template <class... Index> __device__ i64 operator()(Index... index) const {
     const u8* address = bytes.row(index...);
-    // Without a branch, behind which later loads would wait: an int32 is read twice, and the second gives the sign.
+    // There is no branch, since later loads would wait behind it. An int32 is read twice, and the copy gives the sign.
     const int low = *reinterpret_cast<const int*>(address), high = *reinterpret_cast<const int*>(address + width - 4);
     return i64(u64(high >> (width == 4 ? 31 : 0)) << 32 | u32(low));
   }
 };
 
-// The same with the type compiled in. A load is then one instruction, and nothing has to wait for it at once.
-// With EARLY, it may come before the PDL wait, and may then give any value.
+// An index array whose type is compiled in. A load is then one instruction, and nothing has to wait for it at once.
+// With EARLY, the load may come before the PDL wait, and may then give any value.
 template <class T, int AXES, bool EARLY = false> struct TypedIndices : View<const T, AXES> {
   template <class... Index> __device__ T operator()(Index... index) const {
     return EARLY ? peek(this->row(index...)) : *this->row(index...);
@@ -116,7 +117,7 @@ template <class T, int AXES, bool EARLY = false> struct TypedIndices : View<cons
 // One comparison for both ends: a negative index becomes a huge unsigned one.
 __device__ inline bool in_range(i64 index, i64 size) { return u64(index) < u64(size); }
 
-// A rule about the values of an index argument, and the record in mapped host memory that hears of a breach.
+// A rule about the values of an index argument, and the record in mapped host memory where a violation is reported.
 struct Fault {
   uint4* record;
   i64 rule;
@@ -127,10 +128,10 @@ struct Fault {
   }
 };
 
-// Programmatic dependent launch (PDL), as `cuops.set_pdl` has it. The last field of every Params.
+// Programmatic dependent launch (PDL), as `cuops.set_pdl` configures it. It is the last field of every Params.
 //
-// By default, only the next kernel of the same call is released, since another library's may read without waiting. And
-// that happens only after the wait, or it could overtake the kernel before this one too.
+// By default, a kernel releases only the next kernel of the same call, since another library's kernel may read without
+// waiting. It does so only after its own wait, or the next kernel could overtake the previous one too.
 struct Pdl {
   enum { OFF, NEVER, AFTER_WAIT, BEFORE_WAIT };
   i64 release;
@@ -147,15 +148,16 @@ struct Pdl {
   }
 };
 
-// Comes before a kernel's first access to global memory. The next kernel's blocks take room while they wait, and crowd
-// onto whichever multiprocessors have some first. So a kernel whose blocks run long calls only the wait.
+// Has to come before a kernel's first access to global memory. The next kernel's blocks take up room while they wait,
+// and crowd onto the multiprocessors that become free first. So a kernel with long-running blocks calls only
+// wait_and_release.
 __device__ inline void begin_kernel(const Pdl& pdl) {
   pdl.release_before_wait();
   pdl.wait_and_release();
 }
 
 // A kernel's parameters come through the constant cache, which misses once for every 64 bytes. For a large struct those
-// misses add up, so a kernel that has time before its wait takes them there.
+// misses add up, so a kernel that is idle before its PDL wait reads its parameters then.
 template <class Params> __device__ void prefetch_parameters(const Params& p) {
   u32 mixed = 0;
 #pragma unroll
@@ -163,7 +165,7 @@ template <class Params> __device__ void prefetch_parameters(const Params& p) {
   keep_alive(mixed);
 }
 
-// A warp's number in its block. Coming from a shuffle, it is known to be uniform, and so is all that follows from it.
+// A warp's number in its block. The shuffle tells the compiler that it, and all that is derived from it, is uniform.
 __device__ inline u32 uniform_warp() { return __shfl_sync(FULL_WARP, threadIdx.x / 32, 0); }
 
 // Another lane's value, of any type that is made of words.
@@ -174,7 +176,7 @@ template <class T> __device__ T shuffle(const T& own, u32 lane) {
   return bit_cast<T>(words);
 }
 
-// A value that is the same in all lanes, kept in one register of each until it is needed again.
+// Holds a value that is the same in all lanes in a single register, with one word in each lane, until it is needed.
 template <class T> struct Parked {
   static constexpr int WORDS = sizeof(T) / 4;
   u32 word;
@@ -209,8 +211,8 @@ template <int LANES, class T, class Combine> __device__ T reduce_lanes(T value, 
   return value;
 }
 
-// N sums over each COUNT threads: a power of two up to 32, or else the whole block. Their order follows from COUNT
-// alone. `of_warp` is shared memory.
+// Computes N sums over each group of COUNT threads. COUNT is a power of two up to 32, or the whole block, and alone
+// decides the order of the additions. `of_warp` is shared memory.
 template <int COUNT, int N, int WARPS>
 __device__ Vec<float, N> sum_over_threads(Vec<float, N> values, float (&of_warp)[N][WARPS]) {
   const auto add = [](float a, float b) { return a + b; };

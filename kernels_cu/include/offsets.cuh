@@ -7,7 +7,7 @@ template <class Values> struct PackedOffsets {
   i64 limit;
   Fault bad_offset;
 
-  // Clamped, so that a bad offset gives wrong rows and nothing worse.
+  // The offset is clamped, so that a bad one cannot cause an access out of bounds.
   __device__ int operator[](u32 i) const {
     const auto value = values(i);
     return value < 0 ? 0 : value < decltype(value)(limit) ? value : limit;

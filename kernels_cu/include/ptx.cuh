@@ -19,25 +19,26 @@ __device__ inline void launch_dependents() {
 #endif
 }
 
-// Reads what the previous kernel may still be writing. It passes the L1 cache by, so that no stale line is left there.
+// Reads what the previous kernel may still be writing. It bypasses the L1 cache, so that no stale line is left there.
 template <class T> __device__ T peek(const T* from) { return __ldcg(from); }
 
 // Fetches 128 bytes into the L2 cache. All writes go through that, so this is safe while an earlier kernel still runs.
 __device__ inline void prefetch(const void* from) { asm volatile("prefetch.global.L2 [%0];" ::"l"(from)); }
 
-// Has the value computed, here, although nothing uses it.
+// Forces the value to be computed at this point, although nothing uses it.
 __device__ inline void keep_alive(unsigned value) {
   asm volatile("{\n.reg .pred rare;\nsetp.eq.u32 rare, %0, 0x12345;\n@rare nanosleep.u32 0;\n}" ::"r"(value));
 }
 
-// threadIdx.x, read anew. What follows from that itself is computed before all loops, and then takes registers.
+// Reads threadIdx.x again. The compiler hoists what derives from threadIdx.x itself out of loops, which takes
+// registers.
 __device__ inline unsigned fresh_thread() {
   unsigned thread;
   asm volatile("mov.u32 %0, %%tid.x;" : "=r"(thread));
   return thread;
 }
 
-// Has the value computed here, and not where it is used from all that went into it.
+// Forces the value to be computed at this point. Otherwise the compiler may recompute it wherever it is used.
 __device__ inline unsigned opaque(unsigned value) {
   asm volatile("" : "+r"(value));
   return value;
@@ -92,7 +93,7 @@ template <bool BFLOAT = false> __device__ void mma_16x8x16(float* d, const unsig
 #endif
 }
 
-// To 2^-22 of the result.
+// The relative error is at most 2^-22.
 __device__ inline float fast_exp2(float x) {
   asm("ex2.approx.ftz.f32 %0, %0;" : "+f"(x));
   return x;
@@ -210,7 +211,7 @@ __device__ inline void load_matrices(unsigned (&words)[4], const void* row) {
                : "memory");
 }
 
-// A counter between blocks. Who reads a sum also sees all that was written before the additions that made it.
+// Adds to a counter that blocks share. A thread that reads the sum also sees all writes made before the additions.
 __device__ inline void add_and_release(unsigned* counter, unsigned step) {
   asm volatile("red.release.gpu.global.add.u32 [%0], %1;" ::"l"(counter), "r"(step) : "memory");
 }
@@ -221,5 +222,5 @@ __device__ inline unsigned load_and_acquire(const unsigned* counter) {
   return value;
 }
 
-// Between two looks at such a counter.
+// Pauses between two reads of such a counter.
 __device__ inline void sleep_briefly() { asm volatile("nanosleep.u32 20;"); }

@@ -1,4 +1,4 @@
-// Finds where the k largest of many keys end, without sorting or moving them.
+// Finds the threshold of the k largest of many keys (radix select), without sorting or moving them.
 //
 // Each round counts the keys in 256 bins, and goes on with the bin that holds the k-th largest. A bin is only a count,
 // so none can overflow, and four rounds settle any 32-bit keys however they cluster or tie.
@@ -6,7 +6,7 @@
 #include "include/search.cuh"
 #include "include/team.cuh"
 
-// Integers in the order of the floats, with -0 equal to 0. Low bits that are zero in the float are zero in its key.
+// Maps floats to integers of the same order, with -0 equal to 0. Low bits that are zero in the float stay zero.
 __device__ inline int key_of(float value) {
   const int bits = bit_cast<int>(value);
   return bits < 0 ? -(bits & 0x7fffffff) : bits;
@@ -45,14 +45,14 @@ __device__ inline RadixBin bin_of_kth(const u32* counts, u32 k) {
   return shuffle(bin, finders ? __ffs(finders) - 1 : 0);
 }
 
-// A threshold that just the k largest keys reach, and those that tie with the k-th. It is at least `low`.
+// Returns a threshold that only the k largest keys and those that tie with the k-th reach. It is at least `low`.
 //
 // No key may exceed `high`. The closer the two bounds, the fewer rounds. `for_each_key(least, visit)` has to call
 // `visit(key)` for each of this thread's keys, and may leave out those below `least`.
 template <class Team, class ForEachKey>
 __device__ int radix_select(RadixCounts& counts, u32 k, int low, int high, ForEachKey for_each_key) {
   constexpr int BINS = RadixCounts::BINS;
-  // The answer is from low to high, and k counts on from the keys above high. Keys at `low` itself need no counting.
+  // The answer lies in [low, high], and k excludes the keys above high. Keys equal to `low` need no counting.
   while (low < high) {
     const u32 first = u32(low) + 1, span = u32(high) - first;
     const int shift = greater(32 - __clz(span) - RadixCounts::BITS, 0);

@@ -2,7 +2,7 @@
 #pragma once
 #include "include/sm90/mbarrier.cuh"
 
-// Use n, counted from the start of the kernel, is of buffer n % SIZE.
+// The n-th use of the ring, counted from the start of the kernel, takes buffer n % SIZE.
 template <u32 SIZE> struct Ring {
   Barrier filled[SIZE], emptied[SIZE];
 
@@ -10,10 +10,10 @@ template <u32 SIZE> struct Ring {
     for (u32 i = 0; i < SIZE; ++i) filled[i].initialize(fillers), emptied[i].initialize(readers);
   }
 
-  // For the fillers. Returns the barrier on which to announce the new contents.
+  // The warps that fill the ring call this. It returns the barrier on which to announce the new contents.
   __device__ Barrier& wait_until_empty(u32 n) { return emptied[n % SIZE].wait(n / SIZE % 2 ^ 1), filled[n % SIZE]; }
 
-  // For each reading thread. One arrival for each warp would be no faster, and racecheck could not follow it.
+  // Each reading thread waits and releases. One arrival per warp would be no faster, and racecheck cannot follow it.
   __device__ void wait_until_filled(u32 n) { filled[n % SIZE].wait(n / SIZE % 2); }
   __device__ void release(u32 n) { emptied[n % SIZE].arrive(); }
 };

@@ -12,7 +12,7 @@ template <class Test> __device__ u32 first_true(u32 low, u32 high, Test test) {
   return low;
 }
 
-// The same for a whole warp with one question: 32 probes to a trip to memory, so two trips settle 1024 entries.
+// The same search, done by a whole warp. It makes 32 probes per round trip to memory, so two trips settle 1024 entries.
 template <class Test> __device__ u32 warp_first_true(u32 low, u32 high, Test test) {
   while (low < high) {
     const u32 step = ceil_div(high - low, 32u);
@@ -23,7 +23,7 @@ template <class Test> __device__ u32 warp_first_true(u32 low, u32 high, Test tes
   return low;
 }
 
-// Of the values of all lanes of a warp. From sm_80 on, each is one instruction.
+// Reductions over all lanes of a warp. From sm_80 on, each is one instruction.
 #if ARCH >= 80
 __device__ inline u32 sum_of_warp(u32 value) { return __reduce_add_sync(FULL_WARP, value); }
 __device__ inline int min_of_warp(int value) { return __reduce_min_sync(FULL_WARP, value); }

@@ -12,7 +12,7 @@
 template <int BLOCK_THREADS, int BLOCK_COUNT> struct Team {
   static constexpr int BLOCKS = BLOCK_COUNT, SIZE = BLOCK_THREADS * BLOCKS, WARPS = SIZE / 32;
 
-  // Two in turn, since a warp may post its next value while others still read the last ones.
+  // Two mailboxes are used in turn, since a warp may post its next value while others still read the previous ones.
   struct Mailboxes { uint4 by_warp[2][WARPS]; };
   Mailboxes& mailboxes;  // in shared memory
   int turn = 0;
@@ -24,13 +24,13 @@ template <int BLOCK_THREADS, int BLOCK_COUNT> struct Team {
 
   __device__ static u32 thread() { return rank() * BLOCK_THREADS + fresh_thread(); }
 
-  // What the block of that rank has where this one has `object`. That block has to be running.
+  // Returns the copy of `object` in the shared memory of the block of that rank. That block has to be running.
   template <class T> __device__ static T& in_block(T& object, u32 rank) {
     if constexpr (BLOCKS > 1) return *pointer_in_block(&object, rank);
     else return object;
   }
 
-  // Comes before the first access to another block's shared memory, or after the last, unless a `sync` does.
+  // Needed before the first access to another block's shared memory and after the last, unless a `sync` is there.
   __device__ static void assemble() {
     if constexpr (BLOCKS > 1) cluster_meet();
   }

@@ -1,4 +1,4 @@
-// Tiles of rows in shared memory, laid out so that neither their copies nor the tensor cores' reads meet in a bank.
+// Tiles of rows in shared memory, swizzled so that neither copies nor the tensor cores' reads have bank conflicts.
 #pragma once
 #include "include/core.cuh"
 

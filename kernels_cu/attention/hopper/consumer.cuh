@@ -28,7 +28,7 @@ struct Consumer {
     return __shfl_sync(FULL_WARP, shared.step(n).flags, 0);
   }
 
-  // Most caches have garbage past a sequence's end, which each warpgroup clears. Else redo.cuh would often have to run.
+  // Most caches hold garbage past a sequence's end. Each warpgroup zeroes those values, or redo.cuh would run often.
   __device__ void wait_for_values(u32 n, u32 flags) {
     shared.value_ring.wait_until_filled(n);
     if (flags & RAGGED) {
@@ -53,7 +53,8 @@ struct Consumer {
     start_product<ValueOperand>(output, probabilities, shared.values[n % STAGES], 0, !(flags & OPENS));
   }
 
-  // Waits for the scores, behind which PENDING products may run, and masks them. Returns what makes logits of them.
+  // Waits for the scores and masks them, while PENDING later products may still run. Returns the factor that turns the
+  // scores into logits.
   template <int PENDING> __device__ __forceinline__ float finish_scores(u32 n, u32 flags) {
     const Task& task = shared.task_of(flags);
     const int first_key = shared.step(n).first_key;
@@ -89,7 +90,7 @@ struct Consumer {
     shared.value_ring.release(n);
   }
 
-  // After the step that closed its task.
+  // Stores a task's result after its last step, and resets the softmax.
   __device__ __forceinline__ void store_and_clear(u32 flags) {
     const Task& task = shared.task_of(flags);
     store_output(p, WorkTile(task.tile), softmax, output, task.value_scale);
@@ -123,11 +124,11 @@ struct Consumer {
       previous_flags = flags, flags = wait_for_keys(n + 1);
     }
 
-    if (group == 0) take_turn();  // the last one that was passed
+    if (group == 0) take_turn();  // consumes the last turn that was passed
     wait_for_values(n - 1, previous_flags);
     start_output(n - 1, previous_flags);
     wait_for_output(n - 1);
-    if (p.schedule.has_teams()) meet_at(WARPGROUP_MEETS, 128);  // the partial goes over the tiles
+    if (p.schedule.has_teams()) meet_at(WARPGROUP_MEETS, 128);  // the partial overwrites the tiles
     store_and_clear(previous_flags);
   }
 };

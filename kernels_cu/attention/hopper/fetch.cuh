@@ -5,8 +5,9 @@
 
 __device__ inline u32 producer_thread() { return fresh_thread() - ROW_THREADS; }
 
-// By the TMA, which gives zeros for page -1. A box is one panel of BOX_KEYS keys, and warps take turns at the boxes,
-// since each can start only one at a time. Keys and values give the same rows to a thread, which so has one lookup.
+// Fetches with the TMA, which gives zeros for page -1. A box is one panel of BOX_KEYS keys. The boxes are spread over
+// the warps, since a warp can start only one copy at a time. A thread gets the same rows of the keys and of the values,
+// so it needs only one page lookup.
 template <class Tile> struct BoxFetch {
   static constexpr int ARRIVALS = PRODUCER_WARPS, OWN_ROWS = greater(BOX_KEYS, 1);
   static constexpr int PANELS = greater(KeyTile::PANELS, ValueTile::PANELS);
@@ -21,20 +22,20 @@ template <class Tile> struct BoxFetch {
   }
 
   __device__ void finish(const TensorMap<4>& map, Tile& tile, Barrier& filled) const {
-    __syncwarp();  // or else a lane without a box could fall a whole phase behind
+    __syncwarp();  // otherwise a lane without a box could fall a whole barrier phase behind
     if (box() < PRODUCER_WARPS) filled.arrive_and_expect(box() == 0 ? sizeof(Tile) : 0);
     if (const int panel = box() % PANELS; top() < TILE_KEYS && panel < Tile::PANELS)
       map.copy(tile.chunks[panel][top()], filled, {64 * panel, head, slot, page});
   }
 };
 
-// By the threads, for small pages, odd strides and FP8, which widens to Operand on its way through registers. Eight
-// threads share a row, and what no query sees becomes zeros.
+// Fetches with the producer's threads, for small pages, odd strides and FP8. FP8 is widened to Operand in registers.
+// Eight threads share a row, and keys that no query sees become zeros.
 template <class Tile, class Stored, class Operand, int SIZE> struct RowFetch {
   static constexpr int ARRIVALS = PRODUCER_THREADS + 1, OWN_ROWS = TILE_KEYS / 16;
   static constexpr bool LOADS_AT_START = is_same<Stored, Fp8>;
   const Stored* sources[OWN_ROWS];
-  u32 wanted;  // a bit for each
+  u32 wanted;  // a bit for each row
   uint2 codes[OWN_ROWS][Tile::PANELS];
 
   __device__ static u32 top() { return producer_thread() / 8 * OWN_ROWS; }
@@ -73,7 +74,7 @@ template <class Tile, class Stored, class Operand, int SIZE> struct RowFetch {
       }
     });
     LOADS_AT_START ? filled.arrive() : filled.arrive_after_copies();
-    filled.arrive_if(producer_thread() == 0);  // for the step, which the arrival of its copies would not publish
+    filled.arrive_if(producer_thread() == 0);  // publishes the Step, which an arrival by cp.async would not
   }
 };
 

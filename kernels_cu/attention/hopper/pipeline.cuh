@@ -2,9 +2,9 @@
 //
 // Compiled in:
 //   Data                   the type of the queries, of the result, and of every operand in shared memory
-//   STAGES, QUERY_STAGES   the tiles of keys, and as many of values, and the tiles of queries, that are held at once
+//   STAGES, QUERY_STAGES   the depth of the key ring and of the value ring, and the depth of the query ring
 //   BOX_KEYS               the keys that one copy of the TMA fetches, or 0 if threads have to copy them
-//   PRODUCER_WARPS         those of the last warpgroup that load: 1, 3 if a tile takes many boxes, or 4 without boxes
+//   PRODUCER_WARPS         the warps that load: 1, or 3 if a tile takes many boxes, or 4 without the TMA
 //   SHARED_BYTES, THREADS
 #pragma once
 #include "attention/key_value.cuh"
@@ -30,16 +30,16 @@ using KeyTile = Panels<TILE_KEYS, DEPTH>;
 using ValueTile = Panels<TILE_KEYS, SLICE>;
 
 enum StepFlag : u32 {
-  OPENS = 1,          // it is the first of its work tile
-  CLOSES = 2,         // or the last
+  OPENS = 1,          // the step is the first of its work tile
+  CLOSES = 2,         // the step is the last of its work tile
   MASKED = 4,         // some query does not see some key, by its position or by the tree mask
-  PARTLY_HIDDEN = 8,  // or by the FlashMask
+  PARTLY_HIDDEN = 8,  // the FlashMask hides some key from some query
   RAGGED = 16,        // the TMA has fetched values that no query of the sequence sees, and that may be NaN
-  FINISHED = 32,      // it is no step: the block has nothing left to do
-  TASK = 64,          // the bits from here on number its task
+  FINISHED = 32,      // not a real step: the block has nothing left to do
+  TASK = 64,          // the bits from here on hold the number of the step's task
 };
 
-// One key tile of a task. It arrives with those keys.
+// Describes one key tile of a task. It is published together with the tile's keys.
 struct Step {
   u32 flags;
   int first_key;
@@ -62,7 +62,7 @@ struct Shared {
   // The scheduler is at most STAGES + 2 steps ahead of a consumer, which looks at most one back: STAGES + 4 are in use.
   Step steps[8];
   Task tasks[8];
-  ShortRanges hidden[STAGES][MASK_COLUMNS ? TILE_KEYS : 1];  // they arrive with the keys that are PARTLY_HIDDEN
+  ShortRanges hidden[STAGES][MASK_COLUMNS ? TILE_KEYS : 1];  // published with keys that are PARTLY_HIDDEN
 
   __device__ Step& step(u32 n) { return steps[n % 8]; }
   __device__ ShortRanges& hidden_from(u32 n, int key) { return hidden[n % STAGES][key]; }

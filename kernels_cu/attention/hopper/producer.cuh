@@ -2,7 +2,8 @@
 #pragma once
 #include "attention/hopper/fetch.cuh"
 
-// The whole warp has to call it. A task without rows means that nothing is left, and then it returns false.
+// Finds and publishes the next task. If nothing is left, the task has no rows and the result is false. The whole warp
+// has to call it.
 __device__ __forceinline__ bool publish_task(const Params& p, Shared& shared, Scheduler& scheduler, u32 n, u32 ticket) {
   const WorkTile tile = scheduler.next(p.schedule, ticket);
   const KeyCursor first_step = tile.rows > 0 ? p.key_tiles(tile, tile.queries()) : KeyCursor{};
@@ -18,12 +19,12 @@ __device__ __forceinline__ bool publish_task(const Params& p, Shared& shared, Sc
   return tile.rows > 0;
 }
 
-// Finding a task takes about as long as a step. So where the TMA leaves a warp free, that one does it in the meantime.
+// Finding a task takes about as long as a step. So if the TMA leaves a warp free, that warp finds tasks ahead of time.
 __device__ __forceinline__ void schedule_tasks(const Params& p, Shared& shared) {
   Scheduler scheduler(p.schedule, blockIdx.x);
   for (u32 n = 0, ticket = 0; publish_task(p, shared, scheduler, n, ticket);) {
     shared.task_ring.wait_until_empty(++n);
-    __syncwarp();  // or else a lane could fall a whole phase behind
+    __syncwarp();  // otherwise a lane could fall a whole barrier phase behind
     ticket = p.schedule.draw(producer_thread() % 32 == 0);
   }
 }
@@ -47,7 +48,7 @@ struct Producer {
   __device__ __forceinline__ void load_queries(const WorkTile& tile) {
     if (uniform_warp() > ROW_WARPS) return;
     Barrier& filled = shared.query_ring.wait_until_empty(tasks);
-    __syncwarp();  // or else a lane could fall a whole phase behind
+    __syncwarp();  // otherwise a lane could fall a whole barrier phase behind
     if (leads()) {
       filled.arrive_and_expect(QueryTile::PANELS * TILE_ROWS * 128);
       const int token = tile.sequence.first_query + tile.query_of(0),
@@ -60,7 +61,8 @@ struct Producer {
     __syncwarp();
   }
 
-  // While the keys are on their way. In the consumers, these loads would hold up the tensor cores.
+  // Loads the FlashMask's ranges while the keys are in flight. In the consumers, these loads would stall the tensor
+  // cores.
   __device__ __forceinline__ void load_mask(const WorkTile& tile, u32 flags, int first_key) {
     if (!(flags & PARTLY_HIDDEN)) return;
     constexpr int OWN_KEYS = ceil_div(TILE_KEYS, PRODUCER_THREADS);
@@ -96,7 +98,7 @@ struct Producer {
 
     Lookup rows = look_up();
     bool has_asked = false;
-    // With one buffer, the queries have to wait for the end of the previous task, and the keys should not wait as well.
+    // With one query buffer, the queries have to wait for the previous task to end, so they are loaded after the keys.
     if (QUERY_STAGES > 1) load_queries(tile);
     if (KeyFetch::LOADS_AT_START) start_keys(rows);
     for (u32 flags = OPENS; !(flags & CLOSES); flags &= CLOSES) {

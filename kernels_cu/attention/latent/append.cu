@@ -1,9 +1,9 @@
 // LatentAppend: stores each token's row in its slot of a latent cache, in any of the formats.
 //
-// Eight lanes take 128 elements of a row, each 8 of either half, as in quant.cuh.
+// Eight lanes take 128 elements of a row, as in quant.cuh. Each lane has 8 elements of the first 64 and 8 of the last.
 //
 // Compiled in, beside the constants of format.cuh:
-//   VEC, OUT_VEC   the elements to an access, of the new rows and of the cache
+//   VEC, OUT_VEC   the elements per load from the new rows, and per store to the cache
 //   GIVEN_SIZE     the elements of a new row. Zeros follow them, up to HEAD_SIZE
 //   VLLM_SCALES    a scale for 128 elements is at least 2^-13, as in vLLM
 //   PAGE_SIZE, THREADS

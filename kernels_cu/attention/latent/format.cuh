@@ -6,7 +6,7 @@
 //   V3.2      512     128           the codes, the second part, and 64 bfloat16  four float scales
 //   V4        448     64            the codes, and 64 bfloat16                   seven exponents and a zero
 //
-// Compiled in, beside those:
+// Compiled in, beside the constants in the table:
 //   Data         the type of queries, and of the elements that are not FP8
 //   QUERY_SPLIT  where the second array starts, if a query or a new row comes as a pair
 #pragma once

@@ -2,7 +2,7 @@
 //
 // Compiled in:
 //   LISTED                       whether the indices are slots, and not pages
-//   REPORTS                      false if a slot past the cache is just no key, as a negative one is
+//   REPORTS                      false if a slot past the cache is skipped like a negative one, and not reported
 //   Page, ExtraSlot              the types of the indices
 //   PAGE_SIZE, EXTRA_PAGE_SIZE
 #pragma once
@@ -25,7 +25,7 @@ template <class Index, u32 PAGE> struct KeySource {
   i64 width, limit;                 // the entries for a query, and the pages or slots of the cache
   Fault bad_index;
 
-  // `list` counts the rows of `indices`.
+  // `list` is the number of the row of `indices`, for error reports.
   __device__ Row locate(Index index, u32 list, u32 key, bool wanted) const {
     const bool sound = in_range(index, limit);
     if (!sound && (LISTED ? REPORTS && index >= 0 : wanted))
@@ -47,8 +47,9 @@ struct LatentKeys {
   __device__ float gain() const { return IS_PLAIN || SCALE_BLOCK ? 1 : scale.checked(0) * FP8_GAIN; }
 };
 
-// The keys of a work tile. With lists, that is one query, and its extra keys are numbered after the others.
-// Finding a row takes two calls, so that the load of the first can be under way for a while.
+// The keys of a work tile. In sparse attention a work tile is one query, whose extra keys are numbered after the
+// others. Finding a row takes two calls, `look_up` and `locate`, so that other work can hide the latency of the index's
+// load.
 struct KeysOfTile {
   const LatentKeys& keys;
   Range wanted;

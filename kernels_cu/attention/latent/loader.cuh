@@ -1,8 +1,9 @@
-// From the rows of a cache, in any format, to a tile of 16-bit elements in shared memory.
+// Loads the rows of a cache, in any format, into a tile of 16-bit elements in shared memory.
 //
-// Eight threads share a row, and copy it asynchronously. What is no key becomes zeros, since a probability of 0 does
-// not cancel a NaN. FP8 is scaled and widened once for both products, in place: 128 codes land in the first of the two
-// panels that they will fill, and a row's scales in panel 1. So no register waits for memory, and no warp for another.
+// Eight threads share a row, and copy it asynchronously. Rows that are not keys become zeros, since a probability of 0
+// does not cancel a NaN. FP8 is scaled and widened in place, once for both products: each 128 codes are copied to the
+// first of the two panels that they will fill, and a row's scales to panel 1. So no register waits for memory, and no
+// warp waits for another.
 //
 // Compiled in:
 //   LOADERS      the threads that take part
@@ -16,7 +17,7 @@
 constexpr int DEPTH = ceil_div(HEAD_SIZE, 64) * 64;  // the head size as the products see it, padded with zeros
 using KeyTile = Panels<TILE_KEYS, DEPTH>;
 
-// Which rows of a tile are keys. The columns that a lane has of the scores lie together, for one load.
+// Which rows of a tile are keys. The flags for a lane's columns of the scores are adjacent, so one load reads them.
 struct Presence {
   alignas(16) u8 flags[4][TILE_KEYS / 4];
 
@@ -61,7 +62,7 @@ __device__ inline uint4 chunk_of(const Row& row, int element) {
   return widen_codes(codes.x, codes.y, scale);
 }
 
-// Takes the key tiles of a work tile in turn. It loads a row's index two tiles ahead, and finds its address one ahead.
+// Loads the key tiles of a work tile in turn. It reads a row's index two tiles ahead, and finds its address one ahead.
 struct Loader {
   static constexpr int STRIDE = LOADERS / 8, OWN_ROWS = TILE_KEYS / STRIDE;
   static constexpr int CODE_PANELS = ceil_div(greater(CODES, 1), 64);
@@ -98,7 +99,8 @@ struct Loader {
     for (int i = 0; i < OWN_ROWS; ++i) indices[i] = keys.look_up(next + i * STRIDE);
   }
 
-  // The 128 bytes of eight threads stay together. If they did not, each thread's 16 would be a request to the L2 cache.
+  // Eight threads copy 128 contiguous bytes. Otherwise each thread's 16 bytes would be a separate request to the L2
+  // cache.
   __device__ void copy_row(KeyTile& target, Presence& presence, int i) const {
     KeyTile& tile = READ_ONCE ? as_lane_varying(target) : target;
     const Row& row = rows[i];
@@ -124,15 +126,15 @@ struct Loader {
     }
   }
 
-  // That of panel 2 * pair + half. V3.2 has a float for each pair, and V4 an exponent for each panel.
+  // The scale of panel 2 * pair + half. V3.2 has a float for each pair of panels, and V4 an exponent for each panel.
   __device__ static float scale_of(const Vec<u32, SCALE_BYTES / 4>& scales, int pair, u32 half) {
     if constexpr (SCALE_BLOCK == 128) return bit_cast<float>(scales[pair]);
     else return decode_exponent(scales[pair / 2 % 2] >> 8 * (pair % 2 * 2 + half) & 0xff);
   }
 
-  // Once this thread's copies of the row have landed. The whole warp has to call it.
+  // Widens a row of FP8 in place, once this thread's copies of it have arrived. The whole warp has to call it.
   __device__ static void widen_row(KeyTile& tile, int i) {
-    // Two rows are read together, and so that they use different banks, odd ones take each two panels in reverse.
+    // Two rows are read together. To avoid bank conflicts, odd rows take each pair of panels in reverse order.
     const auto swap = [](int n) { return (n | 1) < CODE_PANELS ? top() % 2 : 0; };
     __syncwarp();
     const auto scales = SCALE_BLOCK ? load<SCALE_BYTES / 4>(&chunk(tile, i, 1, 0).x) : Vec<u32, SCALE_BYTES / 4>{};

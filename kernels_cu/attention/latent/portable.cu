@@ -7,8 +7,8 @@
 //   (the warps exchange those quarters through shared memory, and each does the whole softmax)
 //   output += P V       a warp has a quarter of the columns
 //
-// That way a tile is read from shared memory once for each product, and the queries never are. Eight warps to
-// those rows would be no faster.
+// That way a tile is read from shared memory once for each product, and the queries stay in registers. Eight warps for
+// 16 rows would be no faster.
 //
 // Compiled in, beside the constants of the headers:
 //   ROW_WARPS              the slabs of 16 rows in a block, which share its tiles
@@ -47,7 +47,8 @@ struct HalfQueries {
     }
   }
 
-  // It also moves the words from the registers that were loaded to those that mma takes, which else each tile would.
+  // Zeroes the rows from `end` on. It also moves the words from the registers that they were loaded into to those that
+  // mma takes, which would otherwise happen for every tile.
   __device__ void clear_rows_from(int end) {
 #pragma unroll
     for (int i = 0; i < 8 * KeyTile::PANELS; ++i) {
@@ -56,7 +57,8 @@ struct HalfQueries {
     }
   }
 
-  // With the keys from `top` on. Each mma of a chunk has sums of its own, so that fewer wait for each other.
+  // Multiplies the queries with the keys from `top` on. The two mma of a chunk have separate sums, so that fewer of
+  // them wait for each other.
   __device__ void multiply(KeyTile& tile, u32 top, uint4 (&halves)[TILE_KEYS / 8][32]) const {
     const u32 lane = threadIdx.x % 32;
     float sums[OWN_KEYS / 8][2][4] = {};
@@ -119,7 +121,7 @@ __device__ __forceinline__ u32 attend_to(const Params& p, const WorkTile& tile, 
     wait_for_copies<STAGES - 2>();
 #pragma unroll
     for (int i = 0; !IS_PLAIN && i < Loader::OWN_ROWS; ++i) Loader::widen_row(shared.tiles[stage], i);
-    // Past this barrier, this tile is there for all threads, and all are done with the one before and its scores.
+    // After this barrier, the current tile is ready for all threads, and all are done with the previous tile's scores.
     __syncthreads();
     copy_tile(key + (STAGES - 1) * TILE_KEYS, free);
     queries.multiply(shared.tiles[stage], quarter / 2 * OWN_KEYS, shared.half_scores[slab][quarter % 2]);
@@ -134,7 +136,7 @@ __device__ __forceinline__ u32 attend_to(const Params& p, const WorkTile& tile, 
     });
   }
   const u32 ticket = p.schedule.draw(threadIdx.x == 0);
-  if (p.schedule.has_teams()) __syncthreads();  // all are done with the ring
+  if (p.schedule.has_teams()) __syncthreads();  // the partial overwrites the ring
   store_output(p, tile, masked.softmax, output, p.keys.gain(), quarter * COLUMNS);
   if (quarter == 0) masked.store_largest();
   if (p.schedule.has_teams()) join_team(p.schedule, p.results, tile);
@@ -144,7 +146,7 @@ __device__ __forceinline__ u32 attend_to(const Params& p, const WorkTile& tile, 
 extern "C" __global__ void __launch_bounds__(THREADS, BLOCKS) attend(const __grid_constant__ Params p) {
   const u32 warp = uniform_warp();
   prefetch_parameters(p);
-  p.pdl.wait_and_release();  // only now, which combine.cu counts on
+  p.pdl.wait_and_release();  // combine.cu relies on the release coming after the wait
 
   Scheduler scheduler(p.schedule, blockIdx.x);
   for (u32 ticket = 0;;) {

@@ -1,11 +1,11 @@
 // What the two latent loops share: their Params, and the way from scores to probabilities.
 //
-// There is one key head. Where the query heads are more than a work tile holds, they are cut into KEY_HEADS groups,
-// which act as key heads with the same keys. Neighbouring blocks then read a key at the same time, and memory gives it
-// once. There is no window, so a work tile's first key starts a key tile.
+// There is one key head. If there are more query heads than a work tile holds, they are cut into KEY_HEADS groups,
+// which act as key heads with the same keys. Neighbouring blocks then read a key at the same time, so it comes from
+// memory only once. There is no window, so a work tile's first key is at the start of a key tile.
 //
 // Compiled in:
-//   MAX_LOGITS   whether each row's largest logit is a result too, as for FlashMLA. Nothing is then cut
+//   MAX_LOGITS   whether each row's largest logit is a result too, as for FlashMLA. Keys are then never split
 #pragma once
 #include "attention/latent/loader.cuh"
 #include "attention/store.cuh"

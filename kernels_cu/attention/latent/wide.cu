@@ -10,8 +10,8 @@
 //   scorer                            | softmax |
 //   producer       | the next tile, which it widens if it is FP8 | the next but one
 //
-// The queries and two tiles are all that shared memory holds. Scoring one tile under the softmax of another would keep
-// both busy, and leave none to load into.
+// Shared memory holds only the queries and two tiles. Overlapping one tile's scores with another's softmax would occupy
+// both tiles, and leave no buffer to load into.
 //
 // Compiled in, beside the constants of the headers:
 //   STAGES, SHARED_BYTES, THREADS
@@ -27,7 +27,7 @@ using Output = Accumulators<16, COLUMNS>;
 struct Shared {
   Panels<64, DEPTH> queries;
   KeyTile tiles[STAGES];
-  // The two warpgroups have the same layout of rows, so a thread of the follower reads what its twin has written.
+  // Both warpgroups lay out their rows alike, so thread i of the follower reads what thread i of the scorer wrote.
   uint4 probabilities[TILE_KEYS / 16][128], softmax[128];
   Presence presence[STAGES];
   WorkTile work_tiles[2];
@@ -37,12 +37,12 @@ struct Shared {
 };
 static_assert(sizeof(Shared) <= SHARED_BYTES && TEAM_BYTES <= OFFSET_OF(Shared, work_tiles));
 
-// As the producer's first warp publishes them. One without rows ends the block's work.
+// Visits the work tiles that the producer's first warp publishes. A work tile without rows ends the block's work.
 template <class Visit> __device__ __forceinline__ void for_each_work_tile(Shared& shared, Visit visit) {
 #pragma unroll 1
   for (u32 n = 0;; ++n) {
     shared.work_ring.wait_until_filled(n);
-    const WorkTile work = shuffle(shared.work_tiles[n % 2], 0);  // which the compiler then knows to be uniform
+    const WorkTile work = shuffle(shared.work_tiles[n % 2], 0);  // tells the compiler that it is uniform
     shared.work_ring.release(n);
     if (work.rows == 0) return;
     visit(work);
@@ -85,7 +85,7 @@ __device__ __forceinline__ void produce(const Params& p, Shared& shared) {
   publish_next();
   for_each_work_tile(shared, [&](const WorkTile& work) {
     if (work.keys.is_empty()) return publish_next();
-    // Before the last step's loads, the producer has to wait for their buffer anyway.
+    // The next work tile is found before the last step's loads, when the producer has to wait for a buffer anyway.
     const int early = greater(ceil_div(work.keys.end, TILE_KEYS) * TILE_KEYS - 2 * TILE_KEYS, work.keys.first);
     if (work_tiles == 0) load_queries(p, work, shared, work_tiles);
     Loader loader(p.key_rows(work));
@@ -121,7 +121,7 @@ __device__ __forceinline__ void add_values(Shared& shared, u32 n, const Probabil
   shared.tile_ring.release(n);
 }
 
-// A team's partial goes over the tiles, which the other warpgroup may still be reading.
+// A team's partial overwrites the tiles, which the other warpgroup may still be reading.
 __device__ inline void wait_before_store(const Params& p) {
   if (p.schedule.has_teams()) meet_at(1, 256);
 }
@@ -198,7 +198,7 @@ extern "C" __global__ void __launch_bounds__(THREADS, 1) attend(const __grid_con
   }
   prefetch_parameters(p);
   __syncthreads();
-  p.pdl.wait_and_release();  // only now, which combine.cu counts on
+  p.pdl.wait_and_release();  // combine.cu relies on the release coming after the wait
 
   // Each thread starts with 168 registers. The scorer needs more, for its scores beside its output.
   const u32 warpgroup = uniform_warp() / 4;

@@ -3,16 +3,16 @@
 //   for each tile of keys:  scores = Q K^T;  P = online softmax of the visible scores;  output += P V
 //
 // A warp owns WARP_ROWS rows of a work tile (see scheduler.cuh), and keeps their scores and output in registers. The
-// warps of a worker share a ring of STAGES tiles in shared memory, which they fill by asynchronous copies while they
-// work on the oldest. The plan gives this one loop two kinds of shape:
+// warps of a worker share a ring of STAGES tiles in shared memory, which they fill with asynchronous copies while they
+// work on the oldest tile. The planner gives this loop one of two kinds of shape:
 //
 //   Wide   The worker is the block. Many rows share each key, and the tensor cores are the limit.
 //   Thin   The worker is one warp, with up to 32 rows. Memory is the limit, and no warp ever waits for another.
 //
 // Compiled in, beside the constants of the headers:
 //   STAGES, THREADS
-//   PREFETCH             the keys that a warp asks for while the previous kernel still runs
-//   QUERIES_IN_SHARED    where a warp keeps its queries, if registers are too few
+//   PREFETCH             the keys that a warp prefetches while the previous kernel still runs
+//   QUERIES_IN_SHARED    whether a warp keeps its queries in shared memory, for lack of registers
 //   SHARED_BYTES, BLOCKS the shared memory of a block, and how many blocks a multiprocessor is to hold
 #include "attention/portable/formats.cuh"
 #include "include/mma/warp.cuh"
@@ -22,7 +22,8 @@ struct Params : KeyValueProblem {
 };
 
 constexpr int SLABS = Scores::SLABS;
-static_assert(TILE_ROWS == ROW_WARPS * WARP_ROWS && THREADS == WORKERS * ROW_THREADS && (WORKERS == 1 || ROW_WARPS == 1));
+static_assert(TILE_ROWS == ROW_WARPS * WARP_ROWS && THREADS == WORKERS * ROW_THREADS);
+static_assert(WORKERS == 1 || ROW_WARPS == 1);
 
 struct Shared {
   Stage rings[WORKERS][STAGES];
@@ -33,7 +34,7 @@ static_assert(sizeof(Shared) + QUERY_BYTES <= SHARED_BYTES && TEAM_BYTES <= SHAR
 
 __device__ inline void sync_worker() { ROW_WARPS == 1 ? __syncwarp() : __syncthreads(); }
 
-// A warp's queries as operands of mma. In shared memory too, each lane reads only what it wrote.
+// A warp's queries as operands of mma. If they are in shared memory, each lane reads back only what it wrote.
 struct Queries {
   QueryWords in_registers;
   PerRow<WARP_ROWS> factors;
@@ -97,7 +98,8 @@ __device__ __forceinline__ u32 attend_to(const Params& p, const WorkTile& tile, 
 #pragma unroll 1
   for (int stage = 0, free = STAGES - 1; tiles.more();
        tiles.advance(), free = stage, stage = stage + 1 < STAGES ? stage + 1 : 0) {
-    // Past this barrier, this tile has landed for all threads, and all are done with the stage of the one before.
+    // After this barrier, the current tile has arrived for all threads, and all are done with the previous tile's
+    // stage.
     wait_for_copies<STAGES - 2>();
     sync_worker();
     loader.copy_next(ring[free]);
@@ -126,7 +128,7 @@ __device__ __forceinline__ u32 attend_to(const Params& p, const WorkTile& tile, 
                               [&](int top, int first) { return value_operands(ring[stage], top, first); });
   }
   const u32 ticket = p.schedule.draw(threadIdx.x % ROW_THREADS == 0);
-  if (p.schedule.has_teams()) __syncthreads();  // all are done with the rings
+  if (p.schedule.has_teams()) __syncthreads();  // the partials overwrite the rings
   if (has_rows) {
     const WorkTile tile = *parked;
     sort_columns(output);
@@ -141,7 +143,7 @@ extern "C" __global__ void __launch_bounds__(THREADS, BLOCKS) attend(const __gri
   prefetch_parameters(p);
   if (PREFETCH > 0 && p.pdl.may_start_early() && (p.schedule.shares || p.schedule.has_teams()))
     prefetch_keys<PREFETCH>(p, worker, p.pdl.release == Pdl::BEFORE_WAIT);
-  p.pdl.wait_and_release();  // only now, which combine.cu counts on
+  p.pdl.wait_and_release();  // combine.cu relies on the release coming after the wait
 
   Scheduler scheduler(p.schedule, worker);
   for (u32 ticket = 0;;) {

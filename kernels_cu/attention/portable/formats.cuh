@@ -1,4 +1,4 @@
-// From queries, keys and values as they are stored to the operands of mma. See mma_16x8x16 for its layout.
+// Converts stored queries, keys and values to the operands of mma. See mma_16x8x16 for their layout.
 //
 // A dot product does not care about the order of its terms. So instead of gathering the elements that mma's layout
 // names, a lane takes 8 consecutive ones of each 32, from a query and from a key alike, and makes two mma of them.
@@ -15,7 +15,7 @@ using KeyOperand = OperandOf<KeyStored>;
 // A lane's part of one query.
 struct QueryPart {
   Words words[DEPTH / 32];
-  float gain = 1;  // by which its scores have to be multiplied
+  float gain = 1;  // the factor that undoes the scaling in to_operand
 
   __device__ void read(const Data* query, bool exists) {
 #pragma unroll
@@ -26,7 +26,8 @@ struct QueryPart {
     }
   }
 
-  // Moves a bfloat16 query's largest element to 2^14 and converts it, which is exact down to 2^-31 of that element.
+  // Scales a bfloat16 query so that its largest element is near 2^14, and converts it to float16. That is exact for
+  // elements down to 2^-31 of the largest.
   __device__ void to_operand() {
     if constexpr (!is_same<Data, KeyOperand>) {
       u32 largest = 0;
@@ -80,7 +81,8 @@ __device__ inline Vec<u32, VALUE_STEP / 4> value_operands(Stage& stage, int top,
   return operands;
 }
 
-// Undoes that. Of 16 columns, a lane has four neighbours, and gets two of the first 8 and two of the last.
+// Undoes the column order that value_operands gives FP8. Of each 16 columns, a lane holds four consecutive ones before
+// this, and afterwards two of the first 8 and two of the last 8.
 __device__ __forceinline__ void sort_columns(Output& output) {
   const u32 lane = threadIdx.x % 32, from = lane / 4 * 4 + lane % 4 / 2;
 #pragma unroll

@@ -1,4 +1,4 @@
-// From a tile's number to its keys and values in shared memory, by asynchronous copies.
+// Loads tiles of keys and values into shared memory with asynchronous copies.
 //
 // Compiled in:
 //   COPY_BYTES   16, or 8 for FP8 rows that are aligned to no more
@@ -14,12 +14,12 @@ struct Stage {
   SwizzledTile<TILE_KEYS, SLICE * sizeof(ValueStored)> values;
 };
 
-// Asks for the keys and values with which a worker will most likely start, before the PDL wait. Memory has little else
-// to do while one kernel ends and the next finds its work. A wrong guess only costs time.
+// Prefetches the keys and values with which a worker will most likely start, before the PDL wait. Memory has little
+// else to do while one kernel ends and the next finds its work. A wrong guess only costs time.
 template <int COUNT> __device__ void prefetch_keys(const KeyValueProblem& p, u32 worker, bool has_time) {
   const Schedule<true>& schedule = p.schedule.early();
-  // In a kernel that starts late, finding the job twice takes longer than it saves, unless memory is the limit. The
-  // first sequence stands for all.
+  // If the kernel starts late, finding the job twice takes longer than the prefetch saves, unless the call is bound by
+  // memory. The first sequence's length serves as an estimate for all.
   if (!has_time && schedule.has_teams()) return;
   if (!has_time && u64(schedule.steps_of(schedule.batch[0])) * schedule.batch.count < 6 * schedule.shares) return;
   const Job job = schedule.unlisted_job(worker);
@@ -61,7 +61,7 @@ struct Loader {
             tile.keys};
   }
 
-  // Of each row of SIZE elements, the ELEMENTS from `first` on.
+  // Copies ELEMENTS elements, from `first` on, of each row of SIZE elements.
   template <int SIZE, int ELEMENTS, class Target, class T>
   __device__ __forceinline__ void copy_rows(Target& target, const KeyArray<T>& array, int first) const {
     constexpr int BYTES = ELEMENTS * sizeof(T);
@@ -77,7 +77,7 @@ struct Loader {
     });
   }
 
-  // One group of copies, which is empty after the last tile.
+  // Starts the next tile's copies as one cp.async group. After the last tile, the group is empty.
   __device__ __forceinline__ void copy_next(Stage& target) {
     if (tiles.more()) {
       Stage& stage = READ_ONCE ? as_lane_varying(target) : target;

@@ -1,7 +1,7 @@
 // A warp's matrices in registers, in the layout that mma and wgmma share.
 //
-// Products work on slabs of 16 rows. A lane has a part of every eighth row: its row r is half r % 2 of slab r / 2. Of
-// each 8 columns, the four lanes of a row have two neighbours each. With 8 rows, the lower half of the slab is idle.
+// Products work on slabs of 16 rows. A lane holds a part of every eighth row: its row r is in half r % 2 of slab r / 2.
+// Four lanes share a row, and each holds two adjacent columns of every 8. With 8 rows, the slab's lower half is unused.
 #pragma once
 #include "include/numbers.cuh"
 
@@ -41,7 +41,7 @@ template <int ROWS, int COLUMNS> struct Accumulators {
   }
 };
 
-// Accumulators that have been rounded to 16 bits. The next product takes them as its left operand just where they are.
+// Accumulators that have been rounded to 16 bits. The next product takes them as its left operand, with no shuffle.
 template <int ROWS, int COLUMNS> struct LeftOperand {
   Words blocks[ceil_div(ROWS, 16)][COLUMNS / 16] = {};  // of 16 x 16
 

@@ -1,9 +1,10 @@
-// A warp's operands in tiles of shared memory that have wgmma's layout, which suits ldmatrix both ways as well.
+// Reads and writes a warp's operands in shared-memory tiles with wgmma's layout. That layout also suits ldmatrix,
+// transposed or not.
 #pragma once
 #include "include/mma/accumulators.cuh"
 #include "include/tiles.cuh"
 
-// A lane's place in a tile, from which it reaches others at the cost of an xor at most.
+// A lane's address in a tile. Moving it by a constant costs at most an xor.
 template <class Tile> struct Cursor {
   static constexpr int PANEL_BYTES = sizeof(Tile) / Tile::PANELS;
   u8* bytes;

@@ -1,8 +1,8 @@
-// From a warp's accumulators to rows in memory.
+// Stores a warp's accumulators to rows in memory.
 #pragma once
 #include "include/mma/accumulators.cuh"
 
-// A row's four lanes each have two elements of every 8. From N such pairs, this gives each lane 2 N neighbours instead.
+// Each of a row's four lanes holds two of every 8 elements. This turns N such pairs into 2 N consecutive elements.
 template <class Pair, int N> __device__ void transpose_among_lanes(Vec<Pair, N>& pairs) {
 #pragma unroll
   for (int bit = 1; bit < N; bit *= 2)
@@ -21,7 +21,7 @@ template <class Pair, int N> __device__ void transpose_among_lanes(Vec<Pair, N>&
 template <class T, int ROWS, int COLUMNS, class RowAt>
 __device__ __forceinline__ void store_rows(Accumulators<ROWS, COLUMNS>& matrix, const PerRow<ROWS>& factors, int rows,
                                            int columns, RowAt row_at) {
-  // A row's four lanes have to write whole sectors of 32 bytes, and do best with two.
+  // A row's four lanes have to write whole sectors of 32 bytes, and are fastest with two sectors at a time.
   constexpr int PAIRS = sizeof(T) == 4 ? 1 : COLUMNS % 32 ? 2 : 4, RUN = 8 * PAIRS;
   // The shuffles of as many columns as registers allow come before the next branch, so that their latencies overlap.
   constexpr int AT_ONCE = sizeof(T) == 4 ? 32 : ROWS * COLUMNS <= 2048 ? COLUMNS : 1024 / ROWS;

@@ -14,7 +14,7 @@ __device__ inline u32 cluster_rank() {
   return rank;
 }
 
-// Where the block of that rank has what this block has at `pointer`.
+// Maps a pointer into this block's shared memory to the same address in the block of that rank.
 __device__ inline u32 address_in_block(const void* pointer, u32 rank) {
   u32 address;
   asm("mapa.shared::cluster.u32 %0, %1, %2;" : "=r"(address) : "r"(shared_address(pointer)), "r"(rank));
@@ -36,12 +36,13 @@ __device__ inline void store_in_cluster(u32 address, const float* four) {
 // Waits for all threads of the cluster that have not returned, and makes their writes visible.
 __device__ inline void cluster_sync() { asm volatile("barrier.cluster.arrive;\nbarrier.cluster.wait;" ::: "memory"); }
 
-// The same without the visibility, which would mean waiting for earlier stores to global memory.
+// Waits like cluster_sync, but does not make writes visible, which would mean waiting for stores to global memory.
 __device__ inline void cluster_meet() {
   asm volatile("barrier.cluster.arrive.relaxed;\nbarrier.cluster.wait;" ::: "memory");
 }
 
-// The same with the visibility of what each block wrote to its own shared memory. That fence came with CUDA 12.8.
+// Waits like cluster_sync, but makes only each block's writes to its own shared memory visible. The fence for that
+// needs CUDA 12.8.
 __device__ inline void cluster_publish() {
 #if __CUDACC_VER_MAJOR__ * 100 + __CUDACC_VER_MINOR__ >= 1208
   asm volatile("fence.release.sync_restrict::shared::cta.cluster;" ::: "memory");

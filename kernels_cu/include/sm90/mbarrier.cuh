@@ -17,7 +17,7 @@ struct Barrier {
     asm volatile("mbarrier.arrive.shared::cta.b64 _, [%0], %1;" ::"r"(shared_address(this)), "r"(count) : "memory");
   }
 
-  // Without a branch, after which the compiler would no longer know what is the same in all lanes.
+  // It avoids a branch, after which the compiler would no longer know which values are uniform.
   __device__ void arrive_if(bool condition) {
     asm volatile("{\n.reg .pred arrives;\nsetp.ne.u32 arrives, %1, 0;\n"
                  "@arrives mbarrier.arrive.shared::cta.b64 _, [%0];\n}"
@@ -49,13 +49,13 @@ struct Barrier {
   }
 };
 
-// Shows newly initialised barriers to the TMA and to the rest of the cluster.
+// Makes newly initialised barriers visible to the TMA and to the rest of the cluster.
 __device__ inline void publish_barriers() { asm volatile("fence.mbarrier_init.release.cluster;" ::: "memory"); }
 
-// Shows what ordinary stores and cp.async have written to shared memory to wgmma, which reads it by another path.
+// Makes ordinary stores and cp.async to shared memory visible to wgmma, which reads through the async proxy.
 __device__ inline void fence_for_wgmma() { asm volatile("fence.proxy.async.shared::cta;" ::: "memory"); }
 
-// Named barriers, from 1 to 15, at which so many of a block's threads meet. One that only arrives does not wait.
+// Named barriers, numbered 1 to 15, for `threads` of a block's threads. A thread that only arrives does not wait.
 __device__ inline void meet_at(u32 name, u32 threads) {
   asm volatile("bar.sync %0, %1;" ::"r"(name), "r"(threads) : "memory");
 }

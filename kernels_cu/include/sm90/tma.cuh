@@ -24,7 +24,7 @@ template <int RANK> struct alignas(64) TensorMap {
 
   __device__ void prefetch_map() const { asm volatile("prefetch.tensormap [%0];" ::"l"(this)); }
 
-  // Into the L2 cache only. All writes go through that, so this is safe while an earlier kernel still runs.
+  // Prefetches a box into the L2 cache. All writes go through L2, so this is safe while an earlier kernel still runs.
   __device__ void prefetch(Coordinates<RANK> at) const {
     TMA("cp.async.bulk.prefetch.tensor", ".L2.global", "", "n"(0));
   }

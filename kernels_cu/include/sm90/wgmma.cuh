@@ -88,7 +88,7 @@ __device__ inline void store_matrices(void* row, const Vec<u32, 4>& words) {
                : "memory");
 }
 
-// The compiler takes wgmma for finished once issued. This keeps it from moving uses of `d` across a fence or a wait.
+// The compiler treats wgmma as finished once it is issued. This keeps uses of `d` from moving across a fence or a wait.
 template <int N> __device__ void pin_registers(float (&d)[N]) {
 #pragma unroll
   for (int i = 0; i < N; ++i) asm volatile("" : "+f"(d[i])::"memory");
