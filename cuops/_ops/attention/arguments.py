@@ -20,7 +20,7 @@ def check_gpu_dtype(gpu: Gpu, query: Layout) -> None:
 
 
 def check_rows(array: Layout, most_elements: int = MAX_HEAD_SIZE) -> Layout:
-    """An array `[..., H, D]` whose rows a kernel can copy in whole vectors."""
+    """Checks that a kernel can copy the rows of an array `[..., H, D]` in whole vectors."""
     head_size = array.shape[-1]
     if array.shape[-2] == 0 or not 0 < head_size <= most_elements or head_size % 8:
         raise checks.wrong_shape(array, f"at least one head, of a multiple of 8 elements up to {most_elements}")
@@ -41,8 +41,14 @@ def aligned_rows(array: Layout, alignment: int, unit: str = "row") -> Layout:
     return array.view(array.shape, (*strides[:-1], 1))
 
 
+def checked_page_size(cache: Layout) -> int:
+    """Checks the first two axes of a cache `[pages, page_size, ...]`."""
+    checks.token_count(cache, cache.shape[0])
+    return checks.within(f"the page size of {cache.name}", cache.shape[1], 1, LIMIT)
+
+
 def checked_slopes(slopes: Layout | None, batch: Batch, query: Layout) -> Layout | None:
-    """ALiBi's, as `[B, H]`."""
+    """Checks ALiBi's slopes, and returns them as `[B, H]`."""
     if slopes is None:
         return None
     checks.dtype(slopes, ("float32",))
@@ -53,7 +59,7 @@ def checked_slopes(slopes: Layout | None, batch: Batch, query: Layout) -> Layout
 
 
 def check_heads(query: Layout, key: Layout, value: Layout) -> None:
-    """Of arrays `[..., H, D]`."""
+    """Checks that the head counts and head sizes of arrays `[..., H, D]` agree."""
     *rows, key_heads, head_size = key.shape
     checks.shape(value, *rows, key_heads, "Dv")
     if query.shape[-1] != head_size or query.shape[-2] % key_heads:

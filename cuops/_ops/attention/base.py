@@ -1,4 +1,4 @@
-"""What the attention ops share: their settings, and the way from checked keys to a `Job`."""
+"""What the attention ops share: their settings, and the code that turns checked arguments into a `Job`."""
 
 from __future__ import annotations
 
@@ -25,7 +25,10 @@ class AttentionOp(Op):
 
     _WRITES_AND_RETURNS = True
     _RETURN_LSE_AT: ClassVar[int] = -1
-    """Its place among the arguments, from the end. Saved programs need any that were added later to come after it."""
+    """The index of `return_lse` among the arguments, from the end.
+
+    Arguments that were added later have to come after it, so that saved programs keep loading.
+    """
 
     @property
     def _lse_by_head(self) -> bool:
@@ -34,7 +37,7 @@ class AttentionOp(Op):
 
     @property
     def _empty_lse(self) -> float:
-        """That of a row without keys."""
+        """The LSE of a row that sees no key."""
         return float("inf" if self._flash_version == 2 else "-inf")
 
     def _lse_shape(self, query: Layout) -> tuple[int, ...]:
@@ -53,7 +56,7 @@ class AttentionOp(Op):
     def _results(
         self, query: Layout, value_size: int, sinks: Layout | None, out: Layout | None, return_lse: bool
     ) -> tuple[Layout, Layout | None, tuple[Layout, ...]]:
-        """The result, the LSE with the axes of the query, and the arrays to allocate."""
+        """Returns the result, a view of the LSE with the query's axes, and the arrays to allocate."""
         *tokens, heads, _ = query.shape
         if sinks:
             checks.dtype(sinks, checks.FLOATS)
@@ -68,14 +71,29 @@ class AttentionOp(Op):
         return check_rows(result), lse, tuple(new)
 
 
+def attention_job(
+    problem: Problem, new: tuple[Layout, ...], most_queries: int | None, invariant: bool, portable: bool
+) -> Job:
+    """`new` is the arrays to allocate, and `most_queries` the caller's `max_query_len`."""
+    if most_queries is not None:
+        checks.within("max_query_len", most_queries, 0, 2**63 - 1)
+    return Job(
+        on_host(attention, problem),
+        lambda gpu: plan_attention(gpu, problem, most_queries, invariant, portable),
+        new,
+        main="attend",
+        alternatives=lambda gpu: plan_every_shape(gpu, problem, invariant, portable),
+    )
+
+
 def by_sequence(array: Layout, query: Layout, batch: Batch) -> Layout:
-    """An array with the query's token axes, as one with an axis of sequences and one of tokens."""
+    """Gives an array that has the query's token axes one axis of sequences and one of tokens."""
     return array if query.ndim == 4 else array.broadcast(int(bool(batch.table) and not batch.query_offsets))
 
 
 @dataclass(frozen=True, kw_only=True)
 class AttentionBase(AttentionOp):
-    """Of the ops over separate keys and values."""
+    """The base of the ops over separate keys and values."""
 
     scale: float | None = None
     causal: bool = True
@@ -119,17 +137,11 @@ class AttentionBase(AttentionOp):
         most_queries: int | None = None,
         **extras: Any,
     ) -> Job:
-        """`key` and `value` are as a `Problem` has them, and the rest as the caller gave them."""
+        """`key` and `value` already have a `Problem`'s axes. The other arrays are as the caller gave them."""
         query = check_rows(query)
         result, lse, new = self._results(query, value.shape[3], sinks, out, return_lse)
         arrays = {"query": query, "out": result, "lse": lse, "tree": extras.pop("tree", None)}
         extras |= {name: by_sequence(array, query, batch) for name, array in arrays.items() if array}
         scoring = self._scoring(query.shape[-1])
         problem = Problem(batch, scoring, key=key, value=value, sinks=sinks, empty_lse=self._empty_lse, **extras)
-        return Job(
-            on_host(attention, problem),
-            lambda gpu: plan_attention(gpu, problem, most_queries, self.batch_invariant, self.portable),
-            new,
-            main="attend",
-            alternatives=lambda gpu: plan_every_shape(gpu, problem, self.batch_invariant, self.portable),
-        )
+        return attention_job(problem, new, most_queries, self.batch_invariant, self.portable)

@@ -29,7 +29,7 @@ def checked_seed(seed: Layout | int | None, chance: float) -> Layout | int:
 
 
 def dropout_fields(chance: float, seed: Layout | int) -> Fields:
-    """A `Dropout`."""
+    """The fields of the `Dropout` struct."""
     array, number = (seed, 0) if isinstance(seed, Layout) else (Layout.null("int64"), seed)
     return {"seed_array": array, "seed": number, "chance": chance, "gain": 1 / (1 - chance)}
 
@@ -40,7 +40,7 @@ def _mix(a: Words, b: Words | int) -> Words:
 
 
 def gains(chance: float, seed: Any, sequence: int, heads: int, queries: Words, keys: Words) -> NDArray[np.float64]:
-    """`[head, query, key]`: 0 for a probability that is dropped, and else what it is multiplied by."""
+    """Returns each probability's factor, `[head, query, key]`: 0 if it is dropped, and otherwise 1 / (1 - chance)."""
     seed, keys = np.asarray(seed, np.int64).view(np.uint64), keys.astype(np.uint64)
     all_heads = np.arange(heads, dtype=np.uint64)[:, None, None]
     of_query, of_key, _, _ = philox(seed & _WORD, seed >> 32, np.full(1, sequence, np.uint64), all_heads)

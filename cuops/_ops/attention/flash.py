@@ -1,4 +1,4 @@
-"""FlashAttention's inputs where they differ from those of the ops, for `cuops.compat`."""
+"""Handles the inputs in which FlashAttention differs from the ops, for `cuops.compat`."""
 
 from __future__ import annotations
 
@@ -24,7 +24,7 @@ def refuse_unsupported(*arrays: Layout, most_elements: int = MAX_HEAD_SIZE, may_
 
 
 def scale_from_descale(name: str, descale: Layout | float | None, cache: Layout) -> Layout | float | None:
-    """A descale is `[B, Hk]`, and counts only for an FP8 cache."""
+    """Converts a descale `[B, Hk]` to the op's scale. It is ignored unless the cache is FP8."""
     if cache.itemsize != 1:
         return None
     if not isinstance(descale, Layout) or descale.ndim != 2:

@@ -1,4 +1,4 @@
-"""A FlashMask as the kernels take it, and the launches that sum it up. The counterpart of flashmask.cuh."""
+"""The kernels' arguments for a FlashMask, and the launches that summarise it. The host's side of flashmask.cuh."""
 
 from __future__ import annotations
 
@@ -9,7 +9,7 @@ from cuops._runtime.plan import Constants, Gpu, Plan, ceil_div, plan_launch
 
 _THREADS, _SUMMARY_INTS = 128, 8
 _MOST_AT_TOP = 128
-"""Summaries. Looking through so many takes a work tile less time than the launch for another level would."""
+"""The most summaries in the top level. Scanning this many is faster than launching a kernel for another level."""
 
 
 def flashmask_parts(gpu: Gpu, problem: Problem, tile_keys: int) -> tuple[Constants, Fields, tuple[Plan, ...]]:
@@ -49,6 +49,6 @@ def flashmask_parts(gpu: Gpu, problem: Problem, tile_keys: int) -> tuple[Constan
 
 
 def _shared_where_single(array: Layout) -> Layout:
-    """With a stride of 0 for one sequence or one head."""
+    """Gives the axis of sequences or of heads a stride of 0 if it has one entry, so that all share that entry."""
     strides = [0 if length == 1 else stride for length, stride in zip(array.shape[:2], array.strides, strict=False)]
     return array.view(array.shape, (*strides, *array.strides[2:]))

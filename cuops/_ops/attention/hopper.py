@@ -11,11 +11,11 @@ from cuops._runtime.fields import Fields, TensorMap
 from cuops._runtime.plan import Constants
 
 _LEAST_BOX = 8
-"""Keys. A copy of the TMA has to lie in one page, and to start a group of 8 rows in shared memory."""
+"""The fewest keys of a TMA copy, which has to lie in one page and to start a group of 8 rows in shared memory."""
 
 
 def mappable(array: Layout) -> Layout | None:
-    """As a tensor map takes it: not empty, and with positive strides, also on axes of one entry."""
+    """Returns the array with positive strides on all axes, as a tensor map needs, or None if it cannot have a map."""
     strides = [stride if length > 1 else 8 for length, stride in zip(array.shape, array.strides, strict=True)][:-1]
     fits = array.itemsize == 2 and array.size and all(0 < stride < 2**39 for stride in strides)
     return array.view(array.shape, (*strides, 1)) if fits else None
@@ -26,7 +26,7 @@ def _mapped_query(problem: Problem) -> Layout | None:
 
 
 def on_hopper(problem: Problem, sizes: Sizes) -> Sizes:
-    """With what that loop can do for the problem."""
+    """Returns `sizes` with `wgmma` and `by_tma` set, as far as the Hopper loop supports the problem."""
     # FP8 is widened in the producer's registers. Wider heads overflow those, and take twice the portable loop's time.
     is_narrow = max(sizes.head_size, sizes.value_size) <= (128 if sizes.has_fp8 else 256)
     if not (is_narrow and problem.group <= 128 and _mapped_query(problem)):
@@ -53,9 +53,9 @@ def hopper_parts(problem: Problem, sizes: Sizes, shape: Shape) -> tuple[Constant
 
 
 def _producer_registers(sizes: Sizes, shape: Shape) -> int:
-    """What the consumers can spare."""
+    """The registers of a producer thread, which are those that the consumers can spare."""
     if shape.rows > 128:
-        return 32  # which leaves three of them 160
+        return 32  # which leaves 160 for each of three consumers
     if sizes.width > 128:
         return 40 if sizes.by_tma else 56  # their output alone takes up to 128
     # Threads that copy hold addresses, and for FP8 the tiles too. The consumers keep at least 200.

@@ -1,4 +1,4 @@
-"""A main loop on one problem, as the planner sees it. kernels_cu/attention/scheduler.cuh explains the terms."""
+"""Describes a main loop for one problem to the planner. kernels_cu/attention/scheduler.cuh explains the terms."""
 
 from __future__ import annotations
 
@@ -12,17 +12,18 @@ from cuops._runtime.plan import MAX_INT, Constants, Plan, ceil_div
 
 
 class Costs(NamedTuple):
-    """What decides where keys are cut, and in which order they are taken."""
+    """The estimates that decide where keys are cut, and in which order they are taken."""
 
     short_keys: int
-    """Work tiles with no more gain less from a cut than the kernel that joins them costs."""
+    """For work tiles with at most this many keys, a cut saves less time than the kernel that joins the splits takes."""
     least_keys: int
-    """Of a KV split."""
+    """The fewest keys of a KV split."""
     join_steps: int
-    """What a team saves by joining its partials on the chip."""
+    """The time, in steps, that a team saves by joining its partials in shared memory."""
     saturating_percent: int = 200
-    """The workers that keep memory busy, in percent of the multiprocessors."""
+    """The number of workers that saturate memory, as a percentage of the multiprocessors."""
     start_steps: int = 0
+    """scheduler.cuh explains this field and the next three, under their names in capitals."""
     partial_steps: int = 0
     partial_rate: int = 0
     cached_keys: int = MAX_INT
@@ -32,15 +33,16 @@ class Loop(NamedTuple):
     problem: Problem
     shape: Shape
     rows: int
-    """Of a work tile, which may leave some of the shape's unused."""
+    """The rows of a work tile, which may be fewer than the shape has."""
     slice: int
+    """The columns of the result that one worker computes."""
     shared_bytes: int
     costs: Costs
     constants: Constants
     fields: Fields
-    """Those after the `Problem` struct."""
+    """The fields of the kernel's `Params` that follow those of its base struct, `Problem`."""
     before: tuple[Plan, ...] = ()
-    """The launches that it needs first."""
+    """The launches that have to run before the loop."""
 
     @property
     def head_slices(self) -> int:
@@ -48,7 +50,7 @@ class Loop(NamedTuple):
 
     @property
     def tiles(self) -> int:
-        """The most work tiles of one head."""
+        """The most work tiles that one head slice can have, whatever the lengths are."""
         batch, rows = self.problem.batch, self.problem.group * self.problem.batch.queries
         if batch.query_offsets:
             return (rows + (self.rows - 1) * batch.entries) // self.rows

@@ -1,4 +1,4 @@
-"""MaskedAttention."""
+"""The `MaskedAttention` op, and the op behind its backward pass."""
 
 from __future__ import annotations
 
@@ -21,7 +21,7 @@ from cuops._ops.attention.problem import Batch
 
 
 def _example_mask(tokens: int) -> NDArray[np.int32]:
-    """Causal documents."""
+    """A mask of causal documents of 200 tokens each."""
     key = np.arange(tokens, dtype=np.int32)
     return np.stack([key // 200 * 200 + 200, key], 1)[None, None]
 
@@ -123,7 +123,7 @@ class MaskedAttention(WithGradient):
 
 @dataclass(frozen=True, kw_only=True)
 class MaskedAttentionBackward(AttentionBackwardBase):
-    """Behind `MaskedAttention.backward`."""
+    """The op behind `MaskedAttention.backward`."""
 
     _ARGUMENTS = backward_arguments(index("startend_row_indices"))
 

@@ -1,4 +1,4 @@
-"""Attention."""
+"""The `Attention` op, over packed or batched sequences, and the op behind its backward pass."""
 
 from __future__ import annotations
 
@@ -73,7 +73,10 @@ class Packed(Differentiable):
         return super()._scoring(head_size)._replace(dropout=self.dropout)
 
     def _checked(self, query: Layout, key: Layout, value: Layout, *rest: Any) -> tuple[Batch, Layout, Layout, Any]:
-        """From the offsets, the slopes and the seed too. At the end come those two as fields of a `Problem`."""
+        """Checks the arrays, and `rest`: both offsets, the slopes and the seed.
+
+        Returns the batch, the keys, the values, and the `Problem`'s fields for the slopes and the seed.
+        """
         cu_q, cu_k, slopes, seed = rest
         if self._flash_version:
             refuse_unsupported(query, key, value)
@@ -90,13 +93,15 @@ class Attention(Packed, WithGradient):
 
     Args:
         causal: A query sees the keys j <= p. It has no default, since encoders and decoders need different ones.
-        scale: Of the scores. By default, the head size to the power of -1/2.
+        scale: The factor of the scores. By default, it is the head size to the power of -1/2.
         window: W limits a query to the keys with |p - j| < W, and (left, right) to p - left <= j <= p + right, where
             -1 is no limit.
         softcap: c turns each score s into `c * tanh(s / c)`.
-        batch_invariant: A sequence's bits do not depend on the other sequences. Long, few sequences get slower.
-        portable: Runs the kernel that every other GPU gets on Hopper too.
-        deterministic: `backward` gives the same bits on every run. Without it, blocks add in any order, and sooner.
+        batch_invariant: Makes a sequence's result bitwise independent of the other sequences. This slows a batch of a
+            few long sequences.
+        portable: Runs the portable kernel, which all other GPUs use, on Hopper too.
+        deterministic: Makes `backward` give the same bits on every run. If False, blocks add their parts in any order,
+            which is faster.
         dropout: The chance that a probability becomes 0, after the softmax. The rest are divided by 1 - dropout.
 
     Example:
@@ -131,11 +136,11 @@ class Attention(Packed, WithGradient):
             query: `[T, H, D]`, or without offsets `[B, S, H, D]`. float16 or bfloat16; on the host, any float.
             key: `[Tk, Hk, D]` or `[B, Sk, Hk, D]`, where H is a multiple of Hk.
             value: Like key, with a head size Dv of its own. Head sizes are multiples of 8 up to 512.
-            cu_seqlens_q: `[B + 1]`, from 0: where each sequence's queries start. Rows past the last are padding.
+            cu_seqlens_q: `[B + 1]`, from 0: where each sequence's queries start. Rows past the last offset are padding.
             cu_seqlens_k: The same for keys, by default `cu_seqlens_q`.
             sinks: `[H]`, one more logit for each head, whose value is zero.
             alibi_slopes: float32 `[H]` or `[B, H]`. A score gets `-slope * abs(p - j)` added, after the softcap.
-            seed: For dropout, which needs one: an int, or an int64 array of one element. It decides the mask.
+            seed: An int, or an int64 array of one element. Dropout needs it, and derives its mask from it.
             out: The array to fill and return.
             return_lse: Also returns each row's log-sum-exp, to base e.
         """
@@ -159,7 +164,8 @@ class Attention(Packed, WithGradient):
     ) -> tuple[Array, ...]:
         """Returns the gradients of query, key and value, and with sinks of those too, each like its array.
 
-        Padding rows, queries that see no key and keys that no query sees get 0. The other arguments are the call's.
+        Padding rows, queries that see no key and keys that no query sees get 0. Arguments that are not listed here
+        are those of the forward call.
 
         Args:
             d_out: The gradient of `out`, with any strides.
@@ -207,7 +213,7 @@ class Attention(Packed, WithGradient):
 
 @dataclass(frozen=True, kw_only=True)
 class AttentionBackward(Packed, AttentionBackwardBase):
-    """Behind `Attention.backward`. FlashAttention's callers bring `dq`, `dk` and `dv`, and have no sinks."""
+    """The op behind `Attention.backward`. FlashAttention's callers pass `dq`, `dk` and `dv`, and have no sinks."""
 
     _ARGUMENTS = (
         *(*backward_arguments(*OFFSETS), SLOPES, SEED),

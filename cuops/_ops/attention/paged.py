@@ -1,4 +1,4 @@
-"""PagedAttention."""
+"""The `PagedAttention` op, over a paged KV cache."""
 
 from __future__ import annotations
 
@@ -11,10 +11,10 @@ import numpy as np
 from cuops._arrays import Array, Layout
 from cuops._core import Example, Inputs, Job, index, number, read
 from cuops._ops import checks
-from cuops._ops.attention.arguments import check_heads, check_rows, checked_slopes
+from cuops._ops.attention.arguments import check_heads, check_rows, checked_page_size, checked_slopes
 from cuops._ops.attention.base import RESULT_ARGUMENTS, SLOPES, AttentionBase
 from cuops._ops.attention.flash import refuse_unsupported, scale_from_descale
-from cuops._ops.attention.problem import LIMIT, Batch
+from cuops._ops.attention.problem import Batch
 from cuops._ops.cache.caches import check_scale
 from cuops._ops.fp8.formats import FP8, FP8_DTYPES
 
@@ -72,7 +72,9 @@ class PagedAttention(AttentionBase):
         out: Array | None = None,
         return_lse: bool = False,
     ) -> Any:
-        """Returns `[T, H, Dv]`, or with `return_lse`, that and float32 `[T, H]`. The last three are as for `Attention`.
+        """Returns `[T, H, Dv]`, or with `return_lse`, that and float32 `[T, H]`.
+
+        `sinks`, `alibi_slopes`, `out` and `return_lse` are as for `Attention`.
 
         Args:
             query: `[T, H, D]`.
@@ -86,8 +88,8 @@ class PagedAttention(AttentionBase):
             tree_mask: `[T, M]`, bool or uint8. For a sequence of at most M queries, it replaces the causal rule among
                 the last keys: query i sees key nk - nq + j where entry j of its row is set. A window counts depth in
                 the tree.
-            max_query_len: The most queries that a sequence is expected to have. It helps to choose kernels, and is no
-                limit.
+            max_query_len: The most queries that a sequence is expected to have. It only helps to choose kernels, so
+                a sequence may have more.
         """
         keys = (key_cache, value_cache, block_table, seq_lens, cu_seqlens_q, k_scale, v_scale)
         return self._attend(query, *keys, tree_mask, max_query_len, sinks, out, return_lse, alibi_slopes)
@@ -119,12 +121,9 @@ class PagedAttention(AttentionBase):
             checks.shape(cache, "pages", "page_size", "Hk", "D")
         key, value = check_rows(key_cache), check_rows(value_cache)
         check_heads(query, key, value)
-        checks.token_count(key, key.shape[0])
-        page_size = checks.within("the page size of key_cache", key.shape[1], 1, LIMIT)
+        page_size = checked_page_size(key)
         batch = Batch.paged(table, lengths, offsets, page_size, query.shape[0])
         batch = batch.with_any_start() if self._flash_version else batch
-        if most_queries is not None:
-            checks.within("max_query_len", most_queries, 0, 2**63 - 1)
         if tree:
             if not self.causal:
                 raise ValueError("tree_mask is given, but needs an op that is causal")

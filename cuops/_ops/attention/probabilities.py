@@ -27,7 +27,10 @@ _THREADS, _ROUNDING = 256, 128
 
 @dataclass(frozen=True, kw_only=True)
 class SignedProbabilities(Packed):
-    """From the LSE of a call: `[B, H, queries, keys]`, negative where dropped. The last two are rounded up to 128."""
+    """Computes the probabilities `[B, H, queries, keys]` from a call's LSE.
+
+    Those that dropout drops are negative. The last two axes are rounded up to a multiple of 128.
+    """
 
     _ARGUMENTS = (
         *(read("query"), read("key"), read("lse"), *OFFSETS, SLOPES, SEED),

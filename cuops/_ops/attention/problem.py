@@ -13,7 +13,7 @@ from cuops._runtime.fields import Fields, Int
 from cuops._runtime.plan import Constants
 
 LIMIT = 2**30
-"""Of lengths, and so of windows that limit anything. Sums of two fit an int."""
+"""The greatest length, and so also the window size that means no limit. The sum of two lengths fits an int32."""
 
 _SORTED = "offsets need to start at 0, never decrease, and stay within the rows of"
 BAD_QUERY_OFFSET = IndexRule("cu_seqlens_q", "entry", f"{_SORTED} the queries")
@@ -25,15 +25,15 @@ BAD_PAGE = IndexRule("block_table", "element", "a page that a query needs has to
 
 
 class Batch(NamedTuple):
-    """The sequences of a call. Any of its arrays is a `Layout`, or for the reference a NumPy array."""
+    """The sequences of a call. Its arrays are `Layout`s, or NumPy arrays when the reference runs."""
 
     sequences: int
     entries: int
     """The length of the queries' first axis. Without offsets, entries past `sequences` are padding."""
     queries: int
-    """The length of their second axis: each sequence's queries, or with offsets, all of them."""
+    """The length of the queries' second axis: the queries of each sequence, or with offsets, those of all sequences."""
     keys: int
-    """The same for keys. With pages, the most that a row of the table holds."""
+    """The length of the keys' second axis. With pages, the most keys that a row of the block table holds."""
     query_offsets: Any = None
     key_offsets: Any = None
     lengths: Any = None
@@ -42,9 +42,9 @@ class Batch(NamedTuple):
     added: int = 0
     """The keys that each sequence has beyond its entry of `lengths`."""
     left_pads: Any = None
-    """The entries at the start of each sequence that count for its length, but are no keys."""
+    """The left padding of each sequence: leading positions that count towards its length, but are not keys."""
     extra_keys: int | None = None
-    """With a second list of keys, the most that it gives a sequence."""
+    """The most keys that a second key list adds to a sequence, or None without such a list."""
     extra_lengths: Any = None
     any_start: bool = False
     bad_key_offset: IndexRule = BAD_KEY_OFFSET
@@ -68,7 +68,7 @@ class Batch(NamedTuple):
         return Batch(sequences, sequences + 1, tokens, keys, offsets, None, lengths, table, page_size)
 
     def with_any_start(self) -> Batch:
-        """Offsets may then start above 0, as in FlashAttention. The rows before are one more entry of padding."""
+        """Lets offsets start above 0, as in FlashAttention. The rows before the first are one more entry of padding."""
         return self._replace(entries=self.entries + 1, any_start=True) if self.query_offsets else self
 
     @property
@@ -77,12 +77,12 @@ class Batch(NamedTuple):
 
     @property
     def has_one_query_each(self) -> bool:
-        """In every call of this kind, and not just by its sizes."""
+        """Whether each sequence has one query in every call of this kind, and not only at this call's sizes."""
         return bool(self.table) and not self.query_offsets and self.queries == 1
 
     @property
     def may_have_long_past(self) -> bool:
-        """Whether a sequence of few queries may have many keys. In a packed prefill, it has few of those too."""
+        """Whether a sequence with few queries may have many keys. In a packed prefill, it has few keys as well."""
         return bool(self.lengths or self.left_pads or (self.key_offsets and self.keys > 2 * self.queries))
 
     def constants(self) -> Constants:
@@ -103,7 +103,7 @@ class Batch(NamedTuple):
         }
 
     def fields(self) -> Fields:
-        """The `Batch` struct."""
+        """The fields of the `Batch` struct."""
 
         def offsets(array: Layout | None, limit: int, rule: IndexRule) -> Fields:
             return {"values": (array or Layout.null("int32")).elements(), "limit": limit, "bad_offset": rule}
@@ -126,7 +126,7 @@ class Batch(NamedTuple):
         }
 
     def table_fields(self, pages: int) -> Fields:
-        """The `PageTable` struct, for a cache of so many pages."""
+        """The fields of the `PageTable` struct, for a cache of `pages` pages."""
         table = self.table or Layout.null("int32", 2)
         return {
             "entries": table.elements(),
@@ -137,7 +137,7 @@ class Batch(NamedTuple):
 
 
 class Scoring(NamedTuple):
-    """What an op fixes about scores: their scale, their cap, and how far before and after a query they count."""
+    """An op's settings for scores: their scale, their cap, and how many keys before and after a query it sees."""
 
     scale: float
     softcap: float | None
@@ -149,24 +149,27 @@ class Scoring(NamedTuple):
 
 
 class KeyList(NamedTuple):
-    """Keys that each query names for itself."""
+    """The keys of sparse attention, in which each query has its own list of slots."""
 
     cache: Any
     """A `LatentCache`."""
     slots: Any
     """`[sequence, query, entry]`."""
     bad_slot: IndexRule | None
-    """None if a slot past the cache is just no key."""
+    """None if a slot past the end of the cache is skipped, and not reported."""
 
 
 class Problem(NamedTuple):
-    """Arrays of rows have the axes `[sequence, token, head]`. Packed ones have one entry, of stride 0."""
+    """An attention call.
+
+    Its arrays of rows are `[sequence, token, head]`. If packed, they have one sequence, of stride 0.
+    """
 
     batch: Batch
     scoring: Scoring
     query: Any
     key: Any
-    """With pages, `[page, slot, head]`. A `LatentCache` is the values too, and `value` is then None."""
+    """With pages, it is `[page, slot, head]`. A `LatentCache` holds the values too, and `value` is then None."""
     value: Any
     out: Any
     lse: Any = None
@@ -181,24 +184,24 @@ class Problem(NamedTuple):
     empty_lse: float = float("-inf")
     sink_in_lse: bool = True
     max_logits: Any = None
-    """Like `lse`."""
+    """Receives each row's largest logit. It has the axes of `lse`."""
     rotary_query: Any = None
-    """The rest of each query, if that comes as a pair."""
+    """The rotary part of each query, if queries come as a pair of arrays."""
     listed: KeyList | None = None
     extra: KeyList | None = None
     head_groups: int = 1
-    """Into how many key heads a plan has cut the one of a latent cache."""
+    """The number of groups into which a plan has cut the heads of latent attention. Each acts as a key head."""
     slopes: Any = None
-    """ALiBi's, `[sequence, head]`."""
+    """ALiBi's slopes, `[sequence, head]`."""
     seed: Any = 0
-    """Dropout's: a number, or an array of one."""
+    """Dropout's seed: a number, or an array of one element."""
 
     def scoring_constants(self) -> Constants:
         scoring = self.scoring
         return {"SOFTCAP": scoring.softcap is not None, "ALIBI": bool(self.slopes), "DROPOUT": bool(scoring.dropout)}
 
     def scoring_fields(self) -> Fields:
-        """The `Scoring` struct."""
+        """The fields of the `Scoring` struct."""
         return {
             "scale": self.scoring.scale,
             "cap": self.scoring.softcap or 0.0,
@@ -208,7 +211,10 @@ class Problem(NamedTuple):
 
     @property
     def key_heads(self) -> int:
-        """As the kernels count them: heads with masks of their own share no rows, and so no key head."""
+        """The key heads as the kernels count them.
+
+        Heads with different masks cannot share a work tile, so each counts as a key head.
+        """
         return operator.index(max(self.key.shape[2], self.flashmask.shape[1] if self.flashmask else self.head_groups))
 
     @property
@@ -228,14 +234,17 @@ class Problem(NamedTuple):
 
 
 class Gradients(NamedTuple):
-    """Of a `Problem`'s arrays, with their axes. A backward pass reads the first two, and writes the others."""
+    """The gradients of a `Problem`'s arrays, with the same axes.
+
+    The backward pass reads those of `out` and `lse`, and writes the others.
+    """
 
     out: Any
-    """With any strides."""
+    """It may have any strides."""
     lse: Any
     query: Any
     key: Any
     value: Any
     sinks: Any
     delta: Any = None
-    """Like `lse`, for a caller who wants that too."""
+    """Receives the backward pass's `delta`, with the axes of `lse`, if the caller wants it."""

@@ -1,4 +1,4 @@
-"""Attention a block of queries and keys at a time."""
+"""The NumPy path of attention, which takes one block of queries and keys at a time."""
 
 from __future__ import annotations
 
@@ -17,7 +17,7 @@ from cuops._ops.offsets import checked_offsets
 from cuops._ops.pieces import PIECE, pieces
 
 _KEYS = 256
-"""Of a block."""
+"""The keys of a block."""
 
 
 class Extent(NamedTuple):
@@ -25,7 +25,7 @@ class Extent(NamedTuple):
 
     number: int
     entry: int
-    """On the first axis of the queries."""
+    """The index on the first axis of the queries."""
     first_query: int
     queries: int
     first_key: int
@@ -33,19 +33,19 @@ class Extent(NamedTuple):
 
 
 class Block(NamedTuple):
-    """Some keys, for some queries. The arrays broadcast to `[key head, head of its group, query, key]`."""
+    """A block of keys for a block of queries. The arrays broadcast to `[key head, head of its group, query, key]`."""
 
     place: Any
     """Indices into the keys."""
     visible: Any = True
     bias: Any = 0
-    """ALiBi's."""
+    """ALiBi's bias."""
     gain: Any = 1
-    """Dropout's."""
+    """Dropout's factors."""
 
 
 def extents_of(batch: Batch) -> tuple[NDArray[np.int64], ...]:
-    """The first query, the queries, the first key and the keys of each sequence, once checked."""
+    """Checks the indices, and returns each sequence's first query, query count, first key and key count."""
 
     def extent(offsets: NDArray[Any] | None, size: int, rule: Any) -> tuple[NDArray[np.int64], NDArray[np.int64]]:
         if offsets is None:
@@ -67,7 +67,7 @@ def extents_of(batch: Batch) -> tuple[NDArray[np.int64], ...]:
 
 
 def check_pages(batch: Batch, first: NDArray[np.int64], end: NDArray[np.int64], pages: int) -> None:
-    """Those with each sequence's keys [first, end)."""
+    """Checks the table's entries for the pages that hold each sequence's keys [first, end)."""
     starts = np.arange(batch.table.shape[1]) * batch.page_size
     for (rows,) in pieces([batch.sequences], len(starts)):
         table, low, high = batch.table[rows], first[rows, None], end[rows, None]
@@ -104,7 +104,7 @@ def query_blocks(problem: Problem, sequence: Extent) -> Iterator[tuple[int, int]
 
 
 def _lists(problem: Problem) -> Iterator[tuple[KeyList, NDArray[Any]]]:
-    """Each with its length for each sequence."""
+    """Yields each key list with its length for each sequence."""
     for listed, lengths in ((problem.listed, problem.batch.lengths), (problem.extra, problem.batch.extra_lengths)):
         if listed:
             yield listed, np.broadcast_to(listed.slots.shape[2], len(listed.slots)) if lengths is None else lengths
@@ -201,7 +201,7 @@ def _with_options(block: Block, problem: Problem, sequence: Extent, query: NDArr
 
 
 def real_type(problem: Problem) -> type[np.floating[Any]]:
-    """The one to compute in."""
+    """The dtype to compute in."""
     return np.float64 if problem.query.dtype == np.float64 else np.float32
 
 
@@ -218,7 +218,7 @@ def _hidden(problem: Problem, entry: int, first: Any, last: Any, key: NDArray[An
 
 
 def _attend(problem: Problem, sequence: Extent, top: int, bottom: int) -> None:
-    """Queries [top, bottom) of a sequence. Arrays are `[key head, head of its group, query, ...]` here."""
+    """Computes the queries [top, bottom) of a sequence. Arrays are `[key head, head of its group, query, ...]` here."""
     real = real_type(problem)
     rows = sequence.entry, slice(sequence.first_query + top, sequence.first_query + bottom)
     key_heads = problem.key.shape[2]

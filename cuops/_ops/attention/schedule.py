@@ -1,4 +1,4 @@
-"""The launches that take loops through a problem. kernels_cu/attention/scheduler.cuh explains the terms."""
+"""Builds the launches of an attention call. kernels_cu/attention/scheduler.cuh explains the terms."""
 
 from __future__ import annotations
 
@@ -24,7 +24,7 @@ class Thin(NamedTuple):
     most_queries: int = LIMIT
     short_keys: int = 0
     most_short_queries: int = LIMIT
-    """For a sequence of at most `short_keys`."""
+    """The limit that replaces `most_queries` for a sequence of at most `short_keys` keys."""
 
 
 class OnePass(NamedTuple):
@@ -37,7 +37,7 @@ class OnePass(NamedTuple):
 
 
 def most_cuts(loop: Loop) -> int:
-    """Of each head, as far as there is scratch memory for two partials at each."""
+    """The most cuts per head slice for which scratch memory can hold two partials each."""
     return _PARTIAL_BYTES // (2 * loop.head_slices * loop.rows * (loop.slice + 1) * 4)
 
 
@@ -46,13 +46,13 @@ def in_one_pass(gpu: Gpu, loop: Loop, workers: int, one_pass: OnePass) -> list[P
 
 
 def in_teams(gpu: Gpu, loop: Loop, blocks: int) -> list[Plan]:
-    """A team of so many blocks for each work tile."""
+    """The launches of a call in which each work tile gets a team of `blocks` blocks."""
     members = blocks * loop.shape.workers
     return in_one_pass(gpu, loop, loop.tiles * loop.head_slices * members, OnePass(members=members))
 
 
 def by_work_lists(gpu: Gpu, loops: Sequence[tuple[Loop, int, int]], thin: Thin) -> list[Plan]:
-    """One loop or two, each with its workers and the most cuts for each head."""
+    """The launches of a call with work lists. Each of the one or two `loops` has its workers and its most cuts."""
     problem, sizes = loops[0][0].problem, [_ENTRY_INTS * (1 + 2 * cuts + loop.tiles) for loop, _, cuts in loops]
     memory = Layout.new("work lists", "int32", (sum(sizes),))
     lists: list[Fields] = []
@@ -126,7 +126,8 @@ def _main(gpu: Gpu, loop: Loop, work_list: Fields, workers: int, cuts: int, one_
         "BLOCKS": shape.blocks,
         "SHARED_BYTES": loop.shared_bytes,
     }
-    # Blocks that start early would crowd onto some multiprocessors, unless each has room for just its part.
+    # Blocks that start early under PDL would crowd onto a few multiprocessors. So each block asks for enough shared
+    # memory that only `each` of them fit on one.
     cluster = max(one_pass.members // shape.workers, 1)
     each = 1 if blocks <= cluster * clusters_at_once(gpu, cluster) else shape.blocks
     attend = plan_launch(
@@ -145,8 +146,8 @@ def _main(gpu: Gpu, loop: Loop, work_list: Fields, workers: int, cuts: int, one_
     )
     if not cuts:
         return [attend]
-    # As many warps as give a lane 8 elements of a partial, but no more than have registers beside the main loop's, or
-    # else, since they then start after it, than a multiprocessor holds.
+    # A cut gets enough warps that a lane has 8 elements of a partial. They are limited to the warps whose registers fit
+    # beside the main loop's. If none fit, they start after that loop, and the limit is what a multiprocessor holds.
     room = 32 if shape.on_wgmma or (each > 1 and not shape.is_thin) else 16
     cut_warps = max(
         min(ceil_div(loop.rows * loop.slice, 256), room * gpu.multiprocessors // (cuts * loop.head_slices)), 1
@@ -177,7 +178,7 @@ def _tree_depths(problem: Problem) -> Layout:
 
 
 def mask_fields(problem: Problem) -> Fields:
-    """A `Batch` and a `Mask`."""
+    """The fields of the `Batch` and `Mask` structs."""
     scoring, tree = problem.scoring, problem.tree or Layout.null("uint8", 3)
     sides = {"left": scoring.left, "right": scoring.right, "tree_right": scoring.tree_right}
     mask = {**ints({**sides, "tree_width": min(tree.shape[2], LIMIT)}), "tree": tree.elements()}
@@ -187,18 +188,14 @@ def mask_fields(problem: Problem) -> Fields:
 def _depths(gpu: Gpu, problem: Problem) -> list[Plan]:
     if not (depths := _tree_depths(problem)).name:
         return []
-    constants, fields, count = (
-        mask_constants(problem),
-        mask_fields(problem),
-        ceil_div(32 * depths.size, _DEPTH_THREADS),
-    )
+    count = ceil_div(32 * depths.size, _DEPTH_THREADS)
     return [
         plan_launch(
             gpu,
             "attention/tree_depths.cu",
             "tree_depths",
-            constants,
-            fields,
+            mask_constants(problem),
+            mask_fields(problem),
             thread_blocks=count,
             threads=_DEPTH_THREADS,
             scratch=(depths,),

@@ -18,14 +18,14 @@ class Sizes(NamedTuple):
     key_itemsize: int
     value_itemsize: int
     one_query: bool
-    """Whether each sequence has one, in every call of this kind."""
+    """Whether each sequence has one query, in every call of this kind."""
     wgmma: bool
     """Whether a loop on wgmma can take the problem."""
     by_tma: bool = False
     latent: bool = False
     listed: bool = False
     masked: bool = False
-    """By a FlashMask."""
+    """Whether the call has a FlashMask."""
 
     @property
     def has_fp8(self) -> bool:
@@ -33,38 +33,41 @@ class Sizes(NamedTuple):
 
     @property
     def depth(self) -> int:
-        """The head size as mma sees it."""
+        """The head size, padded to the multiple that the mma loop works in."""
         return 32 * ceil_div(self.head_size, 32)
 
     @property
     def slice(self) -> int:
-        """On mma, more than 256 columns do not fit the registers. Two workers then take half, and repeat the scores."""
+        """The result's columns per worker on mma.
+
+        More than 256 do not fit in registers, so two workers then take half each, and both compute the scores.
+        """
         step = 32 // self.value_itemsize
         return step * ceil_div(self.value_size, step * ceil_div(self.value_size, 256))
 
     @property
     def row_bytes(self) -> int:
-        """Of a key and its value in the portable loop's shared memory."""
+        """The bytes of a key and its value in the portable loop's shared memory."""
         return 128 * (ceil_div(self.depth * self.key_itemsize, 128) + ceil_div(self.slice * self.value_itemsize, 128))
 
     @property
     def width(self) -> int:
-        """The value size as wgmma can make it up."""
+        """The value size, padded to a width for which the wgmma loop has instructions."""
         return next(width for width in (32, 64, 80, 96, 128, 192, 256) if width >= self.value_size)
 
 
 class Shape(NamedTuple):
     file: Literal["portable/attend.cu", "hopper/attend.cu", "latent/portable.cu", "latent/wide.cu"]
     rows: int
-    """Of a work tile."""
+    """The rows of a work tile."""
     keys: int
-    """Of a step."""
+    """The keys of a step."""
     stages: int
     blocks: int = 1
-    """On a multiprocessor."""
+    """The blocks that run on one multiprocessor."""
     warp_rows: int = 16
     workers: int = 1
-    """In a block."""
+    """The workers in a block."""
     query_stages: int = 1
 
     @property
@@ -97,7 +100,8 @@ class Shape(NamedTuple):
         if self.file == "hopper/attend.cu":
             values, mask = keys * 128 * ceil_div(sizes.width, 64), 1024 * ceil_div(keys, 256) * sizes.masked
             return (self.rows * self.query_stages + keys) * key_bytes + values + mask + barriers
-        # The queries, the probabilities and their softmax; or two halves of the scores.
+        # The wide loop keeps its queries, probabilities and softmax state here, and the portable one two halves of the
+        # scores.
         exchange = self.rows * (key_bytes + 2 * self.keys + 32) if self.on_wgmma else self.rows * self.keys * 8
         return keys * key_bytes + exchange + barriers
 
@@ -126,7 +130,7 @@ def _latent(rows: int, keys: int, blocks: int, *stages: int) -> list[Shape]:
 
 class Choice(NamedTuple):
     most_rows: int
-    """Of a sequence, for each key head."""
+    """The choice is for sequences with at most this many rows per key head."""
     suits: Callable[[Sizes], bool]
     shapes: list[Shape]
 
@@ -143,14 +147,14 @@ KEY_VALUE_SHAPES = (
     Choice(32, lambda s: s.slice <= 128, _thin(32, 16)),
     Choice(64, lambda s: s.has_fp8 or not s.wgmma, _wide(16, 4, 64, 32)),
     Choice(64, lambda s: s.wgmma and s.width <= 128, _ONE_CONSUMER),
-    # With small heads, the softmax is as long as the products. A third consumer gains 20%, and there is room for it and
-    # for a deeper ring, unless the producer needs the registers to copy with.
+    # With small heads, the softmax takes as long as the products, and a third consumer gains 20%. There is room for it
+    # and for a deeper ring, unless the producer needs the registers because it copies without the TMA.
     Choice(LIMIT, lambda s: s.wgmma and s.by_tma and max(s.head_size, s.width) <= 64, _hopper(192, 128, 4)),
     Choice(LIMIT, lambda s: s.wgmma and s.by_tma and max(s.head_size, s.width) <= 96, _hopper(192, 96, 2)),
     Choice(LIMIT, lambda s: s.wgmma and s.width <= 128, _hopper(128, 128, 2)),
     # A wider output leaves neither registers nor shared memory for 128 keys, and 80 is 5% faster than 64.
     Choice(LIMIT, lambda s: s.wgmma, _hopper(128, 80, 2)),
-    # Two slabs to a warp halve its reads of shared memory, where its output leaves the registers for that.
+    # Two slabs of 16 rows per warp halve the reads of shared memory, if the output leaves enough registers for that.
     Choice(LIMIT, lambda s: s.slice <= 64, _wide(32, 4, 64, 32)),
     # With wider heads, 64 keys spill a few words. Where two blocks fit, that is still 5% faster than 32 keys.
     Choice(LIMIT, lambda s: s.slice <= 128 and not s.has_fp8, _wide(32, 4, 64)[:1]),
@@ -161,7 +165,7 @@ KEY_VALUE_SHAPES = (
 
 _ONE_SLAB = [shape for keys in (32, 16) for blocks in (2, 1) for shape in _latent(16, keys, blocks, 3, 2)]
 LATENT_SHAPES = (
-    # One slab keeps up with device memory, and makes half as many partials.
+    # A single slab of 16 rows keeps up with device memory, and makes half as many partials.
     Choice(16, lambda s: not s.has_fp8 and not s.listed, _latent(16, 32, 1, 5, 4)),
     Choice(16, lambda s: True, _ONE_SLAB),
     Choice(LIMIT, lambda s: s.wgmma, [Shape("latent/wide.cu", 64, 64, 2)]),
@@ -172,7 +176,7 @@ LATENT_SHAPES = (
 
 @functools.cache
 def shapes_for(gpu: Gpu, sizes: Sizes) -> dict[int, Shape]:
-    """By the most rows that it is for, in rising order: the first shape of the table that suits and fits."""
+    """Maps each limit on a sequence's rows, in rising order, to the first shape in the table that suits and fits."""
     found: dict[int, Shape] = {}
     for most_rows, suits, shapes in LATENT_SHAPES if sizes.latent else KEY_VALUE_SHAPES:
         for shape in shapes if most_rows not in found and suits(sizes) else ():

@@ -1,4 +1,4 @@
-"""LatentAppend."""
+"""The `LatentAppend` op, which writes a latent cache."""
 
 from __future__ import annotations
 
@@ -45,7 +45,7 @@ class LatentAppend(Op):
 
     skip_slot: int | None = None
     _kv_cache_dtype: str | None = field(default=None, init=False, repr=False)
-    """vLLM's name of the format, which then has to be the cache's. The bytes are vLLM's."""
+    """vLLM's name for the format. If it is set, the cache has to have that format, and gets the bytes vLLM writes."""
 
     _ARGUMENTS = (
         read("rows"),

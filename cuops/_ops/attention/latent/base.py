@@ -6,14 +6,12 @@ from dataclasses import KW_ONLY, dataclass
 from typing import Any
 
 from cuops._arrays import Layout
-from cuops._core import Job, on_host, read
+from cuops._core import Job, read
 from cuops._ops import checks
 from cuops._ops.attention.arguments import aligned_rows, check_rows
-from cuops._ops.attention.base import AttentionOp
+from cuops._ops.attention.base import AttentionOp, attention_job
 from cuops._ops.attention.latent.cache import MAX_HEAD_SIZE, LatentCache, joined_size
-from cuops._ops.attention.plan import plan_attention, plan_every_shape
 from cuops._ops.attention.problem import LIMIT, Problem, Scoring
-from cuops._ops.attention.reference import attention
 
 QUERY_ARGUMENTS = (read("query"), read("query[1]", optional=True))
 
@@ -37,12 +35,12 @@ class LatentBase(AttentionOp):
         return Scoring(self.scale, None, LIMIT, 0 if causal else LIMIT, LIMIT)
 
     def _queries(self, latent: Layout, rotary: Layout | None) -> tuple[Layout, Layout | None, int]:
-        """The parts of queries `[..., H, D]`, and their D."""
+        """Checks queries `[..., H, D]`, and returns their two parts and their total size D."""
         checks.dtype(latent, checks.FLOATS)
         if (size := joined_size(latent, rotary)) < self.value_size:
             raise checks.wrong_shape(latent, f"rows of at least value_size, {self.value_size} elements")
         checks.within(f"the number of {latent.name}'s rows", latent.size // latent.shape[-1], 0, LIMIT)
-        if rotary is None or size == latent.shape[-1]:  # an empty part is none
+        if rotary is None or size == latent.shape[-1]:  # an empty rotary part counts as absent
             return check_rows(latent, MAX_HEAD_SIZE), None, size
         return check_rows(latent, MAX_HEAD_SIZE), check_rows(rotary, size), size
 
@@ -52,10 +50,4 @@ class LatentBase(AttentionOp):
         return cache if cache.scale_block else cache._replace(first=aligned_rows(cache.first, 8 if cache.codes else 16))
 
     def _job(self, problem: Problem, new: Any, most_queries: int | None = None) -> Job:
-        return Job(
-            on_host(attention, problem),
-            lambda gpu: plan_attention(gpu, problem, most_queries, self.batch_invariant, self.portable),
-            new,
-            main="attend",
-            alternatives=lambda gpu: plan_every_shape(gpu, problem, self.batch_invariant, self.portable),
-        )
+        return attention_job(problem, new, most_queries, self.batch_invariant, self.portable)

@@ -10,8 +10,7 @@ from numpy.typing import NDArray
 
 from cuops._arrays import Array, Layout
 from cuops._ops import checks
-from cuops._ops.attention.arguments import aligned_rows
-from cuops._ops.attention.problem import LIMIT
+from cuops._ops.attention.arguments import aligned_rows, checked_page_size
 from cuops._ops.cache.caches import check_scale
 from cuops._ops.fp8.formats import FP8_DTYPES
 from cuops._ops.fp8.quant_reference import block_quant, decode_fp8, decode_scales
@@ -28,11 +27,15 @@ _TAIL_BYTES = 128
 
 
 class LatentCache(NamedTuple):
-    """The arrays are `[page, row, ...]`: `Layout`s, or for the reference NumPy arrays. With scales, they are bytes."""
+    """A checked cache.
+
+    Its arrays are `[page, row, ...]`, and are `Layout`s, or NumPy arrays when the reference runs. In the formats with
+    block scales, their elements are bytes.
+    """
 
     first: Any
     second: Any
-    """The scales; or the rest of a plain row, if that lies apart; or None."""
+    """The block scales, or the rest of each plain row if that is in a separate array, or None."""
     head_size: int
     codes: int = 0
     """The elements at the start of a row that are FP8."""
@@ -43,17 +46,16 @@ class LatentCache(NamedTuple):
         """`rows` is the query, or what is appended. With `may_lack_tail`, V3.2's rows may end after their scales."""
         checks.dtype(cache, (rows.dtype, *FP8_DTYPES))
         checks.shape(cache, "pages", "page_size", "row")
-        checks.token_count(cache, cache.shape[0])
-        page_size = checks.within(f"the page size of {cache.name}", cache.shape[1], 1, LIMIT)
+        page_size = checked_page_size(cache)
         cache, size = checks.contiguous_rows(cache), cache.shape[2]
         if size == head_size:
             return LatentCache(cache, None, head_size, head_size * (cache.itemsize == 1))
         lacks_tail = may_lack_tail and (size, head_size) == (V32_BYTES - _TAIL_BYTES, 512)
         if cache.itemsize > 1 or not (lacks_tail or (size, head_size) in _SCALED_FORMATS):
             raise ValueError(
-                f"{cache.name} has rows of {size} {cache.dtype}, which is no format for the {head_size} elements of "
-                f"{rows.name}. Known are plain rows of {head_size}, and as FP8, {V32_BYTES} bytes for 576 elements "
-                f"(DeepSeek-V3.2) and {V4_BYTES} for 512 (V4)"
+                f"{cache.name} has rows of {size} {cache.dtype}, which matches no format for the {head_size} "
+                f"elements of {rows.name}. A cache needs plain rows of {head_size}, or FP8 rows of {V32_BYTES} bytes "
+                f"for 576 elements (DeepSeek-V3.2) or of {V4_BYTES} bytes for 512 (V4)"
             )
         if rows.dtype != "bfloat16":
             raise TypeError(f"{rows.name} has dtype {rows.dtype}, but a cache with rows of {size} bytes needs bfloat16")
@@ -74,7 +76,7 @@ class LatentCache(NamedTuple):
 
     @property
     def shape(self) -> tuple[int, int, int, int]:
-        """That of the keys."""
+        """The shape of the keys, `[pages, page_size, 1, D]`."""
         return self.first.shape[0], self.first.shape[1], 1, self.head_size
 
     @property
@@ -89,7 +91,7 @@ class LatentCache(NamedTuple):
         return check_scale("k_scale", scale, self.codes > 0, self.first)
 
     def constants(self, rows: Layout) -> Constants:
-        """Those of format.cuh, given the first array of the query or of the new rows."""
+        """The constants of format.cuh, given the first array of the query or of the new rows."""
         return {
             "Data": rows.dtype,
             "HEAD_SIZE": self.head_size,
@@ -104,7 +106,7 @@ class LatentCache(NamedTuple):
         return {"first": self.first.as_bytes(), "second": (self.second or Layout.null("uint8", 3)).as_bytes()}
 
     def read(self, place: Any) -> NDArray[Any]:
-        """`[n, 1, D]`. Plain FP8 stays as it is."""
+        """Returns the rows at `place` as `[n, 1, D]`. Block scales are applied, but plain FP8 is not decoded."""
         parts = [part[place] for part in (self.first, self.second) if part is not None]
         if self.scale_block:
             row, scales = parts[0], parts[1].view(np.float32 if self.scale_block == 128 else np.uint8)
@@ -135,7 +137,7 @@ def halves_of(name: str, rows: Array | tuple[Array, Array]) -> tuple[Array, Arra
 
 
 def joined_size(latent: Layout, rotary: Layout | None) -> int:
-    """D, of rows in one array or two."""
+    """Checks rows that come in one array or two, and returns their total size D."""
     if rotary:
         checks.same_dtype(rotary, latent)
         checks.shape(rotary, *latent.shape[:-1], "rotary elements")

@@ -1,4 +1,4 @@
-"""LatentAttention."""
+"""The `LatentAttention` op, over a paged latent cache."""
 
 from __future__ import annotations
 
@@ -24,11 +24,11 @@ class LatentAttention(LatentBase):
     All heads read the same keys, and a key's first `value_size` elements are its value.
 
     Args:
-        scale: Of the scores. It follows from the model's head size before absorption, so there is no default.
+        scale: The factor of the scores. It follows from the model's head size before absorption, so it has no default.
         value_size: A multiple of 64, up to 512.
         causal: Whether a query sees only the keys up to its own position.
-        batch_invariant: Makes a sequence's bits independent of the other sequences, at some cost in speed.
-        portable: Runs the kernel for GPUs before Hopper.
+        batch_invariant: Makes a sequence's result bitwise independent of the other sequences, at some cost in speed.
+        portable: Runs the portable kernel, which all other GPUs use, on Hopper too.
 
     Example:
         >>> import numpy as np
@@ -100,8 +100,6 @@ class LatentAttention(LatentBase):
         out: Layout | None,
         return_lse: bool,
     ) -> Job:
-        if most_queries is not None:
-            checks.within("max_query_len", most_queries, 0, 2**63 - 1)
         result, lse, new = self._results(query, self.value_size, None, out, return_lse)
         arrays = {"query": query, "rotary_query": rotary, "out": result, "lse": lse}
         rows: dict[str, Any] = {name: by_sequence(array, query, batch) for name, array in arrays.items() if array}

@@ -8,12 +8,12 @@ from typing import Any
 from cuops._arrays import Layout
 from cuops._core import Job, index, number, read, written
 from cuops._ops import checks
-from cuops._ops.attention.arguments import aligned_rows
+from cuops._ops.attention.arguments import aligned_rows, checked_page_size
 from cuops._ops.attention.flash import refuse_unsupported
 from cuops._ops.attention.latent.cache import MAX_HEAD_SIZE, LatentCache
 from cuops._ops.attention.latent.dense import LatentAttention
 from cuops._ops.attention.latent.sparse import ListArguments, ListRules, SparseAttention
-from cuops._ops.attention.problem import BAD_LENGTH, LIMIT, Batch
+from cuops._ops.attention.problem import BAD_LENGTH, Batch
 from cuops._runtime.faults import IndexRule
 
 _INFINITY = float("inf")
@@ -22,19 +22,21 @@ _BAD_LENGTH = IndexRule("cache_seqlens", "sequence", BAD_LENGTH.requirement)
 _RULES = ListRules.naming("indices", "topk_length", "entry")
 _EXTRA_RULES = ListRules.naming("extra_indices_in_kvcache", "extra_topk_length", "entry")
 _OTHER_FORMATS = {528: "DeepSeek-V4.1's FP8", 288: "DeepSeek-V4.1's FP4", 352: "NVFP4"}
-"""By the bytes of a row."""
+"""The formats that cuops does not support, by the bytes of a row."""
 
 
 def _refuse_query(latent: Layout, rotary: Layout | None = None) -> None:
-    """If it is beyond the limits of the latent ops."""
+    """Raises `NotImplementedError` for a query that is beyond the limits of the latent ops."""
     parts = [part for part in (latent, rotary) if part and part.ndim]
     refuse_unsupported(*parts, most_elements=MAX_HEAD_SIZE)
     if (size := sum(part.shape[-1] for part in parts)) % 32 or size > MAX_HEAD_SIZE:
-        raise NotImplementedError(f"q has heads of {size} in all, but cuops has multiples of 32 up to {MAX_HEAD_SIZE}")
+        raise NotImplementedError(
+            f"q has a total head size of {size}, but cuops supports multiples of 32 up to {MAX_HEAD_SIZE}"
+        )
 
 
 def _one_head(array: Layout, *axes: int | str) -> Layout:
-    """A cache without its axis of key heads, which is the last but one."""
+    """Returns a cache without its axis of key heads, which is the second to last."""
     checks.shape(array, *axes[:-1], "Hk", axes[-1])
     if array.shape[-2] != 1:
         raise NotImplementedError(f"{array.name} has {array.shape[-2]} heads, but a latent cache of cuops has one")
@@ -54,7 +56,7 @@ def _refuse_plain_fp8(cache: LatentCache) -> None:
 
 @dataclass(frozen=True, kw_only=True)
 class MlaDense(LatentAttention):
-    """Each sequence has the same number of queries."""
+    """FlashMLA's dense decode, in which each sequence has the same number of queries."""
 
     _lse_by_head, _empty_lse = True, _INFINITY
     _ARGUMENTS = (
@@ -79,7 +81,7 @@ class MlaDense(LatentAttention):
 
 @dataclass(frozen=True)
 class MlaSparseDecode(SparseAttention):
-    """The queries of a sequence share its lengths."""
+    """FlashMLA's sparse decode, in which the queries of a sequence share its list lengths."""
 
     _lse_by_head, _empty_lse = True, _INFINITY
     _ARGUMENTS = (
@@ -101,7 +103,9 @@ class MlaSparseDecode(SparseAttention):
         query, _, head_size = self._queries(query, None)
         result, lse, new = self._results(query, self.value_size, sinks, out, True)
         if (extra_cache is None) != (extra_slots is None) or (extra_lengths and not extra_cache):
-            raise ValueError("extra_k_cache and extra_indices_in_kvcache need each other, and extra_topk_length both")
+            raise ValueError(
+                "extra_k_cache and extra_indices_in_kvcache have to be given together, and extra_topk_length needs both"
+            )
 
         def listed(cache: Layout, slots: Layout, lengths: Layout | None, rules: ListRules) -> ListArguments:
             checks.shape(slots, *query.shape[:2], "topk")
@@ -117,7 +121,10 @@ class MlaSparseDecode(SparseAttention):
 
 @dataclass(frozen=True)
 class MlaSparsePrefill(SparseAttention):
-    """Its last result holds the largest logits and the LSEs, since a call that writes can return only one array."""
+    """FlashMLA's sparse prefill.
+
+    One result holds both the largest logits and the LSEs, since a call that writes to `out` can return only one array.
+    """
 
     _empty_lse = _INFINITY
     _ARGUMENTS = (
@@ -147,7 +154,7 @@ class MlaSparsePrefill(SparseAttention):
 
 @dataclass(frozen=True, kw_only=True)
 class FlashLatent(LatentAttention):
-    """A score is `q . k + q_v . v`, so a row of the cache is v and then k."""
+    """FlashAttention's latent attention. A score is `q . k + q_v . v`, so a row of the cache is v followed by k."""
 
     _ARGUMENTS = (
         read("q_v"),
@@ -170,14 +177,15 @@ class FlashLatent(LatentAttention):
         table, lengths, offsets, *rest = others
         _refuse_query(latent, rotary)
         if values.itemsize == 1:
-            raise NotImplementedError("v is FP8, which cuops lacks with q_v: use cuops.LatentAttention, with k_scale")
+            raise NotImplementedError(
+                "v is FP8, which is not supported with q_v: use cuops.LatentAttention, with k_scale"
+            )
         refuse_unsupported(values, keys)
         checks.shape(latent, "T", "H", self.value_size)
         query, query_rest, head_size = self._queries(latent, rotary)
         first = _one_head(values, "pages", "page_size", self.value_size)
         second = _one_head(keys, *first.shape[:2], rotary.shape[2])
-        checks.token_count(first, first.shape[0])
-        page_size = checks.within("the page size of v", first.shape[1], 1, LIMIT)
+        page_size = checked_page_size(first)
         for part in (first, second):
             checks.same_dtype(part, query)
         cache = LatentCache(aligned_rows(first, 16), aligned_rows(second, 16) if query_rest else None, head_size)

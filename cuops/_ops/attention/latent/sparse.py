@@ -1,4 +1,4 @@
-"""SparseAttention."""
+"""The `SparseAttention` op, in which each query has its own list of keys."""
 
 from __future__ import annotations
 
@@ -21,7 +21,7 @@ from cuops._runtime.faults import IndexRule
 
 class ListRules(NamedTuple):
     bad_slot: IndexRule | None
-    """None if a slot past the cache is just no key."""
+    """None if a slot past the end of the cache is skipped, and not reported."""
     bad_length: IndexRule
 
     @staticmethod
@@ -87,7 +87,7 @@ class SparseAttention(LatentBase):
         Args:
             query: `[T, H, D]`, or a pair (latent part, rotary part). D is a multiple of 32, up to 576.
             cache: In any of `LatentAppend`'s formats.
-            slots: `[T, K]`, each `page * page_size + row`. A negative slot is no key, and a repeated one counts again.
+            slots: `[T, K]`, each `page * page_size + row`. Negative slots are skipped, and a repeat counts each time.
             lengths: `[T]`: how many of a row's slots are read.
             extra: `(cache, slots)` or `(cache, slots, lengths)`: more keys, from a second cache of the same format.
             sinks: `[H]`: a further logit for each head, whose value is zero.
@@ -123,7 +123,7 @@ class SparseAttention(LatentBase):
     def _listed_problem(
         self, head_size: int, main: ListArguments, extra: ListArguments | None, k_scale: Any, query: Layout, **rest: Any
     ) -> Problem:
-        """Arrays of rows start with `[sequence, query]`."""
+        """Builds the `Problem`. The first axes of `query` and of the other arrays of rows are `[sequence, query]`."""
         listed, (sequences, queries) = self._key_list(main, query, head_size), query.shape[:2]
         cache: LatentCache = listed.cache
         batch = Batch(sequences, sequences, queries, main.slots.shape[2])
