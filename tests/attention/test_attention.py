@@ -11,7 +11,7 @@ from attention_oracle import Case, assert_close, attend
 from backends import NumPy, assert_same_bits
 from hypothesis import given
 from hypothesis import strategies as st
-from schedules import WAYS, force
+from schedules import WAYS, force, mostly_variants, require_teams, runs
 
 import cuops
 from cuops._core.specialise import forget_calls
@@ -81,13 +81,24 @@ def test_numpy_path(name):
     VARIANTS[name][1].check(NumPy())
 
 
-@pytest.mark.parametrize("backend", [*ON_KERNELS, "emulator_backwards"], indirect=True)
-@pytest.mark.parametrize("way", WAYS)
-@pytest.mark.parametrize("name", VARIANTS)
+WITH_TEAMS = ("decode", "decode, FP8", "decode, 16 heads", "decode, 20 heads", "drafts", "Hopper, drafts")
+"""The loops of the others have no teams."""
+LISTS_REPEAT = ("mixed, FP8 keys", "packed, encoder", "heads of 192", "heads of 256", "heads of 512", "ALiBi, dropout")
+"""With a work list, these are close to other variants, on both loops."""
+RUNS = [
+    run
+    for name in VARIANTS
+    for way in WAYS
+    if way != "teams" or name in WITH_TEAMS
+    for run in runs(name, way, is_variant=way == "lists" and name.removeprefix("Hopper, ") in LISTS_REPEAT)
+]
+
+
+@pytest.mark.parametrize(("name", "way", "backend"), RUNS, indirect=["backend"])
 def test_each_way_to_hand_out_work(backend, pretend, monkeypatch, name, way):
     arch, case = VARIANTS[name]
     pretend(backend, arch, WAYS[way])
-    force(monkeypatch, way)
+    require_teams(monkeypatch) if way == "teams" else force(monkeypatch, way)
     case.check(backend)
 
 
@@ -127,7 +138,7 @@ def test_lengths_either_side_of_every_boundary(backend, pretend, name, lengths, 
 
 
 @pytest.mark.parametrize("backend", ON_KERNELS, indirect=True)
-@pytest.mark.parametrize("way", WAYS)
+@pytest.mark.parametrize("way", ["whole", "shares", "lists"])
 def test_more_sequences_than_a_block_has_threads(backend, pretend, monkeypatch, way):
     force(monkeypatch, way)
     lengths = [(0, 5)] * 1100 + [(1, 40), (20, 70)] + [(0, 0)] * 70 + [(1, 3), (2, 100)] * 5
@@ -150,6 +161,30 @@ def test_teams_of_every_size(backend, pretend, monkeypatch, blocks):
     pretend(backend, arch, 132)
     monkeypatch.setattr("cuops._ops.attention.plan.team_blocks", lambda *arguments: blocks)
     forget_calls()
+    case.check(backend)
+
+
+@pytest.mark.parametrize("backend", ON_KERNELS, indirect=True)
+@pytest.mark.parametrize("name", ["heads of 512", "Hopper, small pages", "Hopper, ALiBi, dropout"])
+def test_teams_with_options_of_the_wide_loops(backend, pretend, monkeypatch, name):
+    """Values in two slices, a tree mask, and dropout. With so few queries, these variants get a loop with teams."""
+    _, case = like(name, [(5, 300), (0, 9), (2, 1)])
+    pretend(backend, 90, 132)
+    require_teams(monkeypatch)
+    case.check(backend)
+
+
+@pytest.mark.parametrize("backend", ON_KERNELS, indirect=True)
+@pytest.mark.parametrize("name", ["drafts", "Hopper, drafts"])
+def test_teams_report_bad_indices(backend, pretend, monkeypatch, name):
+    arch, case = like(name, [(5, 300), (5, 40), (1, 0)])
+    pretend(backend, arch, 9)
+    require_teams(monkeypatch)
+    for argument, index, value in (("cu_seqlens_q", 2, -5), ("seq_lens", 0, 2**31 - 1), ("block_table", 18, 10**6)):
+        array = case.arrays[argument].copy()
+        array.flat[index] = value
+        with pytest.raises(IndexError, match=f"{argument} holds"):
+            case.run(backend, **{argument: backend.put(array)})
     case.check(backend)
 
 
@@ -298,7 +333,7 @@ HOPPERS_WAITS = {
 }
 
 
-@pytest.mark.parametrize("name", HOPPERS_WAITS)
+@pytest.mark.parametrize("name", mostly_variants(HOPPERS_WAITS, "keys", "scores", "an empty buffer"))
 def test_emulator_notices_a_missing_wait_on_hopper(emulator_backend, pretend, plant, name):
     variant = "Hopper, pages" if name == "the next work tile" else "Hopper, packed"  # with several warps to a producer
     arch, case = like(variant, LONG, settings={"batch_invariant": True})  # so that all runs on this loop

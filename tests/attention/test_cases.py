@@ -118,6 +118,7 @@ def test_no_pages_and_a_table_of_width_0(backend):
     assert (backend.get(lse) == -np.inf).all()
 
 
+@pytest.mark.variant("emulator")
 def test_65537_sequences_of_one_key(backend):
     count = 65537
     cache = backend.put(np.ones((1, 16, 1, 8), "float16"))

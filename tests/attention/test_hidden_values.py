@@ -1,12 +1,13 @@
 """A NaN or an infinity reaches the queries that see it and no others, though the tensor cores multiply it for all."""
 
 import dataclasses
+import itertools
 
 import numpy as np
 import pytest
 from attention_oracle import Case, assert_close, attend
 from backends import FP8
-from schedules import force
+from schedules import force, require_teams
 from test_attention import VARIANTS, like
 from test_latent import variant
 
@@ -42,13 +43,21 @@ def test_one_document_does_not_spoil_another(backend, pretend, arch, rows, row, 
     assert_same_where_finite([backend.get(array)[:6] for array in results], expected, "float16", spoiled)
 
 
-@pytest.mark.parametrize("way", ["whole", "shares", "teams"])
-@pytest.mark.parametrize("name", ["drafts", "mixed, FP8 values", "heads of 512", "Hopper, pages", "Hopper, FP8"])
+@pytest.mark.parametrize(
+    ("name", "way"),
+    [
+        *itertools.product(
+            ["drafts", "mixed, FP8 values", "heads of 512", "Hopper, pages", "Hopper, FP8"], ["whole", "shares"]
+        ),
+        ("drafts", "teams"),
+        ("Hopper, drafts", "teams"),
+    ],
+)
 def test_later_token_does_not_spoil_earlier_ones(backend, pretend, monkeypatch, name, way):
-    arch, case = like(name, [(5 if name == "drafts" else 19, 300), (2, 9)], padding=0)
+    arch, case = like(name, [(5 if "drafts" in name else 19, 300), (2, 9)], padding=0)
     case.keys[0][1][-2, 0, -3] = np.nan
     pretend(backend, arch, 9)
-    force(monkeypatch, way)
+    require_teams(monkeypatch) if way == "teams" else force(monkeypatch, way)
     assert_same_where_finite(case.run(backend), case.expected, case.dtype, 2 * case.heads[0] // case.heads[1])
 
 

@@ -9,7 +9,7 @@ from backends import NumPy, assert_same_bits
 from hypothesis import given
 from hypothesis import strategies as st
 from latent_oracle import Dense, Sparse
-from schedules import WAYS, force
+from schedules import WAYS, force, mostly_variants, require_teams, runs
 
 MIXED = [(1, 70), (0, 9), (5, 5), (3, 1), (1, 0), (2, 140)]
 DECODES = [(1, 200), (1, 0), (1, 33)]
@@ -51,16 +51,20 @@ def test_numpy_path(name):
     variant(name)[1].check(NumPy())
 
 
-@pytest.mark.parametrize(
-    "backend", ["emulator", "emulator_backwards", pytest.param("cupy", marks=pytest.mark.gpu)], indirect=True
-)
-@pytest.mark.parametrize(
-    ("name", "way"), [(name, way) for name in VARIANTS for way in WAYS if way != "lists" or VARIANTS[name][1] is Dense]
-)
+RUNS = [
+    run
+    for name, (arch, kind, _, _) in VARIANTS.items()
+    for way in WAYS
+    if (way != "lists" or kind is Dense) and (way != "teams" or arch >= 90)  # a latent team is a cluster
+    for run in runs(name, way)
+]
+
+
+@pytest.mark.parametrize(("name", "way", "backend"), RUNS, indirect=["backend"])
 def test_each_way_to_hand_out_work(backend, pretend, monkeypatch, name, way):
     arch, case = variant(name)
     pretend(backend, arch, WAYS[way])
-    force(monkeypatch, way)
+    require_teams(monkeypatch) if way == "teams" else force(monkeypatch, way)
     case.check(backend)
 
 
@@ -138,7 +142,7 @@ WAITS = {
 }
 
 
-@pytest.mark.parametrize("name", WAITS)
+@pytest.mark.parametrize("name", mostly_variants(WAITS, "a tile", "probabilities"))
 def test_emulator_notices_a_missing_wait(emulator_backend, pretend, plant, name):
     (arch, case), text = variant(WAITS[name][0]), WAITS[name][1]
     pretend(emulator_backend, arch, 1)

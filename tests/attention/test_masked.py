@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 from attention_oracle import assert_close, attend
 from backends import assert_same_bits
-from schedules import force
+from schedules import force, require_teams
 
 import cuops
 from cuops.compat.paddle import flashmask_attention
@@ -85,6 +85,16 @@ def test_hidden_tiles_are_not_read(backend, pretend, monkeypatch, arch, multipro
     mask = backend.put(mask.repeat(KEY_HEADS if arch == 90 else HEADS, axis=1))
     results = backend.run(cuops.MaskedAttention(), *map(backend.put, arrays), mask, return_lse=True)
     assert_close([backend.get(array) for array in results], wanted, "float16")
+
+
+@pytest.mark.parametrize("backend", ["emulator", pytest.param("cupy", marks=pytest.mark.gpu)], indirect=True)
+@pytest.mark.parametrize("queries", [pytest.param(3, marks=pytest.mark.variant("emulator")), 20], ids=["thin", "wgmma"])
+def test_mask_in_teams(backend, pretend, monkeypatch, queries):
+    pretend(backend, 90, 132)
+    require_teams(monkeypatch)
+    arrays, mask = arrays_of(2, queries, 900), random_mask((2, KEY_HEADS, 900, 4), queries, np.int32)
+    results = backend.run(cuops.MaskedAttention(), *map(backend.put, (*arrays, mask)), return_lse=True)
+    assert_close([backend.get(array) for array in results], expected(arrays, mask, False), "float16")
 
 
 @pytest.mark.parametrize("columns", [2, 4])
