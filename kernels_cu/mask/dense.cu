@@ -1,4 +1,4 @@
-// mask_to_dense: spells out a FlashMask as a matrix.
+// mask_to_dense: expands a FlashMask into a matrix.
 //
 // Compiled in, beside the constant of rows.cuh:
 //   BYTES           of an element: 1 for bools, and more for an additive mask
@@ -22,6 +22,7 @@ extern "C" __global__ void __launch_bounds__(THREADS) mask_to_dense(const __grid
   begin_kernel(p.pdl);
   if (key >= p.keys) return;
   const Row row = p.mask[key];
+  if (top == 0) p.mask.check(key);
   for (i64 query = top; query < lesser(top + ROWS, p.queries); ++query) {
     const i64 bits = BYTES == 1 ? row.shows(query) : row.shows(query) ? 0 : p.lowest;
     p.matrix[query * p.keys + key] = bit_cast<Vec<Element, 8 / BYTES>>(bits)[0];

@@ -12,7 +12,7 @@ constexpr int RANGES = FOUR_COLUMNS ? 3 : 1;
 
 enum Kind : u8 { EMPTY, PARTIAL, FULL };
 
-// For each line, the number of tiles of one kind, and all of the line's tiles with those first.
+// For each line: the number of its tiles of one kind, and the indices of all its tiles, with those of that kind first.
 struct List {
   int* counts;   // [lines]
   int* indices;  // [lines, length]
@@ -34,14 +34,14 @@ struct Range {
 
 using Ranges = Vec<Range, RANGES>;
 
-// The queries that see a key, in ranges that do not touch. None sees the padding of the last block.
+// The queries that see a key, as separate ranges. No query sees the keys that pad the last block.
 __device__ inline Ranges seen_by(const Params& p, i64 key) {
   if (key >= p.keys) return {};
   const auto clamp = [&](i64 query) { return int(lesser(greater<i64>(query, 0), p.queries)); };
   const Row row = p.mask[key];
   if (!FOUR_COLUMNS) return {{{clamp(row.d), clamp(row.a)}}};
 
-  // An empty range moves to the top, where it splits nothing.
+  // An empty hidden range becomes [0, 0), so that it does not split a visible one.
   const auto hidden = [](int first, int end) { return first < end ? Range{first, end} : Range{}; };
   const Range x = hidden(clamp(row.a), clamp(row.b)), y = hidden(clamp(row.c), clamp(row.d));
   const Range upper = x.first < y.first ? x : y, lower = x.first < y.first ? y : x;
@@ -89,13 +89,14 @@ extern "C" __global__ void __launch_bounds__(THREADS, ONE_BLOCK) flex_columns(co
   begin_kernel(p.pdl);
   if (column >= p.columns) return;
 
-  // For each of a key's ranges: the queries that it has for all of the column's keys, and the span of those for any.
+  // For each range: `all` is its intersection over the keys of this column, and `any` the span of its union.
   Ranges all, any;
   for (int i = 0; i < RANGES; ++i) all[i] = {0, int(p.queries)}, any[i] = {int(p.queries), 0};
   const auto intersection = [](Range a, Range b) { return Range{greater(a.first, b.first), lesser(a.end, b.end)}; };
   const auto span = [](Range a, Range b) { return Range{lesser(a.first, b.first), greater(a.end, b.end)}; };
   for (i64 key = left + lane; key < right; key += 32) {
     const Ranges seen = seen_by(p, key);
+    if (key < p.keys) p.mask.check(key);
     for (int i = 0; i < RANGES; ++i) {
       p.first[i][key] = seen[i].first;
       p.end[i][key] = seen[i].end;
@@ -103,22 +104,20 @@ extern "C" __global__ void __launch_bounds__(THREADS, ONE_BLOCK) flex_columns(co
       if (seen[i].first < seen[i].end) any[i] = span(any[i], seen[i]);
     }
   }
-  for (int distance = 16; distance > 0; distance /= 2) {
-    const auto other = [&](Range r) {
-      return Range{__shfl_xor_sync(FULL_WARP, r.first, distance), __shfl_xor_sync(FULL_WARP, r.end, distance)};
-    };
-    for (int i = 0; i < RANGES; ++i) all[i] = intersection(all[i], other(all[i])), any[i] = span(any[i], other(any[i]));
+  for (int i = 0; i < RANGES; ++i) {
+    all[i] = reduce_lanes<32>(all[i], intersection);
+    any[i] = reduce_lanes<32>(any[i], span);
   }
 
   Kind* kinds = p.kinds + column * p.rows;
   for (i64 row = lane; row < p.rows; row += 32) {
     const i64 top = row * p.block_size, bottom = top + p.block_size;
     Kind kind = covers(all, top, bottom) ? FULL : meets(all, top, bottom) ? PARTIAL : EMPTY;
-    // The span may have holes, so the few tiles that the two ranges leave open look for a key that reaches them.
+    // The span may have holes. So a tile that meets `any` but not `all` is partial only if one of the keys reaches it.
     if (meets(any, top, bottom))
       for (i64 key = left; key < right && kind == EMPTY; ++key)
         if (meets(seen_by(p, key), top, bottom)) kind = PARTIAL;
-    // A tile is also full if its keys cover it with different ones of their ranges.
+    // A tile is also full if each key covers it, but not all with the same one of their ranges.
     if (RANGES > 1 && kind == PARTIAL) {
       kind = FULL;
       for (i64 key = left; key < right && kind == FULL; ++key)

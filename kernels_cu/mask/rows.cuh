@@ -1,7 +1,7 @@
 // A FlashMask as an input. A key's row (a, b, c, d) hides it from the queries [a, b) and [c, d).
 //
 // Compiled in:
-//   FOUR_COLUMNS   if not, b and c are not read, and the key is visible to the queries [d, a)
+//   FOUR_COLUMNS   if not, the key is visible to the queries [d, a), and b and c are only checked
 #pragma once
 #include "include/core.cuh"
 
@@ -14,9 +14,17 @@ struct Row {
 };
 
 struct Rows {
-  Indices<1> a, b, c, d;  // [keys]
+  Indices<1> a, b, c, d;  // [keys]; b and c are null in a mask of two columns
+  Fault foreign_row;
 
   __device__ Row operator[](i64 key) const {
     return {a(key), FOUR_COLUMNS ? b(key) : 0, FOUR_COLUMNS ? c(key) : 0, d(key)};
+  }
+
+  // b and c can be ignored only if they are as AttnMaskQ writes them.
+  __device__ void check(i64 key) const {
+    if (FOUR_COLUMNS || !b.bytes.data) return;
+    if (b(key) != b(0)) foreign_row.report(key, b(key));
+    else if (c(key) != 0) foreign_row.report(key, c(key));
   }
 };

@@ -11,6 +11,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from cuops import AttnMaskQ, mask_to_dense
+from cuops._ops.mask.flex import MaskToBlocks
 
 more_examples = settings(max_examples=max(settings().max_examples, 30))  # these compile few kernels
 sequences = st.lists(st.tuples(st.integers(0, 12), st.integers(0, 12) | st.integers(0, 300)), max_size=40)
@@ -165,6 +166,14 @@ def test_all_four_columns_of_a_flashmask(backend):
     ]
     two_columns = backend.run(mask_to_dense, backend.put([[[[3, 1]]]]), 4, flashmask=True)
     assert backend.get(two_columns)[:, 0].tolist() == [False, True, True, False]
+
+
+@pytest.mark.parametrize(("row", "value"), [([1, 2, 0, 0], 2), ([3, 3, 1, 2], 1)])
+def test_a_mask_that_attn_mask_q_cannot_have_made_is_not_read_as_one(backend, row, value):
+    indices = backend.put([[[[3, 3, 0, 0], [3, 3, 0, 1], row]]])
+    for read in (lambda: mask_to_dense(indices, 3), lambda: MaskToBlocks()._run((indices, 3, 2))):
+        with pytest.raises(IndexError, match=f"^indices holds {value} at key 2, but .* flashmask=True"):
+            backend.run(read)
 
 
 @pytest.mark.parametrize("values", [[1, 2, 4], [0, -1, 4], [0, 3, 2], [0, 2, 2**31], [0, 2, 2**32 + 4]], ids=str)

@@ -29,7 +29,7 @@ class MaskToDense(Op):
         checks.within("q_token_num", queries, 0)
         rows = Rows.checked(mask, self.flashmask)
         matrix = Layout.new("dense mask", self.dtype, (queries, rows.a.size))
-        return Job(on_host(reference.mask_to_dense, matrix, *rows), lambda gpu: [_launch(gpu, matrix, rows)], (matrix,))
+        return Job(on_host(reference.mask_to_dense, matrix, rows), lambda gpu: [_launch(gpu, matrix, rows)], (matrix,))
 
     @staticmethod
     def _examples(inputs: Inputs) -> Iterator[Example]:
@@ -60,7 +60,7 @@ def mask_to_dense(indices: Array, q_token_num: int, dtype: object = None, *, fla
         dtype: A float dtype or its name gives the mask that is added to the scores, as transformers' eager attention
             does: 0 where a query sees a key, and the dtype's lowest finite value elsewhere.
         flashmask: Reads a row `[a, b, c, d]` as FlashMask does, as hiding its key from the queries [a, b) and [c, d).
-            By default the queries [d, a) see it.
+            By default the queries [d, a) see it, and a mask that AttnMaskQ cannot have made raises `IndexError`.
 
     Example:
         >>> from cuops import AttnMaskQ

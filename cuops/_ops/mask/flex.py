@@ -27,11 +27,12 @@ _WARPS = _THREADS // 32
 
 @dataclass(frozen=True)
 class MaskToBlocks(Op):
-    """The tensors of a BlockMask: its lists in the order of its constructor, after the ranges that see each key.
+    """Makes the tensors of a BlockMask: the ranges of queries that see each key, and then the lists of tiles.
 
-    There is one range, or three for four columns: all their `first`, then all their `end`. They are a copy, clamped to
-    the queries and padded to whole blocks with keys that nothing sees. So the BlockMask outlives a reused `out` of
-    AttnMaskQ, and attention kernels may look past the last key.
+    A key has one range, or three if four columns are read. The results are the `first` of each range, the `end` of
+    each, and the lists in the order of BlockMask's constructor. The ranges are a copy, so the BlockMask stays valid
+    when an `out` of AttnMaskQ is reused. They are clamped to the queries, and padded to whole blocks with keys that no
+    query sees, because attention kernels may read past the last key.
     """
 
     flashmask: bool = False
@@ -73,7 +74,7 @@ class MaskToBlocks(Op):
                 launch("flex_rows", constants, fields, thread_blocks=ceil_div(rows, _WARPS)),
             ]
 
-        return Job(on_host(mask_to_blocks, *given, *new, queries=queries, block_size=block_size), plans, new)
+        return Job(on_host(mask_to_blocks, given, *new, queries=queries, block_size=block_size), plans, new)
 
     @staticmethod
     def _examples(inputs: Inputs) -> Iterator[Example]:

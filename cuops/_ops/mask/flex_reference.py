@@ -7,24 +7,18 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
+from cuops._ops.mask.reference import columns_to_read
 from cuops._ops.pieces import pieces
 
 
-def mask_to_blocks(
-    a: NDArray[Any],
-    b: NDArray[Any] | None,
-    c: NDArray[Any] | None,
-    d: NDArray[Any],
-    *results: NDArray[Any],
-    queries: int,
-    block_size: int,
-) -> None:
-    """From the columns of a `Rows`, fills the results of MaskToBlocks."""
+def mask_to_blocks(mask: tuple[Any, ...], *results: NDArray[Any], queries: int, block_size: int) -> None:
+    """Fills the results of MaskToBlocks from a `Rows`."""
+    given = columns_to_read(*mask)
     bounds, lists = results[:-8], results[-8:]
     for bound in bounds:
-        bound[len(a) :] = 0
-    for piece in pieces(a.shape):
-        clamped = [np.clip(column[piece], 0, queries) for column in (a, b, c, d) if column is not None]
+        bound[len(given[0]) :] = 0
+    for piece in pieces(given[0].shape):
+        clamped = [np.clip(column[piece], 0, queries) for column in given]
         for bound, values in zip(bounds, _gaps(clamped, queries) if len(clamped) == 4 else clamped[::-1], strict=True):
             bound[piece] = values
     rows, columns = lists[1].shape[2:]
@@ -42,7 +36,7 @@ def mask_to_blocks(
 def _gaps(columns: list[NDArray[Any]], queries: int) -> list[Any]:
     """The firsts, then the ends, of the ranges before, between and after the two hidden ones."""
     a, b, c, d = columns
-    x, y = np.where(a < b, (a, b), 0), np.where(c < d, (c, d), 0)  # an empty range moves to where it splits nothing
+    x, y = np.where(a < b, (a, b), 0), np.where(c < d, (c, d), 0)  # an empty range must not split a visible one
     upper, lower = np.where(x[0] < y[0], (x, y), (y, x))
     return [0, upper[1], np.maximum(x[1], y[1]), upper[0], lower[0], queries]
 

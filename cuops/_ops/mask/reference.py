@@ -1,4 +1,4 @@
-"""FlashMask rows of a packed batch."""
+"""The NumPy references of AttnMaskQ and mask_to_dense."""
 
 from __future__ import annotations
 
@@ -16,6 +16,11 @@ MAX_OFFSET = 2**31 - 1
 _SORTED = "offsets need to start at 0, never decrease, and"
 BAD_QUERY_OFFSET = IndexRule("cu_seqlens_q", "entry", f"{_SORTED} stay within int32 and the rows of any attn_mask_kv")
 BAD_KEY_OFFSET = IndexRule("cu_seqlens_k", "entry", f"{_SORTED} stay within int32")
+FOREIGN_ROW = IndexRule(
+    "indices",
+    "key",
+    "AttnMaskQ writes the same column 1 for all keys, and 0 in column 2. Any other mask needs flashmask=True",
+)
 
 
 def attn_mask_q(
@@ -51,14 +56,28 @@ def _reach(stops: NDArray[Any], cu_q: NDArray[np.int64], cu_k: NDArray[np.int64]
     return np.maximum.accumulate(reach, out=reach)
 
 
-def mask_to_dense(
-    matrix: NDArray[Any], a: NDArray[Any], b: NDArray[Any] | None, c: NDArray[Any] | None, d: NDArray[Any]
-) -> None:
-    """From the columns of a `Rows`."""
+def columns_to_read(
+    a: NDArray[Any], b: NDArray[Any] | None, c: NDArray[Any] | None, d: NDArray[Any], four_columns: bool
+) -> list[NDArray[Any]]:
+    """From the members of a `Rows`. It can do without b and c only if they are as AttnMaskQ writes them."""
+    if b is None or c is None:
+        return [a, d]
+    if four_columns:
+        return [a, b, c, d]
+    FOREIGN_ROW.enforce(b, b != b[:1])
+    FOREIGN_ROW.enforce(c, c != 0)
+    return [a, d]
+
+
+def mask_to_dense(matrix: NDArray[Any], rows: tuple[Any, ...]) -> None:
+    """Fills `matrix`, `[queries, keys]`, from a `Rows`."""
+    a, *middle, d = columns_to_read(*rows)
     for queries, keys in pieces(matrix.shape):
         query = np.arange(queries.start, queries.stop)[:, None]
         below, above = a[keys] <= query, query < d[keys]
-        hidden = below | above if b is None or c is None else below & (query < b[keys]) | above & (c[keys] <= query)
+        if middle:
+            below, above = below & (query < middle[0][keys]), above & (middle[1][keys] <= query)
+        hidden = below | above
         matrix[queries, keys] = ~hidden if matrix.dtype == bool else np.where(hidden, lowest(matrix.dtype.name), 0)
 
 
