@@ -12,6 +12,13 @@ template <class Test> __device__ u32 first_true(u32 low, u32 high, Test test) {
   return low;
 }
 
+// The same search, for an answer that is probably at or near `low`. The steps double until one passes the answer.
+template <class Test> __device__ u32 first_true_from(u32 low, u32 high, Test test) {
+  u32 probe = low;
+  for (u32 step = 1; probe < high && !test(probe); step *= 2) low = probe + 1, probe += step;
+  return first_true(low, lesser(probe, high), test);
+}
+
 // The same search, done by a whole warp. It makes 32 probes per round trip to memory, so two trips settle 1024 entries.
 template <class Test> __device__ u32 warp_first_true(u32 low, u32 high, Test test) {
   while (low < high) {
@@ -68,13 +75,14 @@ template <int WARPS> __device__ RunningSum block_running_sum(u32 value, u32 (&wa
   return {earlier_warps + through_lane - value, total};
 }
 
-struct RunningMax { int own, total; };
+struct RunningMax { int before, total; };
 
-// The maximum of the values of a block's threads up to this one, and of all of them. No value may be negative.
+// The maximum of the values of a block's earlier threads, and of all of them. No value may be negative.
 template <int BLOCK> __device__ RunningMax block_running_max(int value) {
   __shared__ int warp_max[BLOCK / 32];
   const int through_lane = warp_scan(value, greater<int>);
   const auto [earlier_warps, total] = scan_warps(through_lane, warp_max, max_of_warp);
   __syncthreads();  // the next call overwrites warp_max
-  return {greater(earlier_warps, through_lane), total};
+  const int earlier_lanes = __shfl_up_sync(FULL_WARP, through_lane, 1);
+  return {greater(earlier_warps, threadIdx.x % 32 ? earlier_lanes : 0), total};
 }

@@ -15,6 +15,8 @@ from cuops._ops.mask.flex import MaskToBlocks
 
 more_examples = settings(max_examples=max(settings().max_examples, 30))  # these compile few kernels
 sequences = st.lists(st.tuples(st.integers(0, 12), st.integers(0, 12) | st.integers(0, 300)), max_size=40)
+TWO_LAUNCHES = 513
+"""So many stops are scanned by a kernel of their own, even if most belong to no sequence."""
 
 
 def offsets(lengths, dtype=np.int32):
@@ -80,7 +82,7 @@ def test_any_batch_and_layout(backend, lengths, data):
     keys, columns = max(int(cu_k[-1]) + pick(0, 5, -3, 300), 0), pick(4, 2)
     window, stops, pairs = pick(None, None, 1, 3, 100), None, None
     if pick(True, False):
-        values = np.random.default_rng(keys).integers(-2, pick(14, 320), (cu_q[-1] + pick(0, 3), 2))
+        values = np.random.default_rng(keys).integers(-2, pick(14, 320), (cu_q[-1] + pick(0, 3, TWO_LAUNCHES), 2))
         stops, pairs = values[:, 1], strided(pick(values, values.ravel()))
     placement = pick(None, {}, {"shift": 1}, {"gaps": (0, 0, 1, 2)})
     out = None if placement is None else backend.put(np.zeros((1, 1, keys, columns), np.int32), **placement)
@@ -100,14 +102,24 @@ def test_thousands_of_short_and_empty_sequences(backend, with_stops):
     assert_same_bits(backend.get(mask), expected_rows(cu_q, cu_k, cu_k[-1], stops=pairs[:, 1] if with_stops else None))
 
 
-@pytest.mark.parametrize("queries", [1500, 66_000])
-def test_stops_of_sequences_that_span_many_tiles(backend, queries):
+@pytest.mark.parametrize(("queries", "kernel"), [(512, "few_stops"), (1500, "scan"), (140_000, "scan")])
+def test_stops_of_sequences_that_span_many_tiles(backend, queries, kernel):
     cu_q, cu_k = offsets([300, queries - 400, 100]), offsets([40, 900, 7])
     stops = np.arange(queries) * 900 // queries + np.random.default_rng(0).integers(-20, 5, queries)
     stops[queries // 3] = 600  # hides all the stops of the next third
     pairs = backend.put(np.stack([stops, stops], 1))
-    mask = backend.run(AttnMaskQ(), backend.put(cu_q), backend.put(cu_k), pairs)
-    assert_same_bits(backend.get(mask), expected_rows(cu_q, cu_k, 947, stops=stops))
+    arguments = backend.put(cu_q), backend.put(cu_k), pairs, 947
+    assert AttnMaskQ().plan(*arguments).kernel == f"mask_from_{kernel}"
+    assert_same_bits(backend.get(backend.run(AttnMaskQ(), *arguments)), expected_rows(cu_q, cu_k, 947, stops=stops))
+
+
+@pytest.mark.parametrize("spare", [0, TWO_LAUNCHES])
+def test_causal_stops_with_images_between_them(backend, spare):
+    cu_q, cu_k = offsets([400, 0, 1, 100]), offsets([400, 5, 90, 1000])
+    stops = np.concatenate([np.arange(1, 401), [90], np.arange(901, 1001), np.full(spare, 10**6)])
+    stops[100:333], stops[333:340], stops[430:501] = 333, 340, 1000
+    arguments = backend.put(cu_q), backend.put(cu_k), backend.put(np.stack([stops, stops], 1)), 1900
+    assert_same_bits(backend.get(backend.run(AttnMaskQ(), *arguments)), expected_rows(cu_q, cu_k, 1900, stops=stops))
 
 
 @given(sequences, st.sampled_from([None, 1, 4]), st.sampled_from([2, 4]))
@@ -203,10 +215,11 @@ def test_bad_offset_far_from_the_keys_that_are_built(backend):
 
 
 wild = st.integers(-3, 40) | st.sampled_from([-(2**63), -(2**31), 2**31 - 1, 2**31, 2**63 - 1])
+wild_stops = st.builds(list.__add__, st.lists(wild, max_size=30), st.sampled_from([[], [7] * TWO_LAUNCHES]))
 
 
 @more_examples
-@given(st.lists(st.tuples(wild, wild), min_size=1, max_size=5), st.none() | st.lists(wild, max_size=30))
+@given(st.lists(st.tuples(wild, wild), min_size=1, max_size=5), st.none() | wild_stops)
 def test_any_offsets_stay_within_the_arrays(backend, entries, stops):
     cu_q, cu_k = np.array([(0, 0), *entries]).T
     pairs = None if stops is None else backend.put(np.repeat(np.int64(stops), 2))

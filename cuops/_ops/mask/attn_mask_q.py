@@ -13,12 +13,15 @@ from cuops._arrays import Array, Layout
 from cuops._core import Example, Inputs, Job, Op, index, number, on_host, written
 from cuops._ops import checks
 from cuops._ops.mask.reference import BAD_KEY_OFFSET, BAD_QUERY_OFFSET, MAX_OFFSET, attn_mask_q
-from cuops._runtime.fields import Fields, indices
-from cuops._runtime.plan import Gpu, Plan, ceil_div, plan_launch, power_of_two_above
+from cuops._runtime.fields import Fields, Int, ints
+from cuops._runtime.plan import Constants, Gpu, Plan, ceil_div, plan_launch, power_of_two_above
 
 _THREADS = 256
 _KEYS = 2
 """Keys per thread, which share the search for their sequence."""
+_STOPS = 2
+"""Stops per thread in each step of their scan."""
+_STEP = _THREADS * _STOPS
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -30,7 +33,7 @@ class AttnMaskQ(Op):
 
     Args:
         columns: A key's row is `[end, cu_seqlens_q[-1], 0, first]` with 4, and `[end, first]` with 2.
-        window: A query sees no key that is this far before its own, or further.
+        window: The most keys that a query sees, including its own.
 
     Example:
         >>> AttnMaskQ(columns=2)([0, 2, 3], [0, 3, 5])[0, 0].tolist()
@@ -67,7 +70,7 @@ class AttnMaskQ(Op):
         """Returns int32 `[1, 1, kv_token_num, columns]`.
 
         Args:
-            cu_seqlens_q: `[B + 1]`, from 0: where each sequence's queries start, and where the last ones end.
+            cu_seqlens_q: `[B + 1]`: where each sequence's queries start, and where the last ones end. The first is 0.
             cu_seqlens_k: The same for keys. Keys past its last entry are padding, which no query sees.
             attn_mask_kv: A (start, stop) pair for each query, flat or `[Tq, 2]`, in place of the causal rule. A key is
                 visible from the first query of its sequence whose stop lies past it. Starts are ignored.
@@ -117,8 +120,9 @@ class AttnMaskQ(Op):
         yield Example("mask", AttnMaskQ(), {**offsets, **keys}, bad=bad)
         arguments = {**offsets, **keys, "out": np.full((1, 1, tokens, 2), -1, np.int32)}
         yield Example("mask_window_out", AttnMaskQ(columns=2, window=2), arguments, written=("out",), bad=bad)
-        pairs = inputs.rng.integers(0, tokens // 2 + 2, ((tokens + 1) // 2, 2), np.int32)
-        yield Example("mask_stops", AttnMaskQ(), {**offsets, "attn_mask_kv": pairs, **keys}, bad=bad)
+        for name, spare in (("mask_few_stops", 0), ("mask_stops", _STEP)):  # so many stops take two launches
+            pairs = inputs.rng.integers(0, tokens // 2 + 2, ((tokens + 1) // 2 + spare, 2), np.int32)
+            yield Example(name, AttnMaskQ(), {**offsets, "attn_mask_kv": pairs, **keys}, bad=bad)
 
 
 def example_offsets(tokens: int) -> dict[str, Array]:
@@ -138,39 +142,40 @@ def _stops(pairs: Layout) -> Layout:
 
 def _launches(gpu: Gpu, rows: Layout, cu_q: Layout, cu_k: Layout, stops: Layout | None, window: int) -> list[Plan]:
     keys, columns = rows.shape
-    constants = {"COLUMNS": columns, "WIDTH": math.gcd(rows.width, columns), "KEYS": _KEYS}
+    types = {"QueryOffset": cu_q.dtype, "KeyOffset": cu_k.dtype}
+    constants: Constants = {**types, "COLUMNS": columns, "WIDTH": math.gcd(rows.width, columns), "KEYS": _KEYS}
     key_blocks = ceil_div(keys, _THREADS * _KEYS)
     count = key_blocks + ceil_div(cu_q.size, _THREADS)  # the last ones check the offsets
     query_limit = stops.size if stops else MAX_OFFSET
     batch: Fields = {
-        "query_offsets": {"values": indices(cu_q), "limit": query_limit, "bad_offset": BAD_QUERY_OFFSET},
-        "key_offsets": {"values": indices(cu_k), "limit": MAX_OFFSET, "bad_offset": BAD_KEY_OFFSET},
-        "sequences": cu_q.size - 1,
+        "query_offsets": {"values": cu_q.elements(), "limit": query_limit, "bad_offset": BAD_QUERY_OFFSET},
+        "key_offsets": {"values": cu_k.elements(), "limit": MAX_OFFSET, "bad_offset": BAD_KEY_OFFSET},
+        "sequences": Int(cu_q.size - 1),
     }
-    fields: Fields = {"batch": batch, "mask": {"rows": rows, "keys": keys, "key_blocks": key_blocks}}
+    fields: Fields = {"batch": batch, "mask": {"rows": rows, **ints({"keys": keys, "key_blocks": key_blocks})}}
     launch = functools.partial(plan_launch, gpu, threads=_THREADS)
     if stops is None:
         return [launch("mask/causal.cu", "mask_causal", constants, {**fields, "window": window}, thread_blocks=count)]
 
-    # At most one tile for each thread of a block, so that every block of the second kernel scans them in one step.
+    # Every block of the last kernel scans the maxima of all tiles in one step, so there is at most one for each thread.
     queries = stops.size
-    tile_size = _THREADS * power_of_two_above(ceil_div(queries, _THREADS**2))
+    tile_size = _STEP * power_of_two_above(ceil_div(queries, _THREADS * _STEP))
     tiles = ceil_div(queries, tile_size)
-    maxima = Layout.new("running maxima", "int32", (queries + max(tiles, 1),))
+    one_launch = queries <= _STEP
+    maxima = Layout.null("int32") if one_launch else Layout.new("running maxima", "int32", (queries + tiles,))
     fields = {
         **fields,
-        "stops": indices(stops),
+        "stops": stops.elements(),
         "running_max": maxima,
-        "tile_max": maxima.narrow(0, queries, max(tiles, 1)),
-        "stop_count": queries,
-        "tiles": tiles,
-        "tile_shift": tile_size.bit_length() - 1,
+        "tile_max": maxima if one_launch else maxima.narrow(0, queries, tiles),
+        **ints({"stop_count": queries, "tiles": tiles, "tile_shift": tile_size.bit_length() - 1}),
         "window": window,
     }
-    constants["WINDOWED"] = window < MAX_OFFSET
-    launch = functools.partial(launch, "mask/stops.cu", constants=constants, fields=fields, scratch=(maxima,))
-    # The scan runs even without queries, since the second kernel counts on its wait.
+    constants = {**constants, "Stop": stops.dtype, "STOPS": _STOPS, "WINDOWED": window < MAX_OFFSET}
+    launch = functools.partial(launch, "mask/stops.cu", constants=constants, fields=fields)
+    if one_launch:
+        return [launch("mask_from_few_stops", thread_blocks=count)]
     return [
-        launch("mask_scan_stops", thread_blocks=max(tiles, 1)),
-        launch("mask_from_stops", thread_blocks=count, read_early=("batch",)),
+        launch("mask_scan_stops", thread_blocks=tiles, scratch=(maxima,)),
+        launch("mask_from_scan", thread_blocks=count, scratch=(maxima,), read_early=("batch",)),
     ]
