@@ -33,7 +33,7 @@ extern "C" __global__ void __launch_bounds__(THREADS, ONE_BLOCK_ON_BLACKWELL)
   Quant::quantize_block(values, live, row_at(p.values, index), block, scale);
 }
 
-// A thread block to each (128, 128) block. These are weights, quantised once, so the block is simply read twice.
+// One thread block takes each (128, 128) block. It simply reads it twice, since weights are quantised only once.
 extern "C" __global__ void __launch_bounds__(THREADS, ONE_BLOCK_ON_BLACKWELL)
     quantize_squares(const __grid_constant__ Params p) {
   __shared__ float warp_max[THREADS / 32];

@@ -1,4 +1,4 @@
-// What the Hopper and the portable einsum share: the problem, and the way from tensor-core registers to the result.
+// What the Hopper and the portable einsum share: the problem, and the epilogue that stores the tensor cores' sums.
 //
 //   out[t, g, n] = sum over blocks b of  a_scales[t, g, b] * w_scales[g, n / 128, b] * dot(a[t, g, b], w[g, n, b])
 //
@@ -18,11 +18,11 @@ struct Einsum {
   i64 tokens, groups, columns, k_tiles;  // a K tile is one block of the sum
 };
 
-// A warp's 16 x 32 piece of the result, as the tensor cores leave it: for each 8 columns in turn, a lane has columns
-// 2 * (lane % 4) and the next, of row lane / 4 and then of the row 8 below.
+// A fragment is a warp's 16 x 32 piece of the result, of which a lane has FRAGMENT values. For each 8 columns in turn,
+// those are column 2 * (lane % 4) and the next, first of row lane / 4 and then of the row 8 below.
 constexpr int FRAGMENT = 16;
 
-// total += scale * sums, over N values in that order. A product of two scales may be subnormal, and its result not.
+// total += scale * sums, for N values in that order. A subnormal scale is kept, since its term may be normal.
 template <int N> __device__ void add_scaled(float* total, const float* sums, float upper_scale, float lower_scale) {
 #pragma unroll
   for (int i = 0; i < N; ++i) total[i] = fma_subnormal(i % 4 < 2 ? upper_scale : lower_scale, sums[i], total[i]);
@@ -43,7 +43,7 @@ __device__ inline void transpose_quad(Vec<u32, 4>& words) {
   }
 }
 
-// Stores the fragment whose corner is (top, left), as far as it lies within the result. The whole warp has to call it.
+// Stores the part of the fragment at (top, left) that lies within the result. The whole warp has to call it.
 template <class T = Out>
 __device__ void store_fragment(const Einsum& p, int group, u32 top, int left, const float* fragment) {
   const int lane = threadIdx.x % 32;

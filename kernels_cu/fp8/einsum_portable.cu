@@ -5,7 +5,7 @@
 //
 // Compiled in, beside the constants of einsum.cuh:
 //   THREADS         256
-//   COLUMN_SCALES   each column of the result, a row of `w`, has scales of its own, instead of each 128
+//   COLUMN_SCALES   whether each row of `w` has scales of its own. If not, 128 rows share them.
 #include "fp8/einsum.cuh"
 
 struct Params {
@@ -37,7 +37,7 @@ __device__ inline Vec<Halves, 2> interleave(const Halves& upper, const Halves& l
   return {Halves{upper[0], lower[0], upper[1], lower[1]}, Halves{upper[2], lower[2], upper[3], lower[3]}};
 }
 
-// Adds 32 terms, 8 from each of four lanes, to each sum of a fragment. A lane gives two rows and four columns.
+// Adds 32 terms, 8 from each of four lanes, to each sum of a fragment. A lane supplies two rows and four columns.
 __device__ inline void multiply_fragment(float* sums, const Vec<Halves, 2>& a, const Halves (&w)[4]) {
 #pragma unroll
   for (int k = 0; k < 2; ++k)
@@ -141,7 +141,7 @@ struct Panel {
   uint4 a[128][8];  // interleaved: rows r and r + 8 hold the two mma operands that those rows make together
   uint4 w[128][4];
 
-  // Odd rows have their halves swapped, so that eight lanes never meet in a bank.
+  // Odd rows have their halves swapped, which avoids bank conflicts.
   __device__ uint4& a_at(int row, int half) { return a[row][(half ^ row % 2) * 4 + threadIdx.x % 4]; }
   __device__ uint4& w_at(int row) { return w[row][threadIdx.x % 4]; }
 };

@@ -2,8 +2,8 @@
 //
 // Compiled in, beside the constants of rope.cuh and the parameters of Quantizer, for which a row is a head:
 //   HEADS, THREADS
-//   GROUP_HEADS  the heads whose values lie together; it divides HEADS
-//   PACKED       the scales that lie together
+//   GROUP_HEADS  the heads whose values are contiguous; it divides HEADS
+//   PACKED       the scales in one element of the result: 4 for packed exponents, or else 1
 //   LONG_HEADS   the heads per lane of inverse_rope_quant_long; it divides HEADS
 #include "fp8/quant.cuh"
 #include "rotary/rope.cuh"
@@ -20,7 +20,7 @@ struct Params {
 };
 
 constexpr int FIRST_ROTATED = COLUMNS - ROTARY_DIM;
-// The elements that are all rotated or all not: a whole run, unless the rotated part starts inside one.
+// STEP consecutive elements are either all rotated or all not. That is a whole run, unless the rotation starts in one.
 constexpr int STEP = ROTARY_DIM % LANE_RUN == 0 ? LANE_RUN : 2;
 
 // A lane takes the same share of COUNT heads, which share one read of the table.

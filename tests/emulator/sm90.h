@@ -3,12 +3,14 @@
 
 
 template <class T> T* address_in_block(T* pointer, u32 rank) { return pointer_in_block(pointer, rank); }
-inline void store_in_cluster(float* address, const float* four) { memcpy(address, four, 16); }
 
-// Between publish_barriers and the next __syncthreads, other threads could find a barrier that is not initialised.
+// Between publish_barriers and the block's next barrier, other threads could find a barrier that is not initialised.
 inline bool barriers_are_new;
 inline void publish_barriers() { barriers_are_new = true; }
 #define __syncthreads() (__syncthreads(), barriers_are_new = false)
+#define cluster_meet() (cluster_meet(), barriers_are_new = false)
+
+inline bool is_elected() { return threadIdx.x % 32 == 0; }
 
 struct Barrier {
   int bytes;
@@ -42,6 +44,14 @@ struct Barrier {
     note_progress();
   }
 };
+
+inline void send_to_block(u32 rank, float* to, const float* four, Barrier& done) {
+  Barrier* const there = address_in_block(&done, rank);
+  defer(barrier_queue(there), [there, to = address_in_block(to, rank), values = load<4, 1>(four)] {
+    memcpy(to, &values, 16), there->update(0, -16);
+  });
+  commit_group(barrier_queue(there));
+}
 
 inline void fence_for_wgmma() {}  // not modelled: there is only one path to shared memory here
 

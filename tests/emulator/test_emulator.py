@@ -125,8 +125,8 @@ def test_read_of_unwritten_shared_memory(plant):
         ("shared.full[at.stage].arrive_after_copies();", "shared.full[at.stage].arrive();"),
         ("      shared.full[at.stage].wait(at.phase);", ""),
         ("      shared.empty[at.stage].wait(at.phase ^ 1);\n      full", "full"),
-        ("      p.pdl.wait_and_release();", ""),
-        ("*slot_of(at.stage, i)", "*slot_of(at.stage, i)"),
+        ("  p.pdl.wait_and_release();", ""),
+        ("Cursor at;", "Cursor at;"),
     ],
     ids=["commit", "wgmma wait", "late wgmma wait", "cp.async wait", "full", "empty", "PDL wait", "none"],
 )

@@ -20,7 +20,7 @@ from cuops._runtime.plan import Gpu, Plan, ceil_div
 
 _FLOAT_RESULTS = ("bfloat16", "float16", "float32")
 _SUMS_BYTES = 64 * 2**20
-"""The most float32 sums that wait to be quantised."""
+"""The size limit of the float32 buffer from which an FP8 result is quantised."""
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -32,7 +32,7 @@ class Fp8Einsum(Op):
     Args:
         out_dtype: "bfloat16", "float16", "float32", or "float8_e4m3fn", which quantises the float32 sums in
             (1, 128) blocks with power-of-two scales.
-        portable: Runs the kernel that every other GPU gets on Hopper too.
+        portable: Makes Hopper run the kernel that all other GPUs run.
 
     Example:
         >>> import numpy as np
@@ -46,7 +46,7 @@ class Fp8Einsum(Op):
     out_dtype: Literal["bfloat16", "float16", "float32", "float8_e4m3fn"] = "bfloat16"
     portable: bool = False
     _like_deep_gemm: bool = field(default=False, init=False, repr=False)
-    """The operands have groups, and `out` decides the dtype."""
+    """As in DeepGEMM, the operands need a group axis, and the dtype of `out` is that of the result."""
     _w_block_rows: int = field(default=BLOCK, init=False, repr=False)
     """The rows of `w` that share their scales: 1 in DeepGEMM's recipe (1, 1, 128)."""
 
@@ -185,7 +185,7 @@ def _check_deep_gemm(a: Layout, w: Layout) -> None:
 
 
 def aligned_rows(values: Layout) -> Layout:
-    """An operand whose rows all start on 16 bytes. An axis of one element gets a stride that the TMA takes."""
+    """Checks that each row is aligned to 16 bytes. An axis of one element gets a stride that the TMA accepts."""
     values = checks.contiguous_rows(values)
     strides = [16 if length == 1 else stride for length, stride in zip(values.shape, values.strides, strict=True)]
     if values.size and (values.address % 16 or any(stride % 16 for stride in strides[:-1])):
@@ -196,9 +196,9 @@ def aligned_rows(values: Layout) -> Layout:
 
 
 def _plan_quantized(gpu: Gpu, operands: Operands, values: Layout, scales: Layout, portable: bool) -> list[Plan]:
-    """The einsum into float32 and BlockQuant from there, a run of tokens at a time to bound the memory between them."""
+    """Runs the einsum into a float32 buffer and quantises that, for one run of tokens at a time to limit its size."""
     tokens, groups, columns = values.shape
-    # The number of runs doubles and they are of one length, so that few launchers serve all token counts.
+    # The runs have equal lengths and their number is a power of two, so that few launchers serve all token counts.
     runs, most = 1, max(_SUMS_BYTES // max(4 * groups * columns, 1), 1)
     while tokens > runs * most:
         runs *= 2

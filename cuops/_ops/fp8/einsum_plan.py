@@ -8,7 +8,7 @@ from cuops._arrays import Layout
 from cuops._ops import checks
 from cuops._ops.fp8 import formats
 from cuops._ops.fp8.quant_reference import BLOCK
-from cuops._runtime.fields import Fields, TensorMap
+from cuops._runtime.fields import Fields, TensorMap, ints
 from cuops._runtime.plan import Constants, Gpu, Plan, ceil_div, plan_launch
 
 
@@ -44,12 +44,11 @@ _WAVE_TIMES = {_SMALL: 6.2, Tiling(128, 64): 10, Tiling(128, 128): 14.3, _LARGE:
 
 def choose_tiling(tokens: int, groups: int, columns: int, k_tiles: int, multiprocessors: int) -> Tiling:
     tiles = _SMALL.tiles(tokens, groups, columns)
-    # Half of the multiprocessors can take all that memory delivers. Splitting further only adds to the gathering.
+    # With few tiles, blocks split each tile's sum, so that more multiprocessors read the weights.
     if tiles <= multiprocessors // 8 and k_tiles >= 4:
         return _SMALL._replace(split=4)
     if tiles <= multiprocessors // 4 and k_tiles >= 2:
-        # A split has more to gather the more tokens there are. Narrower tiles have nothing, but read `a` more often.
-        return Tiling(64, 32) if 32 < tokens <= 64 else _SMALL._replace(split=2)
+        return Tiling(64, 32, split=2)
     if tokens <= 64:
         return _SMALL
 
@@ -97,7 +96,7 @@ def _plan_hopper(gpu: Gpu, operands: Operands, out: Layout, tiling: Tiling, scra
     rows, width, split, paired, prefetch = tiling
 
     # The stages take what the inbox leaves. See `Shared`.
-    inbox_bytes = ceil_div(rows // 16, split) * (split - 1) * 16 * width * 4 + 16
+    inbox_bytes = ceil_div(rows // 16, split) * ((split - 1) * 16 * width * 4 + 8) + 32
     stage_bytes = (rows + width) * BLOCK + rows * 4 + 32
     stages = min((gpu.shared_bytes - inbox_bytes) // stage_bytes, 16)
     shared_bytes = stages * stage_bytes + inbox_bytes
@@ -114,7 +113,6 @@ def _plan_hopper(gpu: Gpu, operands: Operands, out: Layout, tiling: Tiling, scra
         "SPLIT": split,
         "PAIRED": paired,
         "CLUSTER": cluster,
-        "PREFETCH": prefetch,
         "STAGES": stages,
         "SHARED_BYTES": shared_bytes,
     }
@@ -123,7 +121,7 @@ def _plan_hopper(gpu: Gpu, operands: Operands, out: Layout, tiling: Tiling, scra
         "a": TensorMap(operands.a.permute(1, 0, 2), (1, fetched_rows, BLOCK)),
         "w": TensorMap(operands.w, (1, width // 2 if paired else width, BLOCK)),
         "einsum": einsum,
-        "a_tile_bytes": fetched_rows * BLOCK,
+        **ints({"a_tile_bytes": fetched_rows * BLOCK, "prefetch": prefetch}),
     }
     return plan_launch(
         gpu,

@@ -71,7 +71,7 @@ class InverseRopeQuant(Op):
 
 
 def inverse_rope(o: Layout, positions: Layout, table: Layout, sines: Layout | None) -> Rope:
-    """The checked rotation that undoes that of the end of each head of `o` `[T, H, D]`."""
+    """Checks the arguments, and returns the inverse rotation for the end of each head of `o` `[T, H, D]`."""
     tokens, _, head_size = o.shape
     checks.index_vector(positions, tokens)
     cos, sin = check_table(table, sines, head_size)
@@ -85,7 +85,7 @@ class Unrotation(NamedTuple):
     o: Layout
     rope: Rope
     results: tuple[Layout, Layout]
-    """Values `[T, G, R]`, and scales whose groups follow each other, of which an int32 holds four."""
+    """The values `[T, G, R]` and their scales, whose groups follow each other in memory. An int32 holds four scales."""
     exact: bool
 
     @staticmethod

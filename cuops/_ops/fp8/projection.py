@@ -80,7 +80,7 @@ class Project(Op):
     _ARGUMENTS = (read("o"), *ROPE_ARGUMENTS, _WEIGHT, _WEIGHT_SCALES, written("out", optional=True))
 
     def check_weight(self, weight: Layout, scales: Layout) -> tuple[Layout, Layout]:
-        """Both with a leading axis for the groups."""
+        """Returns the weight and its scales, each with a leading axis for the groups."""
         checks.dtype(weight, formats.FP8_DTYPES)
         if weight.ndim != 2 or weight.size == 0 or weight.shape[0] % (self.groups * BLOCK) or weight.shape[1] % BLOCK:
             raise checks.wrong_shape(weight, f"[G*N, R] with G = groups = {self.groups}, and N and R multiples of 128")

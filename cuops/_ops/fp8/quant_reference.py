@@ -46,7 +46,7 @@ def _per_element(scales: NDArray[np.float32], shape: tuple[int, ...], block_rows
 
 
 def _block_pieces(shape: tuple[int, ...], block_rows: int) -> Iterator[tuple[tuple[slice, ...], tuple[slice, ...]]]:
-    """Pieces of whole blocks of an array of this shape: each as an index of its scales, and of its elements."""
+    """Cuts an array of this shape into pieces of whole blocks. Yields the index of their scales and of their values."""
     for piece in pieces((*shape[:-2], -(-shape[-2] // block_rows), -(-shape[-1] // BLOCK)), block_rows * BLOCK):
         rows, columns = (slice(s.start * n, s.stop * n) for s, n in zip(piece[-2:], (block_rows, BLOCK), strict=True))
         yield piece, (*piece[:-2], rows, columns)

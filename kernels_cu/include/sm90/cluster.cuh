@@ -8,6 +8,13 @@ template <class T> __device__ T& locate_once(T& object) {
   return *static_cast<T*>(__cvta_shared_to_generic(__shfl_sync(FULL_WARP, shared_address(&object), 0)));
 }
 
+// True in one lane of the warp, which has to call it as a whole. The compiler then knows that a single thread runs.
+__device__ inline bool is_elected() {
+  u32 elected;
+  asm volatile("{\n.reg .pred one;\nelect.sync _|one, 0xffffffff;\nselp.u32 %0, 1, 0, one;\n}" : "=r"(elected));
+  return elected;
+}
+
 __device__ inline u32 cluster_rank() {
   u32 rank;
   asm("mov.u32 %0, %%cluster_ctarank;" : "=r"(rank));
@@ -25,12 +32,6 @@ __device__ inline u32 address_in_block(const void* pointer, u32 rank) {
 template <class T> __device__ T* pointer_in_block(T* pointer, u32 rank) {
   asm("mapa.u64 %0, %0, %1;" : "+l"(pointer) : "r"(rank));
   return pointer;
-}
-
-__device__ inline void store_in_cluster(u32 address, const float* four) {
-  asm volatile("st.shared::cluster.v4.f32 [%0], {%1, %2, %3, %4};" ::"r"(address), "f"(four[0]), "f"(four[1]),
-               "f"(four[2]), "f"(four[3])
-               : "memory");
 }
 
 // Waits for all threads of the cluster that have not returned, and makes their writes visible.

@@ -49,6 +49,13 @@ struct Barrier {
   }
 };
 
+// Stores four floats where the block of that rank has `to`. Their bytes count on its `done`, so no fence is needed.
+__device__ inline void send_to_block(u32 rank, float* to, const float* four, Barrier& done) {
+  asm volatile("st.async.weak.shared::cluster.mbarrier::complete_tx::bytes.v4.f32 [%0], {%1, %2, %3, %4}, [%5];"
+               ::"r"(address_in_block(to, rank)), "f"(four[0]), "f"(four[1]), "f"(four[2]), "f"(four[3]),
+               "r"(address_in_block(&done, rank)) : "memory");
+}
+
 // Makes newly initialised barriers visible to the TMA and to the rest of the cluster.
 __device__ inline void publish_barriers() { asm volatile("fence.mbarrier_init.release.cluster;" ::: "memory"); }
 
