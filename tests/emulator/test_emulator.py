@@ -65,13 +65,13 @@ def test_misaligned_access(monkeypatch, emulator):
 
 def test_missing_barrier(plant):
     def is_right(backend):
-        offsets, pairs = [0, 20_000], np.arange(20_000).repeat(2) // 40 + 1
+        offsets, pairs = [0, 20_000], 500 * (np.arange(20_000).repeat(2) == 7)  # only query 7 has a stop
         mask = backend.run(cuops.AttnMaskQ(), backend.put(offsets), [0, 500], backend.put(pairs))
-        return (backend.get(mask)[0, 0, :, 3] == 40 * np.arange(500)).all()
+        return (backend.get(mask)[0, 0, :, 3] == 7).all()
 
     assert is_right(Emulator())
     assert is_right(EmulatorBackwards())
-    plant(".own;\n  __syncthreads();", ".own;")
+    plant("keep_alive(touched);\n  __syncthreads();", "")
     assert not (is_right(Emulator()) and is_right(EmulatorBackwards()))
 
 
