@@ -65,13 +65,14 @@ def test_misaligned_access(monkeypatch, emulator):
 
 def test_missing_barrier(plant):
     def is_right(backend):
-        offsets, pairs = [0, 20_000], 500 * (np.arange(20_000).repeat(2) == 7)  # only query 7 has a stop
+        offsets, pairs = [0, 20_000], np.arange(20_000).repeat(2) - 19_499
+        pairs[15] = 500  # query 7 sees all keys, and the others follow the causal rule
         mask = backend.run(cuops.AttnMaskQ(), backend.put(offsets), [0, 500], backend.put(pairs))
         return (backend.get(mask)[0, 0, :, 3] == 7).all()
 
     assert is_right(Emulator())
     assert is_right(EmulatorBackwards())
-    plant("keep_alive(touched);\n  __syncthreads();", "")
+    plant("= through_lane;\n  __syncthreads();", "= through_lane;")
     assert not (is_right(Emulator()) and is_right(EmulatorBackwards()))
 
 
