@@ -33,7 +33,7 @@ def rows_of(plan):
 @pytest.mark.parametrize("arch", ARCHS)
 def test_few_launches(arch):
     for batch, plans in planned(arch):
-        is_small_decode = max(batch.queries) == 1 and len(batch.keys) <= 512
+        is_small_decode = max(batch.queries) == 1 and len(batch.keys) <= 256
         assert len(plans) <= (2 if is_small_decode else 1 + 2 * len(loops(plans))), str(batch)
         assert len({rows_of(plan) for plan in loops(plans)}) == len(loops(plans)) <= 2, str(batch)
 

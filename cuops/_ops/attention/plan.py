@@ -18,7 +18,7 @@ from cuops._ops.attention.shapes import Shape, shapes_for
 from cuops._ops.attention.teams import team_blocks
 from cuops._runtime.plan import Gpu, Plan, ceil_div
 
-ONE_PASS_SEQUENCES = 512
+ONE_PASS_SEQUENCES = 256
 """With more sequences, each warp would take longer to add up their lengths than a kernel takes to write a work list."""
 ONE_PASS_WAVES = 2
 """With more work tiles per worker, whole tiles balance the load, and neighbours share their keys in the L2 cache."""
