@@ -140,6 +140,19 @@ def test_change_after_the_patch(change):
     assert "The adapter of Linear fell back in 1 call" in str(cuops.report(model))
 
 
+def test_scaling_that_becomes_a_tensor_of_the_same_value():
+    """PEFT's hot swapping makes it a tensor, and a user may train it."""
+
+    def run(model):
+        scaling = layer_of(model).scaling
+        scaling["default"] = torch.tensor(scaling["default"], requires_grad=True)
+        return torch.autograd.grad(layer_of(model)(normal(0)), scaling["default"], normal(1))[0]
+
+    stock, model = pair()
+    assert torch.equal(run(model), run(stock))
+    assert "its scaling is a tensor" in str(cuops.report(model))
+
+
 @pytest.mark.parametrize("options", [{"use_dora": True}, {"r": 4}])
 def test_other_adapters_are_left(options):
     stock, model = pair(**options)

@@ -55,6 +55,9 @@ class Adapter:
 
     def _change(self, module: Any) -> str | None:
         """Why the module's own code has to run, whatever its input is."""
+        # This comes first, since comparing a tensor with the number that it has replaced would wait for the GPU.
+        if any(map(torch.is_tensor, module.scaling.values())):
+            return "its scaling is a tensor"
         if change := self.settings.change(module):
             return change
         layer, a, b, dropout = _layers(module, self.name)
