@@ -38,7 +38,7 @@ LACKING = [
     (PAGED, each("k v", 2, 7, 2, 32, dtype=ml_dtypes.float8_e5m2), "float8_e5m2"),
     (PAGED, {"q": zeros(5, 2, 576), "k": zeros(2, 7, 1, 576), "v": zeros(2, 7, 1, 512)}, "up to 512"),
     (Q_V, {"q_v": zeros(5, 2, 1024), "v": zeros(5, 2, 1, 1024)}, "heads of 1024"),
-    (Q_V, {"q": zeros(5, 2, 16), "k": zeros(5, 2, 1, 16)}, "heads of 80"),
+    (Q_V, {"q": zeros(5, 2, 16), "k": zeros(5, 2, 1, 16)}, "total head size of 80"),
     (Q_V, {"k": zeros(5, 2, 2, 32), "v": zeros(5, 2, 2, 64)}, "v has 2 heads"),
     (Q_V, {"gather_kv_indices": OFFSETS, "cu_seqlens_k": OFFSETS, "block_table": None}, "gather_kv_indices"),
     (DENSE, {"k_cache": zeros(5, 2, 2, 96)}, "k_cache has 2 heads"),

@@ -150,9 +150,10 @@ def test_compat_only_launches_on_the_guests_stream_whatever_the_token_count(reco
 
 
 def test_lists_scratch_and_the_wait_for_an_offset_use_the_guests_stream(recorder):
-    offsets = disguised(np.int32([0, 2]))
-    mask, events = recorder.of(fastdeploy.get_attn_mask_q, [0, 2], offsets, [0, 1, 0, 2], None)
-    assert (type(mask), mask.shape) == (torch.Tensor, (1, 1, 2, 2))
+    tokens = 1000  # so many stops need scratch memory
+    offsets = disguised(np.int32([0, tokens]))
+    mask, events = recorder.of(fastdeploy.get_attn_mask_q, [0, tokens], offsets, [0, tokens] * tokens, None)
+    assert (type(mask), mask.shape) == (torch.Tensor, (1, 1, tokens, 2))
     upload = "upload", OWN_STREAM
     assert events == [upload, ("download", OWN_STREAM), upload, upload, LAUNCH, LAUNCH]
 
