@@ -101,17 +101,21 @@ def prefill(batch, length, heads=(32, 8), sizes=(128, 128), portable=False):
 
     def run_pytorch(backend, *arrays):
         with sdpa_kernel(backend):
-            views = [array.unflatten(0, (batch, length)).transpose(1, 2) for array in arrays]
+            views = [array.transpose(1, 2) for array in as_batch(arrays)]
             return torch.nn.functional.scaled_dot_product_attention(*views, is_causal=True, enable_gqa=True)
 
     def run_fa3(*arrays):
         return fa3().flash_attn_varlen_func(*arrays, length, offsets(), length, offsets(), causal=True, fa_version=3)
 
+    def as_batch(arrays):
+        return [array.unflatten(0, (batch, length)) for array in arrays]
+
     def run_fa4(*arrays):
-        return fa4().flash_attn_func(*[array.unflatten(0, (batch, length)) for array in arrays], causal=True)
+        return fa4().flash_attn_func(*as_batch(arrays), causal=True)
 
     shape = f"{batch} x {length}" + f", {heads[0]}/{heads[1]} heads of {sizes[0]}" * (sizes[0] != 128)
     peers = {"FA3": run_fa3, "FA4": run_fa4, "cuDNN": functools.partial(run_pytorch, SDPBackend.CUDNN_ATTENTION)}
+    peers["cuops, as a batch"] = lambda *arrays: op(*as_batch(arrays))
     if portable:
         peers = {"FA2": functools.partial(run_pytorch, SDPBackend.FLASH_ATTENTION)}
     (make, traffic), flops = packed(tokens, heads, sizes), tokens * (length + 1) * heads[0] * sum(sizes)
