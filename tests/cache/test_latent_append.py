@@ -80,7 +80,7 @@ def zeros(*shape, dtype=BFLOAT16):
 @pytest.mark.parametrize(
     ("changes", "error", "message"),
     [
-        ({"cache": zeros(2, 4, 528, dtype=FP8)}, ValueError, "rows of 528 .* 656 bytes for 576 .* 584 for 512"),
+        ({"cache": zeros(2, 4, 528, dtype=FP8)}, ValueError, "rows of 528 .* 656 bytes for 576 .* 584 bytes for 512"),
         ({"cache": zeros(2, 4, 656, dtype=FP8)}, ValueError, "rows of 656 .* no format for the 512"),
         ({"cache": zeros(2, 4, 584)}, ValueError, "rows of 584 bfloat16"),
         ({"cache": zeros(2, 4, 600, dtype=FP8)[..., :584]}, ValueError, "cache .* each page contiguous"),
