@@ -10,7 +10,12 @@ from cuops._ops.fp8 import einsum_plan
 from cuops._runtime.plan import H100
 
 TILINGS = sorted(
-    {einsum_plan.choose_tiling(2**tokens, groups, 1024, 32, 132) for tokens in range(15) for groups in (1, 2, 4, 8, 16)}
+    {
+        einsum_plan.choose_tiling(2**tokens, groups, 1024, 32, 132, early)
+        for tokens in range(15)
+        for groups in (1, 2, 4, 8, 16)
+        for early in (False, True)
+    }
 )
 
 
