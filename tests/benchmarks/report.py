@@ -16,7 +16,7 @@ from results import Results, best_peer, limit, markdown_tables, speeds
 
 MARKER = "<!-- `make report` writes everything below this line. -->"
 QUOTING = ("README.md", "examples/tour.ipynb")
-OFF_THE_CHART = ("Host time", "mask_to_flex", "FusedRotary, mrope", "flash_attn_with_kvcache")
+OFF_THE_CHART = ("Host time", "Interfaces", "mask_to_flex", "FusedRotary, mrope", "flash_attn_with_kvcache")
 """Times on the host, and those of cuops against itself."""
 
 
