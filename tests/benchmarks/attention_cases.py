@@ -99,6 +99,9 @@ def prefill(batch, length, heads=(32, 8), sizes=(128, 128), portable=False):
     op, tokens = cuops.Attention(causal=True, portable=portable), batch * length
     offsets = functools.cache(lambda: ints(range(0, tokens + 1, length)))
 
+    def as_batch(arrays):
+        return [array.unflatten(0, (batch, length)) for array in arrays]
+
     def run_pytorch(backend, *arrays):
         with sdpa_kernel(backend):
             views = [array.transpose(1, 2) for array in as_batch(arrays)]
@@ -106,9 +109,6 @@ def prefill(batch, length, heads=(32, 8), sizes=(128, 128), portable=False):
 
     def run_fa3(*arrays):
         return fa3().flash_attn_varlen_func(*arrays, length, offsets(), length, offsets(), causal=True, fa_version=3)
-
-    def as_batch(arrays):
-        return [array.unflatten(0, (batch, length)) for array in arrays]
 
     def run_fa4(*arrays):
         return fa4().flash_attn_func(*as_batch(arrays), causal=True)

@@ -11,10 +11,10 @@ from cuops._runtime.plan import H100
 
 TILINGS = sorted(
     {
-        einsum_plan.choose_tiling(2**tokens, groups, 1024, 32, 132, early)
+        einsum_plan.choose_tiling(2**tokens, groups, 1024, 32, 132, overlapped)
         for tokens in range(15)
         for groups in (1, 2, 4, 8, 16)
-        for early in (False, True)
+        for overlapped in (False, True)
     }
 )
 

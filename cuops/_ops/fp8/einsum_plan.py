@@ -41,11 +41,11 @@ _SMALL, _LARGE = Tiling(64, 64, prefetch=4), Tiling(128, 256)
 _WAVE_TIMES = {_SMALL: 6.2, Tiling(128, 64, prefetch=2): 10, Tiling(128, 128, prefetch=2): 14.3, _LARGE: 27}
 """Microseconds for a tile on each multiprocessor, measured on an H100 at R = 4096. Only their ratios matter."""
 _MOST_UNPAIRED_TOKENS = 1024
-"""Up to here, pairs of the smaller tiles are 2% to 7% slower than single blocks, unless they can start early."""
+"""Up to here, pairs of the smaller tiles are 2% to 7% slower on an H200, unless their start is overlapped."""
 
 
 def choose_tiling(
-    tokens: int, groups: int, columns: int, k_tiles: int, multiprocessors: int, early: bool = False
+    tokens: int, groups: int, columns: int, k_tiles: int, multiprocessors: int, overlapped: bool = False
 ) -> Tiling:
     tiles = _SMALL.tiles(tokens, groups, columns)
     # With few tiles, blocks split each tile's sum, so that more multiprocessors read the weights.
@@ -59,17 +59,17 @@ def choose_tiling(
     times = {}
     for tiling, wave_time in _WAVE_TIMES.items():
         if tiling != _LARGE or tokens > 256:  # below that, the time goes into reading the weights
-            pairs_pay = early or tiling == _LARGE or tokens > _MOST_UNPAIRED_TOKENS
+            pairs_pay = overlapped or tiling == _LARGE or tokens > _MOST_UNPAIRED_TOKENS
             tiling = tiling._replace(paired=pairs_pay and tokens > tiling.rows)
             thread_blocks = tiling.tiles(tokens, groups, columns) * (1 + tiling.paired)
             times[tiling] = ceil_div(thread_blocks, multiprocessors) * wave_time
     return min(times, key=times.__getitem__)
 
 
-def all_tilings(groups: int, columns: int, k_tiles: int, multiprocessors: int, early: bool) -> set[Tiling]:
+def all_tilings(groups: int, columns: int, k_tiles: int, multiprocessors: int, overlapped: bool) -> set[Tiling]:
     """Those that `choose_tiling` may pick. Past the token counts that are tried, all are paired."""
     counts = range(32, max(16 * multiprocessors + 256, _MOST_UNPAIRED_TOKENS) + 1, 32)
-    few = {choose_tiling(tokens, groups, columns, k_tiles, multiprocessors, early) for tokens in counts}
+    few = {choose_tiling(tokens, groups, columns, k_tiles, multiprocessors, overlapped) for tokens in counts}
     return few | {tiling._replace(paired=True) for tiling in _WAVE_TIMES}
 
 
@@ -173,19 +173,26 @@ def _suits_hopper(gpu: Gpu, operands: Operands, out: Layout) -> bool:
 
 
 def plan_einsum(
-    gpu: Gpu, operands: Operands, out: Layout, portable: bool, scratch: tuple[Layout, ...] = (), early: bool = False
+    gpu: Gpu,
+    operands: Operands,
+    out: Layout,
+    portable: bool,
+    scratch: tuple[Layout, ...] = (),
+    overlapped: bool = False,
 ) -> Plan:
-    """`early` says that the kernel follows another of the same call, so that its start overlaps that one."""
+    """`overlapped` says that the kernel follows another of the same call, so that its start overlaps that one."""
     if portable or not _suits_hopper(gpu, operands, out):
         return _plan_portable(gpu, operands, out, scratch)
     (tokens, groups, columns), k_tiles = out.shape, operands.a.shape[2] // BLOCK
-    tiling = choose_tiling(tokens, groups, columns, k_tiles, gpu.multiprocessors, early)
+    tiling = choose_tiling(tokens, groups, columns, k_tiles, gpu.multiprocessors, overlapped)
     return _plan_hopper(gpu, operands, out, tiling, scratch)
 
 
-def plan_every_tiling(gpu: Gpu, operands: Operands, out: Layout, portable: bool, early: bool = False) -> list[Plan]:
+def plan_every_tiling(
+    gpu: Gpu, operands: Operands, out: Layout, portable: bool, overlapped: bool = False
+) -> list[Plan]:
     if portable or not _suits_hopper(gpu, operands, out):
         return []
     (_, groups, columns), k_tiles = out.shape, operands.a.shape[2] // BLOCK
-    tilings = all_tilings(groups, columns, k_tiles, gpu.multiprocessors, early)
+    tilings = all_tilings(groups, columns, k_tiles, gpu.multiprocessors, overlapped)
     return [_plan_hopper(gpu, operands, out, tiling, ()) for tiling in tilings]

@@ -116,9 +116,9 @@ class Project(Op):
         einsum = Operands(a, a_scales, w, w_scales), result, self.portable
         return Job(
             on_host(output_projection, result, w, w_scales, step.o, *step.rope),
-            lambda gpu: [step.plan(gpu, scratch=step.results), plan_einsum(gpu, *einsum, early=True)],
+            lambda gpu: [step.plan(gpu, scratch=step.results), plan_einsum(gpu, *einsum, overlapped=True)],
             new,
-            alternatives=lambda gpu: plan_every_tiling(gpu, *einsum, early=True),
+            alternatives=lambda gpu: plan_every_tiling(gpu, *einsum, overlapped=True),
         )
 
     @staticmethod
