@@ -497,7 +497,7 @@ each_kernel = pytest.mark.parametrize("portable", [False, True], ids=["default",
 def test_either_side_of_each_configuration(large_problem, groups, portable):
     problem, op = large_problem(16385, groups, 1024, 4096), Fp8Einsum(portable=portable)
     # The fixed counts make odd numbers of tiles, which leaves one block of a pair without tokens.
-    for tokens in sorted({*problem.boundaries(op), 2, 3, 4, 5, 63, 64, 65, 127, 128, 129, 191, 639, 1151, 4223}):
+    for tokens in sorted({*problem.boundaries(op), 2, 3, 4, 5, 63, 64, 65, 127, 128, 129, 191, 383, 639, 1151, 4223}):
         problem.run_and_check(op, tokens)
 
 

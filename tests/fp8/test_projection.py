@@ -78,7 +78,8 @@ def test_it_equals_its_two_halves_at_model_size(gpu_backend, portable):
     put, (codes, scales) = gpu_backend.put, checkpoint(2, 1024, 4096)
     op = OutputProjection(put(codes), put(scales), 2, portable=portable)
     w, table = (put(codes.reshape(2, 1024, 4096)), put(scales.reshape(2, 8, 32))), put(TABLE)
-    inputs = [(*map(put, attention(tokens, 16, 512)), table) for tokens in (1, 7, 65, 1031)]
+    # Only the projection pairs the small tiles of 191 and 383 tokens, where one block of a pair has no tokens.
+    inputs = [(*map(put, attention(tokens, 16, 512)), table) for tokens in (1, 7, 65, 191, 383, 1031)]
     # No wait between the calls: each reuses the workspace that the one before may still be reading.
     results = [op(*arguments) for arguments in inputs * 3]
     expected = [Fp8Einsum(portable=portable)(InverseRopeQuant(2)(*arguments), w) for arguments in inputs]

@@ -113,6 +113,14 @@ def test_hopper_einsum_has_few_tilings_and_none_spills():
     assert_compiles_cleanly([plan for plans in by_groups for plan in plans.values()], 90)
 
 
+def test_tilings_that_only_the_projection_picks_do_not_spill():
+    op = cuops.OutputProjection(np.empty((2048, 4096), np.uint8), np.empty((16, 32), np.float32), 2)
+    o, positions, table = np.empty((512, 16, 512), "bfloat16"), np.zeros(512, np.int64), samples.rope_table(1, 64)
+    plans = [op.plan(o[:tokens], positions[:tokens], table) for tokens in (256, 512)]
+    assert all(dict(plan._module.constants)["PAIRED"] for plan in plans)
+    assert_compiles_cleanly(plans, 90)
+
+
 @pytest.mark.parametrize("arch", [80, 90])
 @pytest.mark.parametrize("name", samples.KERNEL_NAMES)
 def test_no_token_count_needs_a_module_that_warm_up_leaves_out(name, arch):
