@@ -61,7 +61,7 @@ def test_softcap(backend):
 
 
 @on_each_path
-@pytest.mark.parametrize(("sink", "expected"), [(0, -0.25), (-np.inf, 0)])
+@pytest.mark.parametrize(("sink", "expected"), [(0, -0.25), (-np.inf, 0), (np.inf, 0)])
 def test_sink(backend, sink, expected):
     d_sinks = gradients(backend, heads(1), heads(0), heads(0), heads(1), sinks=np.float32([sink]))[3]
     assert d_sinks.dtype == np.float32

@@ -21,8 +21,10 @@ extern "C" __global__ void __launch_bounds__(THREADS) sinks(const __grid_constan
   const float sink = float(widen(*p.sinks.row(head))) * LOG2_E;
   float sum = 0;
 #pragma unroll 8
-  for (int token = threadIdx.x; token < p.tokens; token += THREADS)
-    sum += fast_exp2(sink - p.statistics.row(0, head)[token]) * p.statistics.row(1, head)[token];
+  for (int token = threadIdx.x; token < p.tokens; token += THREADS) {
+    const float lse = p.statistics.row(0, head)[token];  // infinite for a row without weights
+    sum += (lse == infinity() ? 0 : fast_exp2(sink - lse)) * p.statistics.row(1, head)[token];
+  }
   sum = sum_over_threads<THREADS, 1>({sum}, of_warp)[0];
   if (threadIdx.x == 0) p.d_sinks[head] = narrow<Sink>(sum, sum)[0];
 }
