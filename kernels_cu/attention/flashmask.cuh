@@ -106,12 +106,6 @@ struct alignas(4) ShortRanges {
   __device__ Vec<Range, 2> operator*() const { return {Range{bounds[0], bounds[1]}, {bounds[2], bounds[3]}}; }
 };
 
-// A bit for each of the 32 queries from `top` on that is in the range.
-__device__ inline u32 bits_of(Range queries, int top) {
-  const auto before = [&](int query) { return u32((1ull << lesser(greater(query - top, 0), 32)) - 1); };
-  return before(queries.end) & ~before(queries.first);
-}
-
 // For each key of a tile, a bit for each of a warp's queries that it is hidden from. There are at most 32 queries, from
 // `top` on. A lane reads every 32nd key.
 struct HiddenBits {

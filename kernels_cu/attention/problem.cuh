@@ -24,16 +24,17 @@ __device__ inline int top_row() { return threadIdx.x % ROW_THREADS / 32 * WARP_R
 __device__ inline int own_row(int r) { return top_row() + row_of_lane(r); }
 
 __device__ inline void apply_mask(const Mask& mask, const WorkTile& tile, int first_key, Scores& scores) {
+  static_assert(Scores::LANE_COLUMNS <= 32);
 #pragma unroll
   for (int r = 0; r < LANE_ROWS; ++r) {
-    // Relative to this lane's first key, so that each comparison is with a constant.
     const int query = tile.query_of(own_row(r)), origin = first_key + Scores::column(0);
-    const Range keys = mask.keys_of(tile.sequence, query, query), own{keys.first - origin, keys.end - origin};
+    const Range keys = mask.keys_of(tile.sequence, query, query);
+    // One instruction tests seven bits, while a range would take two comparisons for each score.
+    const u32 seen = bits_of({column_from(keys.first - origin), column_from(keys.end - origin)}, 0);
 #pragma unroll
-    for (int i = 0; i < Scores::LANE_COLUMNS; ++i) {
-      const int key = offset_of(i);
-      if (!own.holds(key) || !mask.tree_shows(tile.sequence, query, origin + key)) scores.at(r, i) = -infinity();
-    }
+    for (int i = 0; i < Scores::LANE_COLUMNS; ++i)
+      if (!(seen >> i & 1) || !mask.tree_shows(tile.sequence, query, origin + offset_of(i)))
+        scores.at(r, i) = -infinity();
   }
 }
 

@@ -157,11 +157,14 @@ __device__ inline void begin_kernel(const Pdl& pdl) {
 }
 
 // A kernel's parameters come through the constant cache, which misses once for every 64 bytes. For a large struct those
-// misses add up, so a kernel that is idle before its PDL wait reads its parameters then.
-template <class Params> __device__ void prefetch_parameters(const Params& p) {
+// misses add up, so a kernel that is idle before its PDL wait reads its parameters then. A warp's misses come one after
+// another, so a block's WARPS warps can divide them up.
+template <int WARPS = 1, class Params> __device__ void prefetch_parameters(const Params& p) {
+  constexpr u32 WORDS = sizeof(Params) / 4;
+  const u32 first = threadIdx.x / 32 % WARPS * 16;
   u32 mixed = 0;
 #pragma unroll
-  for (int i = 0; i < int(sizeof(Params) / 4); i += 16) mixed ^= reinterpret_cast<const u32*>(&p)[i];
+  for (u32 i = 0; i < WORDS; i += 16 * WARPS) mixed ^= reinterpret_cast<const u32*>(&p)[lesser(first + i, WORDS - 1)];
   keep_alive(mixed);
 }
 

@@ -46,7 +46,7 @@ extern "C" __global__ void __launch_bounds__(THREADS, 1) attend(const __grid_con
     p.query_map.prefetch_map();
     if (BOX_KEYS) p.key_map.prefetch_map(), p.value_map.prefetch_map();
   }
-  prefetch_parameters(static_cast<const KeyValueProblem&>(p));
+  prefetch_parameters<THREADS / 32>(static_cast<const KeyValueProblem&>(p));
   __syncthreads();
   const u32 warp = uniform_warp();
   p.pdl.wait_and_release();  // combine.cu relies on the release coming after the wait

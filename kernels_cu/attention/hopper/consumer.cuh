@@ -102,7 +102,9 @@ struct Consumer {
     if (previous_flags & FINISHED) return;
     if (group == CONSUMERS - 1) pass_turn();
     shared.query_ring.wait_until_filled(0);
+    take_turn();  // so that the first warpgroup's softmax overlaps the second one's product
     start_scores(0, 0);
+    pass_turn();
     update_softmax(OPENS, finish_scores<0>(0, previous_flags));
     drop(0);
 

@@ -16,6 +16,9 @@ __device__ inline int row_of_lane(int r) { return 8 * r + threadIdx.x % 32 / 4; 
 // How far a lane's column i is from its first.
 __device__ constexpr int offset_of(int i) { return i / 2 * 8 + i % 2; }
 
+// The inverse: a lane's first column that is at least this far from its column 0. At most 0 for a negative offset.
+__device__ inline int column_from(int offset) { return (offset >> 3) * 2 + lesser(offset & 7, 2); }
+
 template <int ROWS, int COLUMNS> struct Accumulators {
   static constexpr int SLABS = ceil_div(ROWS, 16), LANE_ROWS = ROWS / 8, LANE_COLUMNS = COLUMNS / 4;
 
