@@ -5,9 +5,9 @@
 //
 // Its time is that of reading the weights, so all that matters is to keep device memory busy. Each block takes an equal
 // run of the outputs, in tiles of 16 rows of weights. Its warps share a tile's columns out, and each streams its own
-// through a ring in shared memory, which runs on from one tile to the next. A block takes half of a multiprocessor at
-// most. So the next kernel's block fits beside it, and fills its ring while the memory would otherwise idle between the
-// two.
+// through a ring in shared memory, which runs on from one tile to the next. A block takes about half of a
+// multiprocessor. So the next kernel's block fits beside it, and fills its ring while the memory would otherwise idle
+// between the two.
 //
 // Compiled in, beside the constants of activation.cuh:
 //   Data           Half or BFloat16

@@ -6,7 +6,10 @@ import samples
 from backends import BFLOAT16, Emulator
 
 import cuops
+from cuops._core.call import Call
+from cuops._core.intake import adopt, describe_all
 from cuops._ops.layer.decode_linear import DecodeLinear
+from cuops._runtime.plan import H100
 
 GATED = {"activation": cuops.GatedActivation(limit=0.5)}
 
@@ -70,3 +73,22 @@ def test_shapes_that_do_not_fit(name, shape):
     ]
     with pytest.raises(ValueError, match=f"{name} has shape"):
         DecodeLinear()._run(tuple(values))
+
+
+@pytest.mark.parametrize("tokens", [8, 16])
+def test_a_plain_call_shares_a_multiprocessor_with_its_neighbours_and_not_with_itself(tokens):
+    def zeros(*shape):
+        return np.zeros(shape, BFLOAT16)
+
+    def linear(norm_weight):
+        op = DecodeLinear(tokens=tokens)
+        values = op.values(zeros(tokens, 512), [(zeros(1024, 512), None)], norm_weight)
+        return Call(op, *adopt(op._ARGUMENTS, values), describe_all(op._ARGUMENTS, values)).job.plans(H100)[0]
+
+    def fit(*plans):
+        return sum(plan._shared_bytes + 1024 for plan in plans) <= H100.shared_bytes + 1024
+
+    cache, table = zeros(64, 16, 8, 128), np.zeros((1, 64), np.int32)
+    attention = cuops.PagedAttention().plan(zeros(1, 32, 128), cache, cache, table, np.int32([1024]))
+    plain, with_norm = linear(None), linear(zeros(512))
+    assert fit(attention, plain) and fit(plain, with_norm) and not fit(plain, plain)

@@ -127,9 +127,10 @@ def _main(gpu: Gpu, loop: Loop, work_list: Fields, workers: int, cuts: int, one_
         "SHARED_BYTES": loop.shared_bytes,
     }
     # Blocks that start early under PDL would crowd onto a few multiprocessors. So each block asks for enough shared
-    # memory that only `each` of them fit on one.
+    # memory that only `each` of them fit on one. Teams are as fast without that, and leave the room to the next kernel.
     cluster = max(one_pass.members // shape.workers, 1)
     each = 1 if blocks <= cluster * clusters_at_once(gpu, cluster) else shape.blocks
+    least_bytes = 0 if one_pass.members else (gpu.shared_bytes + 1024) // (each + 1)
     attend = plan_launch(
         gpu,
         f"attention/{shape.file}",
@@ -139,7 +140,7 @@ def _main(gpu: Gpu, loop: Loop, work_list: Fields, workers: int, cuts: int, one_
         thread_blocks=blocks,
         threads=shape.threads,
         cluster=cluster,
-        shared_bytes=max(loop.shared_bytes, (gpu.shared_bytes + 1024) // (each + 1)),
+        shared_bytes=max(loop.shared_bytes, least_bytes),
         scratch=(partials,) if cuts else (),
         hopper_only=shape.on_wgmma,
         least_l1=True,

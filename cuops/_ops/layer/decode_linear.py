@@ -26,6 +26,8 @@ from cuops._runtime.plan import MAX_INT, Constants, Gpu, Plan, ceil_div, plan_la
 
 _PARTS = ("first", "second", "third")
 _THREADS, _STEP, _MOST_STAGES = 256, 64, 6
+_SHARED_GRANULE = 128
+"""Shared memory is allocated in multiples of so many bytes."""
 
 
 class Weights(NamedTuple):
@@ -129,6 +131,11 @@ class DecodeLinear(Op):
         room = (gpu.shared_bytes - 1024) // 2 if gpu.arch >= 90 else gpu.shared_bytes
         stage_bytes, sum_bytes = warps * 16 * _STEP * 2, warps * self.tokens * (2 * 16 + 1) * 4
         stages = min((room - sum_bytes) // stage_bytes, _MOST_STAGES)
+        # Two blocks of one call must not share a multiprocessor, though. They would where attention has left some idle,
+        # and all later calls would then be crowded too, which slows a step by up to 10%. So the calls without a norm or
+        # a gate, which alternate with the others, ask for just over half of the shared memory.
+        is_plain = gpu.arch >= 90 and not (norm_weight or self.activation)
+        least_bytes = room + _SHARED_GRANULE if is_plain else 0
         constants: Constants = {
             "Data": x.dtype,
             **activation._constants(),
@@ -161,7 +168,7 @@ class DecodeLinear(Op):
             fields,
             thread_blocks=sum(blocks) * ceil_div(math.prod(x.shape[:-1]), self.tokens),
             threads=_THREADS,
-            shared_bytes=stages * stage_bytes + sum_bytes,
+            shared_bytes=max(stages * stage_bytes + sum_bytes, least_bytes),
             read_early=("parts",) if self.weights_are_settled else (),
             least_l1=True,
         )
