@@ -5,6 +5,8 @@ from collections import defaultdict
 LIMITS = ("copy", "copy of QKV", "fill", "read")
 """Contenders that stand for the speed of memory. The others are peers."""
 NEW = "cuops, new token count"
+LAST = ("First call", "Growth", "Host time", "Interfaces", "mask_to_flex", "RopeSpec")
+"""The tables that come after those of the kernels and the models."""
 
 
 class Results:
@@ -73,4 +75,5 @@ def markdown_table(results, op):
 
 
 def markdown_tables(results):
-    return "\n\n".join(f"### {op}\n\n{markdown_table(results, op)}" for op in results.times)
+    ops = sorted(results.times, key=lambda op: op.startswith(LAST))
+    return "\n\n".join(f"### {op}\n\n{markdown_table(results, op)}" for op in ops)
