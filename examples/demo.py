@@ -114,7 +114,7 @@ def main():
         rng.standard_normal((sum(new), HEADS + 2 * KEY_HEADS, HEAD_SIZE)).astype("float16") for new in STEPS.values()
     ]
 
-    steps = {"FastDeploy's": layer.fastdeploys_step, "in one call": layer.step_in_one_call}
+    steps = {"as FastDeploy": layer.fastdeploys_step, "in one call": layer.step_in_one_call}
     cached, results = np.zeros(len(STEPS), np.int32), {}
     for new in np.array(list(STEPS.values()), np.int32).T:
         packed = np.concatenate([qkv[start : start + n] for qkv, start, n in zip(inputs, cached, new, strict=True)])
@@ -124,19 +124,19 @@ def main():
             results[name] = np.split(result if xp is np else result.get(), np.cumsum(new)[:-1])
         cached = cached + new
 
-    print(f"{'largest error':<20}{'cached':>8}{'new':>6}" + "".join(f"{name:>16}" for name in steps))
+    print("The largest error of each sequence, for two ways to run the step:")
+    print(f"{'sequence':<20}{'cached':>8}{'new':>6}" + "".join(f"{name:>16}" for name in steps))
     errors = []
     for i, (kind, (start, count)) in enumerate(STEPS.items()):
         expected = plain_attention(inputs[i])[start:]
         errors += (own := [abs(rows[i] - expected).max() for rows in results.values()])
         print(f"{kind:<20}{start:>8}{count:>6}" + "".join(f"{error:>16.1e}" for error in own))
-    print(
-        f"{'microseconds, with Python':<34}" + "".join(f"{microseconds(f, arguments):>16.0f}" for f in steps.values())
-    )
+    times = [f"{microseconds(step, arguments):.0f}" for step in steps.values()]
+    print(f"\nThe two take {' and '.join(times)} microseconds, with Python.")
 
     if not all(error < 5e-3 for error in errors):
         sys.exit("The step differs from plain per-sequence attention.")
-    print("\nThe step matches plain per-sequence attention.")
+    print("The step matches plain per-sequence attention.")
 
 
 if __name__ == "__main__":

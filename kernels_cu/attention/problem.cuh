@@ -29,7 +29,7 @@ __device__ inline void apply_mask(const Mask& mask, const WorkTile& tile, int fi
   for (int r = 0; r < LANE_ROWS; ++r) {
     const int query = tile.query_of(own_row(r)), origin = first_key + Scores::column(0);
     const Range keys = mask.keys_of(tile.sequence, query, query);
-    // One instruction tests seven bits, while a range would take two comparisons for each score.
+    // One R2P instruction turns seven bits into predicates, while a range would take two comparisons for each score.
     const u32 seen = bits_of({column_from(keys.first - origin), column_from(keys.end - origin)}, 0);
 #pragma unroll
     for (int i = 0; i < Scores::LANE_COLUMNS; ++i)

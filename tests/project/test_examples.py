@@ -60,7 +60,7 @@ def plant_missing_causal_rule(monkeypatch):
 def test_demo(device):
     output = run(sys.executable, EXAMPLES / "demo.py", env=environment(device))
     assert ("in NumPy" in output) == (device == "cpu")
-    assert re.search(r"chunked prefill +64 +37 .*with Python +\d+ +\d+", output, re.DOTALL)
+    assert re.search(r"chunked prefill +64 +37 .*take \d+ and \d+ microseconds", output, re.DOTALL)
     assert "The step matches" in output
 
 
