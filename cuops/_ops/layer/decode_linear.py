@@ -131,9 +131,9 @@ class DecodeLinear(Op):
         room = (gpu.shared_bytes - 1024) // 2 if gpu.arch >= 90 else gpu.shared_bytes
         stage_bytes, sum_bytes = warps * 16 * _STEP * 2, warps * self.tokens * (2 * 16 + 1) * 4
         stages = min((room - sum_bytes) // stage_bytes, _MOST_STAGES)
-        # But the call after attention would then put two blocks on each multiprocessor that attention leaves idle. Later
-        # calls would crowd onto the rest, which slows a step by up to 10%. So a call without a norm or a gate asks for
-        # just over half of the shared memory. That spreads its blocks, and with them those of the next call.
+        # But the call after attention would then put two blocks on each multiprocessor that attention leaves idle.
+        # Later calls would crowd onto the rest, which slows a step by up to 10%. So a call without a norm or a gate
+        # asks for just over half of the shared memory. That spreads its blocks, and with them those of the next call.
         is_plain = gpu.arch >= 90 and not (norm_weight or self.activation)
         least_bytes = room + _SHARED_GRANULE if is_plain else 0
         constants: Constants = {
