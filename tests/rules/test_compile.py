@@ -16,7 +16,8 @@ from cuops._core.plannable import _checked
 from cuops._runtime import compiler, source
 
 # sm_86 has the instructions of sm_80, and the plans of sm_89, which are those of sm_120.
-ARCHS = (75, 80, 90, 120, *(pytest.param(arch, marks=pytest.mark.variant) for arch in (89, 100)))
+# Builds for later GPUs mostly repeat the code of sm_80 or sm_90.
+ARCHS = (75, 80, 90, *(pytest.param(arch, marks=pytest.mark.variant) for arch in (89, 100, 120)))
 TINY = 'extern "C" __global__ void tiny(int* x) { *x = 1; }'
 
 compile_once = functools.cache(compiler.compile_cubin)  # samples share modules
@@ -78,8 +79,8 @@ def test_index_scores_at_the_sizes_of_models(arch):
 
 
 MODELS = [(32, 8, 128), (64, 8, 64), (32, 32, 96), (16, 8, 256)]
-SLOW_CACHES = [{"page_size": 1}, {"fp8": True}]
-CACHES = [{"page_size": 0}, {}, *[pytest.param(c, marks=pytest.mark.variant) for c in SLOW_CACHES]]
+SLOW_CACHES = [{"page_size": 0}, {"page_size": 1}, {"fp8": True}]
+CACHES = [{}, *[pytest.param(c, marks=pytest.mark.variant) for c in SLOW_CACHES]]
 
 
 @pytest.mark.parametrize("arch", ARCHS[1:])
