@@ -383,6 +383,7 @@ def test_symbolic_trace(name):
 
 # torch.compile
 
+COMPILED_OPS = {"HeadMajorAttention", "RotaryByToken"}
 ONE_LAYER = {"num_hidden_layers": 1, "layer_types": ["sliding_attention"]}
 
 
@@ -409,7 +410,7 @@ def test_compiles_to_one_graph(compile_and_list):
             model(tokens, attention_mask=kept, use_cache=False).logits[kept.bool()] for model in (compiled, stock)
         ]
         assert_close(*logits)
-    assert graphs == [OPS] * 2  # for one length, and then for any
+    assert graphs == [COMPILED_OPS] * 2  # for one length, and then for any
 
 
 @pytest.mark.variant
@@ -423,7 +424,7 @@ def test_compiled_layer_takes_a_mask_from_outside(compile_and_list):
         each(tokens, attention_mask=kept, use_cache=False).logits[kept.bool()] for each in (model, build("mistral"))
     ]
     assert_close(*logits)
-    assert graphs == [OPS]
+    assert graphs == [COMPILED_OPS]
 
 
 @torch.no_grad()
@@ -436,7 +437,7 @@ def test_compiled_model_follows_a_patch_and_a_replaced_helper(compile_and_list, 
             monkeypatch.setattr(transformers.models.llama.modeling_llama, "rotate_half", helper)
         for _ in range(2):
             assert_close(*[model(tokens, attention_mask=kept, use_cache=False).logits for model in (compiled, stock)])
-    assert graphs == [OPS, OPS - {"RotaryByToken"}]
+    assert graphs == [COMPILED_OPS, {"HeadMajorAttention"}]
     assert not any(cuops.report(compiled).ran.values())
 
 
@@ -461,18 +462,16 @@ def test_compiled_generate_over_a_static_cache(compile_and_list):
     options = {"attention_mask": kept, "max_new_tokens": 5, "do_sample": False}
     expected = build("llama").generate(tokens, **options)
     assert torch.equal(model.generate(tokens, cache_implementation="static", **options), expected)
-    assert graphs == [OPS]
+    assert graphs == [COMPILED_OPS]
 
 
 @pytest.mark.variant
-def test_compiled_training_on_packed_sequences(compile_and_list):
-    (compile_, graphs), (tokens, _) = compile_and_list, batch()
-    stock, model = build("qwen2", "sdpa", **ONE_LAYER), patched("qwen2", "sdpa", **ONE_LAYER)
-    positions = (torch.arange(9) % 5).expand(3, 9)
-    for each in (stock, compile_(model)):
-        each(tokens, position_ids=positions, use_cache=False).logits.square().mean().backward()
-    assert_close(model.model.embed_tokens.weight.grad, stock.model.embed_tokens.weight.grad)
-    assert graphs == [set()]
+@torch.no_grad()
+def test_compiled_model_with_chunks(compile_and_list):
+    (compile_, graphs), (tokens, kept) = compile_and_list, batch("left")
+    models = compile_(patched("llama4_text", num_hidden_layers=1)), build("llama4_text", num_hidden_layers=1)
+    assert_close(*[model(tokens, attention_mask=kept, use_cache=False).logits[kept.bool()] for model in models])
+    assert graphs == [COMPILED_OPS]
 
 
 @torch.no_grad()

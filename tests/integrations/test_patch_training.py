@@ -271,6 +271,9 @@ def test_model_that_was_patched_in_inference_mode():
     assert_ran_in_cuops(model)
 
 
+BACKWARD_OPERATOR = "cuops::HeadMajorAttentionBackward"
+
+
 @pytest.mark.parametrize("checkpointed", [False, pytest.param(True, marks=pytest.mark.variant)])
 def test_compiled(checkpointed):
     torch.compiler.reset()
@@ -282,8 +285,30 @@ def test_compiled(checkpointed):
     side_effects = torch._dynamo.config.patch(skip_fwd_side_effects_in_bwd_under_checkpoint=True)
     with side_effects, torch.profiler.profile() as profile:
         assert_same_gradients(gradients(model, "right"), gradients(stock, "right"))
-    backward_ops = {f"cuops::{op}Backward" for op in ("HeadMajorAttention", "RmsNorm", "GatedActivation")}
-    assert backward_ops <= {event.name for event in profile.events()}
+    assert BACKWARD_OPERATOR in {event.name for event in profile.events()}
+
+
+@pytest.mark.variant
+@pytest.mark.parametrize("attention", ["sdpa", "eager", "cuops"])
+def test_compiled_without_an_attention_mask(attention, model_device):
+    """A graph cannot look at the position ids, so transformers takes every such batch for a packed one."""
+
+    def gradient(model, length, text_length):
+        tokens = batch(length=length, device=model_device)[0]
+        positions = (torch.arange(length, device=model_device) % text_length).expand(3, length)
+        logits = model(tokens, position_ids=positions, use_cache=False).logits
+        return torch.autograd.grad(logits.float().square().mean(), model.model.embed_tokens.weight)[0]
+
+    torch.compiler.reset()
+    on_gpu, make = model_device == "cuda", build if attention == "cuops" else patched
+    stock, model = build("mistral", num_hidden_layers=1), make("mistral", attention, num_hidden_layers=1)
+    stock, model = (each.to(model_device, torch.float16 if on_gpu else torch.float32) for each in (stock, model))
+    model.compile(fullgraph=True, backend="inductor" if on_gpu else "aot_eager")
+    for lengths in ((9, 9), (9, 5), (14, 6)):  # one text, two, and three of any length
+        assert_close(gradient(model, *lengths), gradient(stock, *lengths), 2e-2 if on_gpu else 1e-4)
+    with torch.profiler.profile() as profile:
+        gradient(model, 14, 6)
+    assert BACKWARD_OPERATOR in {event.name for event in profile.events()}
 
 
 @pytest.mark.variant

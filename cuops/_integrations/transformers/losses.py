@@ -15,7 +15,7 @@ from cuops._integrations.transformers import formulas, internals
 from cuops._integrations.transformers.bindings import Bindings, options_read
 from cuops._integrations.transformers.functions import attributes_in, own_classes
 from cuops._integrations.transformers.probing import Unsuited, agree, normal, outcome
-from cuops._integrations.transformers.records import record_of
+from cuops._integrations.transformers.records import eager_record_of
 from cuops._integrations.transformers.tensors import OTHER_ARGUMENTS, attempt, in_use, option_refusal, refusal
 from cuops._ops.layer.cross_entropy import CrossEntropy
 
@@ -101,7 +101,7 @@ class _LossFunction:
         return next, (iter([self._function]),)
 
     def __call__(self, /, *arguments: Any, **options: Any) -> Any:
-        if not is_dynamo_compiling() and (record := record_of(self._model())):
+        if record := eager_record_of(self._model()):
             reason = internals.as_in_the_forward_pass(self._loss.refusal(arguments, options), record.refusals)
             loss = reason or _causal_lm_loss(*arguments, **{n: options[n] for n in _PARAMETERS if n in options})
             record.count("loss", loss if isinstance(loss, str) else None)

@@ -11,6 +11,7 @@ from dataclasses import dataclass
 from typing import Any
 
 import torch
+from torch.overrides import TorchFunctionMode
 
 UNLIMITED = 2**30
 
@@ -104,16 +105,6 @@ class _Index:
     def new_ones(self, shape: Any, dtype: torch.dtype) -> Rule:
         return Rule()
 
-    @classmethod
-    def __torch_function__(cls, function: Any, types: Any, args: Any = (), kwargs: Any = None) -> _Index | _Origins:
-        if function is torch.Tensor.__getitem__ and isinstance(args[1], _Index) and args[1]._is_plain("batch"):
-            return _Origins(args[0])
-        if function is torch.Tensor.__getitem__ and isinstance(args[1], tuple) and len(args[1]) == 2:
-            table, (batch, index) = args
-            if isinstance(batch, _Index) and batch._is_plain("batch") and index._is_plain(index.axis):
-                return _Index(index.axis, 0, table)
-        raise _Unknown
-
 
 class _Distance(_Index):
     def __abs__(self) -> _Distance:
@@ -151,10 +142,26 @@ class _FromOrigin:
         return Rule(chunks=Chunks(self.size, self.origins))
 
 
+class _Lookups(TorchFunctionMode):  # type: ignore[misc]
+    """Lets symbols index a tensor. Dynamo follows a mode, but not the `__torch_function__` of an index in a tuple."""
+
+    def __torch_function__(self, function: Any, types: Any, args: Any = (), kwargs: Any = None) -> _Index | _Origins:
+        if function is torch.Tensor.__getitem__:
+            table, place = args
+            if isinstance(place, _Index) and place._is_plain("batch"):
+                return _Origins(table)
+            if isinstance(place, tuple) and len(place) == 2:
+                batch, index = place
+                if isinstance(batch, _Index) and batch._is_plain("batch") and index._is_plain(index.axis):
+                    return _Index(index.axis, 0, table)
+        raise _Unknown
+
+
 def read_rule(function: Callable[..., Any]) -> Rule | None:
     """The rule of a mask function, or None if cuops cannot express it."""
     try:
-        rule = function(_Index("batch"), _Index("head"), _Index("query"), _Index("key"))
+        with _Lookups():
+            rule = function(_Index("batch"), _Index("head"), _Index("query"), _Index("key"))
     except (TypeError, AttributeError):
         return None
     if not isinstance(rule, Rule) or (rule.by_position_ids and rule.documents is None):

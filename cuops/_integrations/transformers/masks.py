@@ -17,7 +17,7 @@ from transformers.masking_utils import causal_mask_function
 from transformers.utils.import_utils import is_tracing
 
 from cuops._integrations.transformers import internals
-from cuops._integrations.transformers.mask_rules import Chunks, Rule, read_rule
+from cuops._integrations.transformers.mask_rules import Chunks, read_rule
 from cuops._integrations.transformers.visibility import Pattern, Visibility
 
 # What models ask of a mask, and what torch.compile and gradient checkpointing ask of an input.
@@ -121,18 +121,6 @@ def copy_to_host(padding: Any) -> torch.Tensor | None:
     return padding.cpu() if is_readable and not internals.is_transformed() else None
 
 
-def _rule_of(function: Callable[..., Any], may_be_packed: bool, options: dict[str, Any]) -> Rule | None:
-    # `use_vmap` says that the model has added a function of its own, which may do anything.
-    if options.get("use_vmap") or internals.is_transformed():
-        return None
-    if torch.compiler.is_dynamo_compiling():
-        # The functions of packed sequences and of chunks index a tensor, which Dynamo cannot do with symbols.
-        size = options.get("local_size")
-        if may_be_packed or (size is not None and size == getattr(options.get("config"), "attention_chunk_size", None)):
-            return None
-    return read_rule(function)
-
-
 def lazy_mask(
     padding_on_host: torch.Tensor | None,
     *,
@@ -148,9 +136,8 @@ def lazy_mask(
     **options: Any,
 ) -> LazyMask | None:
     """Takes the keywords of a function in `AttentionMaskInterface`. None for a mask that cuops cannot express."""
-    may_skip = options.get("allow_is_causal_skip") or options.get("allow_is_bidirectional_skip")
-    may_be_packed = attention_mask is None and not may_skip and q_length == kv_length  # packing forbids the skip
-    if (rule := _rule_of(mask_function, may_be_packed, options)) is None:
+    # `use_vmap` says that the model has added a function of its own, which may do anything.
+    if options.get("use_vmap") or internals.is_transformed() or (rule := read_rule(mask_function)) is None:
         return None
     nothing = torch.full((), False if dtype == torch.bool else torch.nan, dtype=dtype, device=device)
     if (
@@ -170,6 +157,7 @@ def lazy_mask(
     on_host = None if padding_on_host is None else padding_on_host.numpy()[used]
     past = (q_offset if on_host is None else int(q_offset)) - kv_offset
     pattern = Pattern(rule, (batch_size, q_length, kv_length), past, padding, on_host, nothing.device)
+    may_skip = options.get("allow_is_causal_skip") or options.get("allow_is_bidirectional_skip")
     return as_lazy_mask(
         nothing, Contents(pattern, pattern.visibility(q_length == 1 and not may_skip), dtype, nothing.device)
     )

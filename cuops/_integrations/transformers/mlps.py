@@ -14,7 +14,7 @@ from cuops._integrations.transformers.deferred import Deferred
 from cuops._integrations.transformers.functions import names_in
 from cuops._integrations.transformers.internals import are_plain_linears, children_of, is_plain
 from cuops._integrations.transformers.plain_gradients import OTHER_GRADIENT
-from cuops._integrations.transformers.records import Record, record_of
+from cuops._integrations.transformers.records import Record, eager_record_of
 from cuops._integrations.transformers.settings import Settings
 from cuops._integrations.transformers.tensors import (
     IN_A_MODE,
@@ -89,7 +89,7 @@ class Mlp:
             if type(inputs[0]) is Deferred and not _gate_refusal(*inputs):
                 return inputs[0].step.activate(gate.op, *inputs), None
             # In place, which lowers a prefill's peak of memory, if nothing else can have kept the gate's result.
-            is_own = len(inputs) == 2 and not torch.compiler.is_compiling() and are_plain_linears(projections[:1])
+            is_own = len(inputs) == 2 and are_plain_linears(projections[:1])
             out = inputs[0] if is_own and not is_recording(inputs) else None
             if isinstance(new := gate.attempt(*inputs, out=out), str):
                 return formulas.gated_activation(gate.op, *inputs), new  # hooks and adapters must not run twice
@@ -112,7 +112,7 @@ class Mlp:
 
         @functools.wraps(base.forward)
         def forward(module: Any, /, *arguments: Any, **options: Any) -> Any:
-            if record := record_of(module):
+            if record := eager_record_of(module):
                 is_as_probed = len(arguments) == 1 and not options and isinstance(arguments[0], torch.Tensor)
                 result, reason = run(module, record, arguments[0]) if is_as_probed else (None, OTHER_ARGUMENTS)
                 record.count("activation", reason)
@@ -149,7 +149,7 @@ class Experts:
         gate = self.gate
 
         def apply_gate(module: Any, gate_up: Any) -> Any:
-            if record := record_of(module):
+            if record := eager_record_of(module):
                 new = gate.refusal(module, record) or gate.attempt(gate_up)
                 if not isinstance(new, str):
                     record.count("activation")

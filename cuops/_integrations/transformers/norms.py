@@ -8,13 +8,12 @@ from dataclasses import dataclass
 from typing import Any
 
 import torch
-from torch.compiler import is_dynamo_compiling
 
 from cuops._integrations.torch import autograd
 from cuops._integrations.transformers import formulas, internals, probing
 from cuops._integrations.transformers.plain_gradients import OTHER_GRADIENT, has_plain_gradient
 from cuops._integrations.transformers.probing import Unsuited, agree, normal, outcome
-from cuops._integrations.transformers.records import record_of
+from cuops._integrations.transformers.records import eager_record_of
 from cuops._integrations.transformers.settings import Settings
 from cuops._integrations.transformers.tensors import MIXED_DTYPES, OTHER_ARGUMENTS, attempt, refusal, widens
 from cuops._ops.layer.rms_norm import RmsNorm, RmsNormWithCopy
@@ -37,8 +36,6 @@ class Norm:
         copying = RmsNormWithCopy(eps=op.eps, weight_offset=op.weight_offset)
 
         def run_recorded(op: Any, values: tuple[Any, ...], formula: autograd.Formula | None) -> Any:
-            if is_dynamo_compiling():  # a compiler drops the copy unless it is needed
-                return autograd.run(op, (values[0].clone(), *values[1:]))
             return autograd.run(copying, values, formula)
 
         def normalise(module: Any, x: Any) -> Any:
@@ -54,7 +51,7 @@ class Norm:
 
         @functools.wraps(base.forward)
         def forward(module: Any, /, *arguments: Any, **options: Any) -> Any:
-            if record := record_of(module):
+            if record := eager_record_of(module):
                 is_as_probed = len(arguments) == 1 and not options and isinstance(arguments[0], torch.Tensor)
                 new = (change(module) or normalise(module, arguments[0])) if is_as_probed else OTHER_ARGUMENTS
                 if not isinstance(new, str):

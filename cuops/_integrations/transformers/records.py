@@ -33,3 +33,11 @@ class Record:
 
 def record_of(module: Any) -> Record | None:
     return getattr(module, RECORD, None)
+
+
+def eager_record_of(module: Any) -> Record | None:
+    """None under torch.compile too, for a module that is better left to the compiler.
+
+    That makes as fast a kernel of a norm or an activation as cuops has, and calls it in less host time.
+    """
+    return None if is_dynamo_compiling() else record_of(module)
