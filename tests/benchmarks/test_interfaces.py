@@ -5,6 +5,7 @@ Calls follow each other without a wait. So a small input shows the host's time, 
 
 import functools
 import importlib
+import itertools
 import sys
 import time
 from pathlib import Path
@@ -13,13 +14,16 @@ import pytest
 
 torch = pytest.importorskip("torch")
 
+import indexer_cases  # noqa: E402
 from batches import Batch  # noqa: E402
-from cases import randn  # noqa: E402
+from cases import ints, randn, table  # noqa: E402
 from engine import Calls  # noqa: E402
 from timing import CLOCK  # noqa: E402
+from torch.nn.functional import scaled_dot_product_attention  # noqa: E402
 
 import cuops  # noqa: E402
 import cuops.compat.flash_attn  # noqa: E402
+from cuops.compat import deep_gemm, vllm  # noqa: E402
 
 pytestmark = [pytest.mark.gpu, pytest.mark.benchmark(timer=CLOCK)]
 INTERFACES = ["class", "compat", "stand-in", "class, compiled", "compat, compiled"]
@@ -59,7 +63,7 @@ def time_calls(benchmark, call, count=20):
     benchmark.pedantic(one_round, setup=functools.partial(time.sleep, 0.02), rounds=5, warmup_rounds=1)
 
 
-@pytest.mark.parametrize("interface", INTERFACES)
+@pytest.mark.parametrize("interface", [*INTERFACES, "SDPA", "SDPA, compiled"])
 @pytest.mark.parametrize("passes", ["forward", "forward and backward"])
 @pytest.mark.parametrize("shape", PREFILLS)
 def test_attention(record, library, interface, passes, shape):
@@ -71,6 +75,9 @@ def test_attention(record, library, interface, passes, shape):
     )
 
     def attend(query, key, value):
+        if "SDPA" in interface:  # which shows what torch.compile itself costs
+            heads_first = [each.transpose(1, 2) for each in (query, key, value)]
+            return scaled_dot_product_attention(*heads_first, is_causal=True, enable_gqa=True).transpose(1, 2)
         return library.flash_attn_func(query, key, value, causal=True) if library else op(query, key, value)
 
     forward = as_called(interface, attend)
@@ -80,7 +87,8 @@ def test_attention(record, library, interface, passes, shape):
         if is_training:
             torch.autograd.grad(out, inputs, d_out)
 
-    time_calls(record("Interfaces", f"{passes}, {shape}", f"cuops, {interface}"), call)
+    name = interface if "SDPA" in interface else f"cuops, {interface}"
+    time_calls(record("Interfaces", f"{passes}, {shape}", name), call)
 
 
 @pytest.mark.parametrize("interface", INTERFACES)
@@ -90,16 +98,76 @@ def test_decode(record, library, interface, shape):
     batch = Calls(Batch([keys] * sequences, [1] * sequences, heads, size))
     (query, *caches), op = batch.make(), batch.op
 
-    def attend(query, key_cache, value_cache, table, lengths):
+    def attend(query, key_cache, value_cache, pages, lengths):
         if library:
             return library.flash_attn_with_kvcache(
-                query, key_cache, value_cache, cache_seqlens=lengths, block_table=table, causal=True
+                query, key_cache, value_cache, cache_seqlens=lengths, block_table=pages, causal=True
             )
-        return op(query, key_cache, value_cache, table, lengths)
+        return op(query, key_cache, value_cache, pages, lengths)
 
     arguments = query[:, None] if library else query, *caches, batch.at.table, batch.at.lengths
     call = functools.partial(as_called(interface, attend), *arguments)
     time_calls(record("Interfaces", f"decode, {shape}", f"cuops, {interface}"), call)
+
+
+def index_scores(is_compat, sequences, keys):
+    batch = indexer_cases.decode(sequences, keys, k=512)
+    (query, weights, cache, pages), (lengths,) = batch.make(), batch.lengths
+    if is_compat:
+        arguments = query[:, None], cache[:, :, None], weights, lengths, pages, None, batch.columns
+        return deep_gemm.fp8_paged_mqa_logits, arguments
+    return cuops.IndexScores(fill=False), (query, weights, cache, pages, lengths)
+
+
+def top_k(is_compat, rows, keys):
+    scores, lengths = randn(rows, keys, dtype=torch.float32), ints([keys] * rows)
+    if is_compat:
+        return vllm.persistent_topk, (scores, lengths, lengths.new_empty(rows, 512), None, 512, keys)
+    return cuops.TopK(512), (scores, lengths)
+
+
+def compressor(_, sequences, queries):
+    pages = ints(range(sequences * -(-queries // 64))).view(sequences, -1)
+    caches = [randn(pages.numel(), 64, 1024) for _ in range(2)]
+    options = {
+        "block_table": pages,
+        "seq_lens": ints([queries] * sequences),
+        "cu_seqlens_q": ints(range(0, sequences * queries + 1, queries)),
+        "bias": randn(4, 1024, dtype=torch.float32),
+        "norm_weight": randn(512, dtype=torch.float32),
+        "cos_sin_cache": table(64),
+        "token_num": sequences * queries,
+    }
+    return functools.partial(cuops.Compressor(4), **options), caches
+
+
+def sampler(_, rows, vocabulary):
+    arguments = randn(rows, vocabulary, dtype=torch.float32), *torch.randint(2**31, (2, rows), device="cuda")
+    return functools.partial(cuops.Sampler(), top_k=40, top_p=0.95), arguments
+
+
+OTHER_OPS = {
+    "IndexScores": (index_scores, ["class", "compat"], [(3, 700), (70, 50000)]),
+    "TopK": (top_k, ["class", "compat"], [(3, 700), (700, 50000)]),
+    "Compressor": (compressor, ["class"], [(3, 76), (30, 3000)]),
+    "Sampler": (sampler, ["class"], [(3, 32000), (700, 151936)]),
+}
+"""For each op: what makes its call and its arguments, the interfaces that it has, and two sizes."""
+
+
+@pytest.mark.parametrize(
+    ("name", "size", "interface"),
+    [
+        pytest.param(name, size, interface + suffix, id=f"{name}-{size}-{interface}{suffix}")
+        for name, (_, interfaces, sizes) in OTHER_OPS.items()
+        for size, suffix, interface in itertools.product(sizes, ("", ", compiled"), interfaces)
+    ],
+)
+def test_other_op(record, name, size, interface):
+    torch.compiler.reset()
+    function, arguments = OTHER_OPS[name][0]("compat" in interface, *size)
+    call = functools.partial(as_called(interface, lambda *given: function(*given)), *arguments)
+    time_calls(record("Interfaces", "{}, {} x {}".format(name, *size), f"cuops, {interface}"), call)
 
 
 @pytest.mark.parametrize("interface", ["eager", "compiled"])
