@@ -474,6 +474,15 @@ def test_compiled_model_with_chunks(compile_and_list):
     assert graphs == [COMPILED_OPS]
 
 
+@pytest.mark.variant
+@torch.no_grad()
+def test_strict_export_of_packed_sequences():
+    tokens, options = batch()[0], {"position_ids": (torch.arange(9) % 5).expand(3, 9), "use_cache": False}
+    program = torch.export.export(patched("llama", "sdpa"), (tokens,), options, strict=True)
+    assert_close(program.module()(tokens, **options).logits, build("llama")(tokens, **options).logits)
+    assert torch.ops.cuops.HeadMajorAttention.default in {node.target for node in program.graph.nodes}
+
+
 @torch.no_grad()
 def test_export():
     (tokens, kept), model = batch("left"), patched("llama", "sdpa")

@@ -6,6 +6,7 @@ comparison of symbols gives a `Rule`, and `&` joins two. Any other operation fai
 
 from __future__ import annotations
 
+import operator
 from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
@@ -146,7 +147,7 @@ class _Lookups(TorchFunctionMode):  # type: ignore[misc]
     """Lets symbols index a tensor. Dynamo follows a mode, but not the `__torch_function__` of an index in a tuple."""
 
     def __torch_function__(self, function: Any, types: Any, args: Any = (), kwargs: Any = None) -> _Index | _Origins:
-        if function is torch.Tensor.__getitem__:
+        if function is torch.Tensor.__getitem__ or function is operator.getitem:  # the second under torch.export
             table, place = args
             if isinstance(place, _Index) and place._is_plain("batch"):
                 return _Origins(table)

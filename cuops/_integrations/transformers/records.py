@@ -36,8 +36,8 @@ def record_of(module: Any) -> Record | None:
 
 
 def eager_record_of(module: Any) -> Record | None:
-    """None under torch.compile too, for a module that is better left to the compiler.
+    """The record, or None under torch.compile, for work whose own code the compiler fuses well.
 
-    That makes as fast a kernel of a norm or an activation as cuops has, and calls it in less host time.
+    On a GPU its kernels take about as long as cuops', and it calls them in less host time than an operator.
     """
     return None if is_dynamo_compiling() else record_of(module)
