@@ -31,23 +31,26 @@ def index_append(tokens):
     return Case("IndexAppend", f"T = {tokens}", traffic, make, lambda *arrays: op(*arrays, slots()), peers)
 
 
+def compressor_options(name, block_table, length, queries):
+    """The arguments besides the caches, for sequences of one length with equally many queries."""
+    (ratio, groups, size), sequences = COMPRESSORS[name], len(block_table)
+    return {
+        "block_table": block_table,
+        "seq_lens": ints([length] * sequences),
+        "cu_seqlens_q": ints(range(0, sequences * queries + 1, queries)) if queries > 1 else None,
+        "bias": randn(ratio, groups * size, dtype=torch.float32),
+        "norm_weight": randn(size, dtype=torch.float32),
+        "cos_sin_cache": table(64),
+        "token_num": sequences * queries,
+    }
+
+
 def compressor(name, dtype, sequences, queries):
     """Each sequence ends with a whole group."""
     (ratio, groups, size), tokens = COMPRESSORS[name], sequences * queries
     op, length = cuops.Compressor(ratio), max(queries, 128)
     pages = shuffled_table(sequences, sequences * length // PAGE_SIZE)
-
-    @functools.cache
-    def shared():
-        return {
-            "block_table": pages(),
-            "seq_lens": ints([length] * sequences),
-            "cu_seqlens_q": ints(range(0, tokens + 1, queries)) if queries > 1 else None,
-            "bias": randn(ratio, groups * size, dtype=torch.float32),
-            "norm_weight": randn(size, dtype=torch.float32),
-            "cos_sin_cache": table(64),
-            "token_num": tokens,
-        }
+    shared = functools.cache(lambda: compressor_options(name, pages(), length, queries))
 
     def make():
         return [randn(pages().numel(), PAGE_SIZE, groups * size, dtype=getattr(torch, dtype)) for _ in range(2)]

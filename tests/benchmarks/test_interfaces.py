@@ -16,7 +16,8 @@ torch = pytest.importorskip("torch")
 
 import indexer_cases  # noqa: E402
 from batches import Batch  # noqa: E402
-from cases import ints, randn, table  # noqa: E402
+from cases import ints, randn  # noqa: E402
+from compressor_cases import compressor_options  # noqa: E402
 from engine import Calls  # noqa: E402
 from timing import CLOCK  # noqa: E402
 from torch.nn.functional import scaled_dot_product_attention  # noqa: E402
@@ -129,15 +130,7 @@ def top_k(is_compat, rows, keys):
 def compressor(_, sequences, queries):
     pages = ints(range(sequences * -(-queries // 64))).view(sequences, -1)
     caches = [randn(pages.numel(), 64, 1024) for _ in range(2)]
-    options = {
-        "block_table": pages,
-        "seq_lens": ints([queries] * sequences),
-        "cu_seqlens_q": ints(range(0, sequences * queries + 1, queries)),
-        "bias": randn(4, 1024, dtype=torch.float32),
-        "norm_weight": randn(512, dtype=torch.float32),
-        "cos_sin_cache": table(64),
-        "token_num": sequences * queries,
-    }
+    options = compressor_options("ratio 4", pages, length=queries, queries=queries)
     return functools.partial(cuops.Compressor(4), **options), caches
 
 
